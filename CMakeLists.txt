@@ -1,0 +1,96 @@
+cmake_minimum_required(VERSION 3.25)
+project(palmette VERSION 0.1.0 LANGUAGES CXX)
+
+option(PALMETTE_PYTHON "Build the Python module" OFF)
+option(PALMETTE_TESTS "Build the tests" OFF)
+option(PALMETTE_FUZZ "Build the fuzzers, and everything under the sanitizers (Clang)" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
+set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+
+include(GNUInstallDirs)
+list(APPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/cmake")
+find_package(LibTorch 2.14 REQUIRED)
+find_package(OpenMP REQUIRED)
+find_package(hwy 1.2 REQUIRED)
+find_package(fmt REQUIRED)
+find_package(nlohmann_json 3.11 REQUIRED)
+find_package(CLI11 REQUIRED)
+find_package(CURL 7.85 REQUIRED)
+find_package(OpenSSL REQUIRED COMPONENTS Crypto)
+find_package(ZLIB REQUIRED)
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(unicode REQUIRED IMPORTED_TARGET libpcre2-8>=10.40 libutf8proc)
+
+add_compile_options(-Wall -Wextra -Wshadow -Wno-missing-field-initializers)
+if(CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
+  add_compile_options("SHELL:-Xclang -fno-pch-timestamp")  # Lets ccache reuse the precompiled header.
+endif()
+if(PALMETTE_FUZZ)
+  add_compile_options(-O1 -g1 -fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
+# The kernels see no torch header. Contraction is off so that a kernel rounds where its source says.
+file(GLOB kernel_sources CONFIGURE_DEPENDS src/kernels/*.cpp)
+add_library(palmette_kernels OBJECT ${kernel_sources})
+target_include_directories(palmette_kernels PRIVATE src)
+target_link_libraries(palmette_kernels PRIVATE hwy::hwy hwy::hwy_contrib)
+target_compile_options(palmette_kernels PRIVATE -ffp-contract=off)
+
+# What code that sees the internal headers is compiled with, and the one precompiled header.
+add_library(palmette_internal INTERFACE)
+target_include_directories(palmette_internal INTERFACE include src)
+target_link_libraries(palmette_internal INTERFACE
+  LibTorch::LibTorch OpenMP::OpenMP_CXX fmt::fmt nlohmann_json::nlohmann_json)
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
+list(REMOVE_ITEM sources ${kernel_sources})
+add_library(palmette_objects OBJECT ${sources})
+target_link_libraries(palmette_objects PRIVATE
+  palmette_internal CURL::libcurl OpenSSL::Crypto ZLIB::ZLIB PkgConfig::unicode)
+target_precompile_headers(palmette_objects PRIVATE
+  <ATen/ATen.h> <fmt/format.h> <fmt/ranges.h> <nlohmann/json.hpp> <filesystem>)
+set_source_files_properties(src/core/version.cpp PROPERTIES COMPILE_DEFINITIONS PALMETTE_VERSION="${PROJECT_VERSION}")
+
+add_library(palmette SHARED)
+add_library(palmette::palmette ALIAS palmette)
+target_link_libraries(palmette PUBLIC LibTorch::LibTorch PRIVATE palmette_objects palmette_kernels)
+target_include_directories(palmette PUBLIC
+  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+target_compile_features(palmette PUBLIC cxx_std_20)
+set_target_properties(palmette PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
+
+file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)
+add_executable(palmette_cli ${cli_sources})
+target_link_libraries(palmette_cli PRIVATE palmette palmette_internal CLI11::CLI11)
+target_compile_options(palmette_cli PRIVATE -O1)  # Nothing here is hot, and CLI11 is slow to optimise.
+set_target_properties(palmette_cli PROPERTIES OUTPUT_NAME palmette INSTALL_RPATH "$ORIGIN/../${CMAKE_INSTALL_LIBDIR}")
+
+if(PALMETTE_PYTHON)
+  add_subdirectory(python)
+endif()
+if(PALMETTE_TESTS OR PALMETTE_FUZZ)
+  add_subdirectory(tests)
+endif()
+
+include(CMakePackageConfigHelpers)
+set(package_dir "${CMAKE_INSTALL_LIBDIR}/cmake/palmette")
+configure_package_config_file(cmake/palmette-config.cmake.in palmette-config.cmake INSTALL_DESTINATION "${package_dir}")
+write_basic_package_version_file(palmette-config-version.cmake COMPATIBILITY AnyNewerVersion)
+install(TARGETS palmette EXPORT palmette-targets)
+install(TARGETS palmette_cli)
+install(DIRECTORY include/palmette TYPE INCLUDE)
+install(EXPORT palmette-targets NAMESPACE palmette:: DESTINATION "${package_dir}")
+install(FILES "${PROJECT_BINARY_DIR}/palmette-config.cmake" "${PROJECT_BINARY_DIR}/palmette-config-version.cmake"
+  cmake/FindLibTorch.cmake DESTINATION "${package_dir}")

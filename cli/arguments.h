@@ -1,0 +1,24 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "palmette/jobs/evaluate.h"
+#include "palmette/jobs/prune.h"
+
+namespace palmette::cli {
+
+struct Arguments {
+  std::string verb;
+  PruneOptions prune;
+  EvaluateOptions evaluate;
+  std::string method;
+  std::optional<int> threads;
+  bool json = false;
+  bool quiet = false;
+};
+
+/// Nothing if help or the version was asked for and has been printed. Throws InputError.
+std::optional<Arguments> parse_arguments(int count, char** words);
+
+}  // namespace palmette::cli

@@ -1,0 +1,92 @@
+#include "console.h"
+
+#include <fmt/format.h>
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <csignal>
+
+#include "core/text.h"
+
+namespace palmette::cli {
+namespace {
+
+volatile std::sig_atomic_t caught_signal = 0;
+
+bool on_terminal() { return ::isatty(STDERR_FILENO) == 1 && environment("TERM") != "dumb"; }
+
+size_t terminal_width() {
+  winsize size{};
+  return ::ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col : 80;
+}
+
+std::string duration(double seconds) {
+  const auto whole = static_cast<int64_t>(std::min(seconds, 1e9));
+  if (whole >= 3600) return fmt::format("{}h {:02}m", whole / 3600, whole / 60 % 60);
+  return whole >= 60 ? fmt::format("{}m {:02}s", whole / 60, whole % 60) : fmt::format("{}s", whole);
+}
+
+}  // namespace
+
+void catch_signals() {
+  struct sigaction action{};
+  action.sa_handler = [](int number) { caught_signal = number; };
+  action.sa_flags = static_cast<int>(SA_RESETHAND | SA_RESTART);
+  ::sigaction(SIGINT, &action, nullptr);
+  ::sigaction(SIGTERM, &action, nullptr);
+  std::signal(SIGXFSZ, SIG_IGN);  // A write beyond a file size limit then fails with a message.
+}
+
+std::string printable(std::string text) {
+  std::ranges::replace_if(text, [](unsigned char c) { return (c < ' ' && c != '\n') || c == 0x7F; }, '?');
+  return text;
+}
+
+void Console::show(const Event& event) {
+  if (caught_signal != 0) throw Interrupted(caught_signal);
+  if (event.kind == Event::Kind::kWarning) say("warning", event.text);
+  if (quiet) return;
+  if (event.kind == Event::Kind::kNote) say("note", event.text);
+  if (event.kind == Event::Kind::kProgress) show_progress(event);
+}
+
+void Console::say(const char* label, const std::string& text) {
+  clear();
+  const bool bold = on_terminal() && environment("NO_COLOR").empty();
+  fmt::print(stderr, "{}{}:{} {}\n", bold ? "\033[1m" : "", label, bold ? "\033[0m" : "", printable(text));
+}
+
+void Console::clear() {
+  if (std::exchange(bar_visible_, false)) fmt::print(stderr, "\r\033[K");
+}
+
+void Console::show_progress(const Event& event) {
+  constexpr double kRedrawSeconds = 0.2;
+  constexpr double kLineSeconds = 30;
+  constexpr size_t kBarWidth = 24;
+  static const bool terminal = on_terminal();
+  if (event.text != activity_) {
+    activity_ = event.text;
+    done_at_start_ = event.done;
+    since_start_.lap();
+  } else if (since_shown_.seconds() < (terminal ? kRedrawSeconds : kLineSeconds)) {
+    return;
+  }
+  since_shown_.lap();
+  const double share = std::clamp(event.done / event.total, 0.0, 1.0);
+  std::string status = fmt::format("{:.0f}%", 100 * share);
+  if (event.done > done_at_start_ && since_start_.seconds() > 1) {
+    status += fmt::format(", {} left", duration(since_start_.seconds() * (event.total - event.done) / (event.done - done_at_start_)));
+  }
+  if (!terminal) {
+    fmt::print(stderr, "{}: {}\n", printable(activity_), status);
+    return;
+  }
+  const std::string filled(static_cast<size_t>(share * kBarWidth), '=');
+  const std::string line = fmt::format("{} [{:{}}] {}", printable(activity_), filled, kBarWidth, status);
+  fmt::print(stderr, "\r{}\033[K", line.substr(0, terminal_width() - 1));
+  bar_visible_ = true;
+}
+
+}  // namespace palmette::cli

@@ -1,0 +1,98 @@
+#include "results.h"
+
+#include <fmt/format.h>
+
+#include <cmath>
+
+#include "io/json.h"
+#include "jobs/prune_report.h"
+
+namespace palmette::cli {
+namespace {
+
+using io::Json;
+using Rows = std::vector<std::vector<std::string>>;
+
+std::string aligned(const Rows& rows) {
+  std::vector<size_t> widths;
+  for (const auto& row : rows) {
+    widths.resize(std::max(widths.size(), row.size()));
+    for (size_t i = 0; i + 1 < row.size(); ++i) widths[i] = std::max(widths[i], row[i].size() + 2);
+  }
+  std::string text;
+  for (const auto& row : rows) {
+    for (size_t i = 0; i < row.size(); ++i) text += fmt::format("{:{}}", row[i], i + 1 < row.size() ? widths[i] : 0);
+    text += '\n';
+  }
+  return text;
+}
+
+Json to_json(const OptionValue& value) {
+  return std::visit([](auto x) { return Json(x); }, value);
+}
+
+Json to_json(const MethodInfo& info) {
+  Json options = Json::array();
+  for (const OptionInfo& option : info.options) {
+    options.push_back({{"name", option.name}, {"default", to_json(option.default_value)}, {"help", option.help},
+                       {"min", option.min}, {"max", option.max}});
+  }
+  return {{"name", info.name}, {"family", info.family}, {"summary", info.summary}, {"paper", info.paper}, {"options", options}};
+}
+
+std::string describe(const MethodInfo& info) {
+  std::string text = fmt::format("{} ({})\n{}\n{}\n", info.name, info.family, info.summary, info.paper);
+  if (info.options.empty()) return text;
+  Rows rows = {{"--set", "default", "meaning"}};
+  for (const OptionInfo& option : info.options) rows.push_back({info.name + "." + option.name, to_json(option.default_value).dump(), option.help});
+  return text + "\n" + aligned(rows);
+}
+
+}  // namespace
+
+std::string format_pruning(const PruneResult& result, const std::filesystem::path& output, bool json) {
+  Json record = Json::parse(result.record);
+  const std::string report = output / "report.html";
+  if (json) {
+    record["output"] = output.string();
+    record["report"] = report;
+    return io::to_text(record);
+  }
+  const auto millions = record["model"]["parameters"].get<double>() / 1e6;
+  return aligned({{"", "dense", "pruned"},
+                  {"perplexity", fmt::format("{:.2f}", result.dense_perplexity), fmt::format("{:.2f}", result.perplexity)},
+                  {"nonzero weights", fmt::format("{:.3g}M", millions), fmt::format("{:.3g}M", millions * (1 - record["model_sparsity"].get<double>()))}}) +
+         "\n" +
+         aligned({{"scored on", jobs::scored_text(record)},
+                  {"sparsity", fmt::format("{:.2f}% of {} layers", 100 * result.sparsity, record["layers"].size())},
+                  {"method", jobs::method_text(record)},
+                  {"time", fmt::format("{:.1f} s", result.seconds)},
+                  {"model", output.string()},
+                  {"report", report}});
+}
+
+std::string format_evaluation(const EvaluateResult& result, bool json) {
+  if (json) {
+    return io::to_text({{"perplexity", result.perplexity}, {"windows", result.windows}, {"window", result.window},
+                        {"text_sha256", result.text_sha256}, {"seconds", result.seconds}});
+  }
+  return aligned({{"perplexity", fmt::format("{:.3f}", result.perplexity)},
+                  {"windows", fmt::format("{} of {} tokens", result.windows, result.window)},
+                  {"text sha256", result.text_sha256},
+                  {"time", fmt::format("{:.1f} s", result.seconds)}});
+}
+
+std::string format_methods(const std::string& name, bool json) {
+  const std::vector<MethodInfo> chosen = name.empty() ? methods() : std::vector{method(name)};
+  if (json) {
+    Json list = Json::array();
+    for (const MethodInfo& info : chosen) list.push_back(to_json(info));
+    return io::to_text({{"methods", list}});
+  }
+  if (!name.empty()) return describe(chosen[0]);
+  Rows rows = {{"name", "family", "summary"}};
+  for (const MethodInfo& info : chosen) rows.push_back({info.name, info.family, info.summary});
+  return aligned(rows) + "\n`palmette methods NAME` shows a method's options.\n";
+}
+
+}  // namespace palmette::cli

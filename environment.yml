@@ -1,0 +1,34 @@
+# Everything that builds, runs, tests and lints Palmette. ./run creates it on first use.
+name: palmette
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  # Toolchain
+  - clangxx=22
+  - clang-tools=22
+  - compiler-rt=22
+  - lld=22
+  - cmake=4
+  - ninja=1
+  - ccache=4
+  - pkg-config
+  # The library and the command
+  - pytorch-cpu=2.14
+  - libhwy=1.4
+  - cli11=2
+  - nlohmann_json=3.12
+  - fmt=12
+  - pcre2=10
+  - libutf8proc=2.11
+  - libcurl=8
+  - openssl
+  - zlib=1
+  # The Python module, tests, lint and benchmarks
+  - python=3.13
+  - pybind11=3
+  - gtest=1
+  - transformers=5
+  - pytest
+  - ruff
+  - mypy

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string>
+
+namespace palmette {
+
+/// What a job reports while it runs. More kinds may be added.
+struct Event {
+  enum class Kind : uint8_t { kProgress, kNote, kWarning };
+
+  Kind kind = Kind::kNote;
+  std::string text;  ///< The message, or for progress the name of the activity.
+  double done = 0;   ///< Progress only: `done` of `total` units of work.
+  double total = 0;
+};
+
+/// Called on the job's own thread. An exception thrown from it stops the job, which keeps what it can resume from.
+using EventSink = std::function<void(const Event&)>;
+
+}  // namespace palmette

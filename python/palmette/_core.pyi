@@ -1,0 +1,19 @@
+from typing import Any
+
+from torch import Tensor
+
+def version() -> str: ...
+def methods() -> list[dict[str, Any]]: ...
+def prune_layer(
+    weight: Tensor,
+    gram: Tensor,
+    method: str,
+    sparsity: float | None,
+    pattern: str,
+    settings: dict[str, str],
+    mask: Tensor | None,
+    /,
+) -> tuple[Tensor, Tensor, list[str]]: ...
+def tokenize(model: str, texts: list[str], /) -> list[list[int]]: ...
+def decode_logits(model: str, ids: Tensor, chunk: int, resident_bytes: int, device: str, /) -> Tensor: ...
+def swap_rows(weight: Tensor, gram: Tensor, mask: Tensor, exhaustive: bool, /) -> int: ...

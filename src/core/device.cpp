@@ -1,0 +1,21 @@
+#include "core/device.h"
+
+#include <ATen/Context.h>
+
+#include <regex>
+
+#include "core/require.h"
+
+namespace palmette {
+
+c10::Device usable_device(const std::string& name) {
+  if (name == "cpu") return c10::kCPU;
+  require(name.size() < 10 && std::regex_match(name, std::regex("cuda(:(0|[1-9][0-9]?))?")),
+          "unknown device '{}'. Use cpu, cuda or cuda:N.", name);
+  const c10::Device device(name);
+  require(at::hasCUDA() && device.index() < at::detail::getCUDAHooks().deviceCount(),
+          "the device '{}' is not available: there is no such GPU, or this torch was built without CUDA", name);
+  return device;
+}
+
+}  // namespace palmette

@@ -1,0 +1,12 @@
+#pragma once
+
+#include <c10/core/Device.h>
+
+#include <string>
+
+namespace palmette {
+
+/// "cpu", "cuda" or "cuda:N", if this build of torch and this machine have it.
+c10::Device usable_device(const std::string& name);
+
+}  // namespace palmette

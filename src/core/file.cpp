@@ -1,0 +1,128 @@
+#include "core/file.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <system_error>
+
+#include "core/require.h"
+
+namespace palmette {
+
+File::File(fs::path path, Mode mode) : path_(std::move(path)) {
+  const int flags = mode == Mode::kRead ? O_RDONLY : O_RDWR | O_CREAT | (mode == Mode::kReplace ? O_TRUNC : 0);
+  std::error_code unknown;
+  require(!fs::is_directory(path_, unknown), "{} is a folder, not a file", path_.string());
+  descriptor_ = ::open(path_.c_str(), flags | O_CLOEXEC, 0666);
+  if (descriptor_ >= 0) return;
+  if (mode == Mode::kRead) refuse("cannot read {}: {}", path_.string(), std::generic_category().message(errno));
+  fail("create");
+}
+
+File::File(File&& other) noexcept : path_(std::move(other.path_)), descriptor_(std::exchange(other.descriptor_, -1)) {}
+
+File& File::operator=(File&& other) noexcept {
+  std::swap(path_, other.path_);
+  std::swap(descriptor_, other.descriptor_);
+  return *this;
+}
+
+File::~File() {
+  if (descriptor_ >= 0) ::close(descriptor_);
+}
+
+void File::fail(std::string_view action) const {
+  const int error = errno;
+  throw RunError(fmt::format("cannot {} {}: {}{}", action, path_.string(), std::generic_category().message(error),
+                             error == ENOSPC || error == EDQUOT ? ". The disk is full: free some space and run again." : ""));
+}
+
+int64_t File::size() const {
+  struct stat status{};
+  if (::fstat(descriptor_, &status) != 0) fail("inspect");
+  return status.st_size;
+}
+
+void File::read(int64_t offset, void* data, int64_t bytes) const {
+  for (int64_t done = 0; done < bytes;) {
+    const ssize_t count = ::pread(descriptor_, static_cast<char*>(data) + done, bytes - done, offset + done);
+    if (count == 0) throw RunError(fmt::format("{} ends at byte {}, sooner than expected", path_.string(), offset + done));
+    if (count < 0 && errno != EINTR) fail("read");
+    done += std::max<ssize_t>(count, 0);
+  }
+}
+
+void File::write(int64_t offset, const void* data, int64_t bytes) const {
+  for (int64_t done = 0; done < bytes;) {
+    const ssize_t count = ::pwrite(descriptor_, static_cast<const char*>(data) + done, bytes - done, offset + done);
+    if (count < 0 && errno != EINTR) fail("write");
+    done += std::max<ssize_t>(count, 0);
+  }
+}
+
+void File::truncate() const {
+  if (::ftruncate(descriptor_, 0) != 0) fail("truncate");
+}
+
+void File::sync() const {
+  if (::fsync(descriptor_) != 0) fail("write");
+}
+
+std::shared_ptr<const char> File::map(int64_t offset, int64_t bytes) const {
+  const int64_t slack = offset % ::sysconf(_SC_PAGESIZE);
+  const size_t length = slack + std::max<int64_t>(bytes, 1);
+  void* base = ::mmap(nullptr, length, PROT_READ, MAP_PRIVATE, descriptor_, offset - slack);
+  if (base == MAP_FAILED) fail("map");
+  return {static_cast<const char*>(base) + slack, [base, length](const char*) { ::munmap(base, length); }};
+}
+
+bool File::try_lock() const {
+  // Some cluster file systems have no locks at all; work there goes unguarded rather than not at all.
+  return ::flock(descriptor_, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK;
+}
+
+std::string read_file(const fs::path& path, int64_t limit) {
+  const File file(path, File::Mode::kRead);
+  const int64_t size = file.size();
+  require(size <= limit, "{} has {} bytes; the limit for this kind of file is {}", path.string(), size, limit);
+  std::string contents(size, '\0');
+  file.read(0, contents.data(), size);
+  return contents;
+}
+
+void write_file_atomically(const fs::path& path, std::string_view contents) {
+  const fs::path temporary = fmt::format("{}.{}.tmp", path.string(), ::getpid());
+  try {
+    const File file(temporary, File::Mode::kReplace);
+    file.write(0, contents.data(), std::ssize(contents));
+    file.sync();
+    fs::rename(temporary, path);
+  } catch (...) {
+    std::error_code ignored;
+    fs::remove(temporary, ignored);
+    throw;
+  }
+}
+
+void copy_contents(const fs::path& from, const fs::path& to) {
+  constexpr int64_t kChunk = int64_t{16} << 20;
+  const File source(from, File::Mode::kRead);
+  const File target(to, File::Mode::kReplace);
+  for (int64_t offset = 0, size = source.size(); offset < size; offset += kChunk) {
+    const int64_t bytes = std::min(kChunk, size - offset);
+    target.write(offset, source.map(offset, bytes).get(), bytes);
+  }
+  target.sync();
+}
+
+void require_space(const fs::path& folder, int64_t bytes, std::string_view purpose) {
+  const auto available = static_cast<double>(fs::space(folder).available);
+  require(available >= static_cast<double>(bytes), "not enough disk space in {}: {} needs {:.1f} MB and {:.1f} MB is free",
+          folder.string(), purpose, static_cast<double>(bytes) / 1e6, available / 1e6);
+}
+
+}  // namespace palmette

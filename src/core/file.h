@@ -1,0 +1,55 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <string>
+#include <string_view>
+
+namespace palmette {
+
+namespace fs = std::filesystem;
+
+/// An open file. A file that cannot be opened for reading is an InputError; any other failure is a RunError.
+class File {
+ public:
+  enum class Mode : uint8_t { kRead, kUpdate, kReplace };  ///< The last two create the file if need be.
+
+  File(fs::path path, Mode mode);
+  File(File&& other) noexcept;
+  File& operator=(File&& other) noexcept;
+  ~File();
+
+  [[nodiscard]] const fs::path& path() const { return path_; }
+  [[nodiscard]] int64_t size() const;
+  void read(int64_t offset, void* data, int64_t bytes) const;
+  void write(int64_t offset, const void* data, int64_t bytes) const;
+  void truncate() const;
+  void sync() const;
+
+  /// Maps a range. Its pages leave the process with the last copy of the pointer.
+  [[nodiscard]] std::shared_ptr<const char> map(int64_t offset, int64_t bytes) const;
+
+  /// Takes an exclusive flock until the file is closed. False if another process holds it.
+  [[nodiscard]] bool try_lock() const;
+
+ private:
+  [[noreturn]] void fail(std::string_view action) const;
+
+  fs::path path_;
+  int descriptor_ = -1;
+};
+
+/// The whole file, which may hold at most `limit` bytes.
+std::string read_file(const fs::path& path, int64_t limit);
+
+/// A reader sees the old contents or the new, also after a crash.
+void write_file_atomically(const fs::path& path, std::string_view contents);
+
+/// Copies a file's contents but not its permissions, and flushes the copy to disk.
+void copy_contents(const fs::path& from, const fs::path& to);
+
+/// Refuses a folder whose disk lacks room for `purpose`.
+void require_space(const fs::path& folder, int64_t bytes, std::string_view purpose);
+
+}  // namespace palmette

@@ -1,0 +1,7 @@
+#include "palmette/core/version.h"
+
+namespace palmette {
+
+const char* version() { return PALMETTE_VERSION; }
+
+}  // namespace palmette

@@ -1,0 +1,139 @@
+#include "io/csv.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <optional>
+
+#include "core/require.h"
+#include "core/text.h"
+
+namespace palmette::io {
+namespace {
+
+constexpr size_t kRowsBeforeHeader = 20;
+constexpr size_t kMostColumns = 100'000;
+constexpr std::string_view kSeparators = ",;\t|";
+
+using Row = std::vector<std::string>;
+
+bool is_blank(const std::string& cell) { return trimmed(cell).empty(); }
+
+/// Reads rows as RFC 4180 has them. A quote that does not start a cell, or does not end one, is an ordinary character.
+class RowReader {
+ public:
+  RowReader(std::string_view text, char separator) : text_(text), separator_(separator) {}
+
+  /// The next row that is not blank, without its trailing blank cells.
+  std::optional<Row> next() {
+    while (position_ < text_.size()) {
+      start_ = position_;
+      Row row;
+      do {
+        require(row.size() < kMostColumns, "a row has more than {} cells", kMostColumns);
+        row.push_back(cell());
+      } while (position_ < text_.size() && text_[position_++] == separator_);
+      while (!row.empty() && is_blank(row.back())) row.pop_back();
+      if (!row.empty()) return row;
+    }
+    return std::nullopt;
+  }
+
+  [[nodiscard]] bool at_end() const { return position_ >= text_.size(); }
+  [[nodiscard]] bool quote_left_open() const { return quote_left_open_; }
+  [[nodiscard]] size_t line() const { return 1 + std::ranges::count(text_.substr(0, start_), '\n'); }
+
+ private:
+  [[nodiscard]] size_t cell_end(size_t from) const {
+    while (from < text_.size() && text_[from] != separator_ && text_[from] != '\n') ++from;
+    return from;
+  }
+
+  std::string cell() {
+    const size_t begin = position_;
+    const size_t first = std::min(text_.find_first_not_of(' ', begin), text_.size());
+    if (text_.substr(first).starts_with('"')) {
+      std::string value;
+      for (position_ = first + 1; position_ < text_.size(); ++position_) {
+        if (text_[position_] == '"' && !text_.substr(++position_).starts_with('"')) {
+          const size_t closed = position_;
+          position_ = cell_end(closed);
+          if (trimmed(text_.substr(closed, position_ - closed)).empty()) return value;
+          return std::string(text_.substr(begin, position_ - begin));
+        }
+        value += text_[position_];
+      }
+      quote_left_open_ = true;
+      return value;
+    }
+    position_ = cell_end(begin);
+    return std::string(text_.substr(begin, position_ - begin));
+  }
+
+  std::string_view text_;
+  char separator_;
+  size_t position_ = 0;
+  size_t start_ = 0;
+  bool quote_left_open_ = false;
+};
+
+struct Header {
+  RowReader rest;
+  Row names;
+  size_t column;
+};
+
+/// The earliest row that names the column, under the separator that gives that row the most cells.
+std::optional<Header> find_header(std::string_view text, const std::string& name, const std::string& origin) {
+  const auto matches = [&](const std::string& cell) { return lower_case(trimmed(cell)) == lower_case(name); };
+  std::optional<Header> best;
+  for (const char separator : kSeparators) {
+    RowReader reader(text, separator);
+    for (size_t i = 0; i < kRowsBeforeHeader; ++i) {
+      const auto row = reader.next();
+      if (!row) break;
+      const auto found = std::ranges::find_if(*row, matches);
+      if (found == row->end()) continue;
+      require(std::ranges::count_if(*row, matches) == 1, "{}, line {}: two columns are called '{}'", origin, reader.line(), name);
+      if (!best || reader.line() < best->rest.line() || (reader.line() == best->rest.line() && row->size() > best->names.size())) {
+        best = {.rest = reader, .names = *row, .column = static_cast<size_t>(found - row->begin())};
+      }
+      break;
+    }
+  }
+  return best;
+}
+
+Header only_column(std::string_view text, const std::string& name, const std::string& origin) {
+  Row widest;
+  for (const char separator : kSeparators) {
+    Row row = RowReader(text, separator).next().value_or(Row());
+    if (row.size() > widest.size()) widest = std::move(row);
+  }
+  require(!widest.empty(), "{} is empty", origin);
+  require(name.empty() && widest.size() == 1, "{} has no column '{}'; its first row is {:.200}. Name the column with --text-field.",
+          origin, name.empty() ? "text" : name, fmt::format("{}", widest));
+  Header header{.rest = RowReader(text, ','), .names = widest, .column = 0};
+  header.rest.next();
+  return header;
+}
+
+}  // namespace
+
+std::vector<std::string> read_column(std::string_view text, const std::string& name, const std::string& origin, bool partial) {
+  const auto named = find_header(text, name.empty() ? "text" : name, origin);
+  Header header = named ? *named : only_column(text, name, origin);
+  std::vector<std::string> cells;
+  while (auto row = header.rest.next()) {
+    if (partial && header.rest.at_end()) break;
+    if (header.rest.quote_left_open()) refuse("{}, line {}: a quote opens and never closes", origin, header.rest.line());
+    if (row->size() > header.names.size()) {
+      refuse("{}, line {}: {} cells under a header of {}. Put quotes round text that holds the separator.", origin,
+             header.rest.line(), row->size(), header.names.size());
+    }
+    if (header.column < row->size() && !is_blank((*row)[header.column])) cells.push_back(std::move((*row)[header.column]));
+  }
+  return cells;
+}
+
+}  // namespace palmette::io

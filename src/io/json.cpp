@@ -1,0 +1,55 @@
+#include "io/json.h"
+
+#include "io/encoding.h"
+
+namespace palmette::io {
+namespace {
+
+void require_shallow(std::string_view text, const std::string& origin) {
+  constexpr int64_t kDeepest = 64;
+  int64_t depth = 0;
+  bool quoted = false;
+  for (size_t i = 0; i < text.size(); ++i) {
+    const char c = text[i];
+    if (c == '"') {
+      quoted = !quoted;
+    } else if (quoted) {
+      i += c == '\\' ? 1 : 0;
+    } else if (c == '[' || c == '{') {
+      require(++depth <= kDeepest, "{} nests deeper than {} levels", origin, kDeepest);
+    } else if (c == ']' || c == '}') {
+      --depth;
+    }
+  }
+}
+
+}  // namespace
+
+Json parse_json(std::string_view text, const std::string& origin) {
+  require_shallow(text, origin);
+  try {
+    return Json::parse(text);
+  } catch (const Json::exception& error) {
+    const std::string_view reason = error.what();
+    refuse("{} is not valid JSON: {:.200}", origin, reason.substr(reason.find("] ") + 2));
+  }
+}
+
+Json read_json(const fs::path& path) {
+  constexpr int64_t kLargest = int64_t{256} << 20;
+  Json value = parse_json(decode_text(read_file(path, kLargest), path.string()), path.string());
+  require(value.is_object(), "{} must hold a JSON object", path.string());
+  return value;
+}
+
+std::string to_text(const Json& value) { return value.dump(2, ' ', false, Json::error_handler_t::replace) + "\n"; }
+
+const Json& member(const Json& object, const std::string& key) {
+  static const Json kNull;
+  const auto found = object.find(key);
+  return found == object.end() ? kNull : *found;
+}
+
+std::string excerpt(const Json& value) { return value.dump(-1, ' ', true, Json::error_handler_t::replace).substr(0, 80); }
+
+}  // namespace palmette::io

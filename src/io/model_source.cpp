@@ -1,0 +1,43 @@
+#include "io/model_source.h"
+
+#include "core/require.h"
+
+namespace palmette::io {
+
+ModelSource::ModelSource(const std::string& name, const EventSink& sink) : name_(name), folder_(name) {
+  std::error_code unknown;
+  if (fs::is_directory(folder_, unknown)) return;
+  require(!fs::exists(folder_, unknown), "{} is a file. Give the model's folder, which holds config.json.", name);
+  require(HubRepository::is_valid_name(name), "there is no folder '{}', and it is not a hub name such as openai-community/gpt2", name);
+  folder_ = hub_.emplace(name, sink).snapshot();
+}
+
+std::optional<fs::path> ModelSource::find(const std::string& file) {
+  if (hub_) hub_->fetch(file);
+  return fs::exists(folder_ / file) ? std::optional(folder_ / file) : std::nullopt;
+}
+
+fs::path ModelSource::get(const std::string& file) {
+  const auto path = find(file);
+  if (!path) refuse_missing(file);
+  return *path;
+}
+
+bool ModelSource::has(const std::string& file) { return fs::exists(folder_ / file) || (hub_ && hub_->has(file)); }
+
+void ModelSource::refuse_missing(const std::string& file) const {
+  require(!hub_ || !hub_->offline(), "{}: {} is not in the cache, and the hub is offline or out of reach", name_, file);
+  refuse("{} has no {}", name_, file);
+}
+
+std::vector<fs::path> ModelSource::companions() {
+  std::vector<fs::path> paths;
+  for (const char* file : {"config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json",
+                           "special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt", "tokenizer.model",
+                           "chat_template.jinja", "chat_template.json", "LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE"}) {
+    if (const auto path = find(file)) paths.push_back(*path);
+  }
+  return paths;
+}
+
+}  // namespace palmette::io

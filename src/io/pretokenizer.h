@@ -1,0 +1,40 @@
+// The steps of tokenizer.json that come before the merges. Any step not known here is refused by name.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "io/json.h"
+
+namespace palmette::io {
+
+/// The steps of a part that may be null, one step, or a "Sequence" that lists its steps under `key`.
+std::vector<Json> flatten_steps(const Json& part, const std::string& key);
+
+class Normalizer {
+ public:
+  explicit Normalizer(const Json& part);
+  std::string operator()(std::string_view text) const;
+
+ private:
+  std::vector<std::function<std::string(const std::string&)>> steps_;
+};
+
+class PreTokenizer {
+ public:
+  using Visitor = std::function<void(std::string_view)>;
+  /// Visits the pieces of a text; the flag tells whether it opens the whole input.
+  using Step = std::function<void(std::string_view, bool, const Visitor&)>;
+
+  explicit PreTokenizer(const Json& part);
+  void split(std::string_view text, bool at_start, const Visitor& visit) const { split_from(0, text, at_start, visit); }
+
+ private:
+  void split_from(size_t step, std::string_view text, bool at_start, const Visitor& visit) const;
+
+  std::vector<Step> steps_;
+};
+
+}  // namespace palmette::io

@@ -1,0 +1,132 @@
+#include "io/weights.h"
+
+#include <ATen/ATen.h>
+#include <fmt/ranges.h>
+
+#include <set>
+
+#include "io/json.h"
+
+namespace palmette::io {
+namespace {
+
+constexpr const char* kSingle = "model.safetensors";
+constexpr const char* kIndex = "model.safetensors.index.json";
+
+std::map<std::string, std::string> read_index(const fs::path& path) {
+  const Json index = read_json(path);
+  return reading(path.string(), [&] {
+    auto shard_of = index.at("weight_map").get<std::map<std::string, std::string>>();
+    for (const auto& [tensor, shard] : shard_of) {
+      require(shard.ends_with(".safetensors") && shard.find_first_of(std::string_view("/\\\0", 3)) == std::string::npos,
+              "the shard '{}' is not the name of a safetensors file in the same folder", shard);
+    }
+    return shard_of;
+  });
+}
+
+}  // namespace
+
+Weights::Weights(ModelSource& source) : origin_(source.name()) {
+  if (const auto single = source.find(kSingle)) {
+    add_shard(*single);
+    return;
+  }
+  const auto index = source.find(kIndex);
+  if (!index) {
+    require(!source.has("pytorch_model.bin") && !source.has("pytorch_model.bin.index.json"),
+            "{} has only pickled weights (pytorch_model.bin), which can run code and are never opened here. Load it in "
+            "transformers and call save_pretrained to get safetensors.", origin_);
+    source.refuse_missing(kSingle);
+  }
+  const auto shard_of = read_index(*index);
+  std::set<std::string> shards;
+  for (const auto& [tensor, shard] : shard_of) shards.insert(shard);
+  for (const std::string& shard : shards) {
+    const auto path = source.find(shard);
+    if (!path) refuse("{} is missing the shard {}, which {} lists", origin_, shard, kIndex);
+    add_shard(*path);
+  }
+  for (const auto& [tensor, shard] : shard_of) {
+    require(contains(tensor), "{}: {} lists the tensor '{}', but {} does not hold it", origin_, kIndex, tensor, shard);
+  }
+  paths_.push_back(*index);
+}
+
+void Weights::add_shard(const fs::path& path) {
+  paths_.push_back(path);
+  for (auto& [name, entry] : read_safetensors_table(shards_.emplace_back(path, File::Mode::kRead))) {
+    require(!contains(name), "{}: two shards hold the tensor '{}'", origin_, name);
+    tensors_[name] = {.shard = shards_.size() - 1, .entry = std::move(entry)};
+  }
+}
+
+const Weights::Location& Weights::find(const std::string& name) const {
+  require(contains(name), "{} lacks the tensor '{}', which its config.json calls for", origin_, name);
+  return tensors_.at(name);
+}
+
+at::ScalarType Weights::dtype(const std::string& name) const {
+  const std::string& stored = find(name).entry.dtype;
+  if (stored == "F16") return at::kHalf;
+  if (stored == "BF16") return at::kBFloat16;
+  require(stored == "F32", "{}: tensor '{}' is {}; only F32, F16 and BF16 weights are supported", origin_, name, stored);
+  return at::kFloat;
+}
+
+at::Tensor Weights::view(const std::string& name, int64_t begin, int64_t end) const {
+  const auto& [shard, entry] = find(name);
+  const at::ScalarType type = dtype(name);
+  std::vector<int64_t> sizes = entry.shape;
+  const int64_t row_bytes = entry.bytes / sizes.at(0);
+  sizes[0] = std::min(end, sizes[0]) - begin;
+  const int64_t offset = entry.offset + begin * row_bytes;
+  if (offset % at::elementSize(type) != 0) {  // The format does not promise alignment.
+    at::Tensor copy = at::empty(sizes, type);
+    shards_[shard].read(offset, copy.data_ptr(), sizes[0] * row_bytes);
+    return copy;
+  }
+  const auto mapping = shards_[shard].map(offset, sizes[0] * row_bytes);
+  return at::from_blob(const_cast<char*>(mapping.get()), sizes, [mapping](void*) {}, type);
+}
+
+at::Tensor Weights::gather(const std::string& name, const at::Tensor& indices) const {
+  const auto& [shard, entry] = find(name);
+  const at::Tensor rows = indices.contiguous();
+  const at::Tensor out = at::empty({rows.numel(), entry.shape.at(1)}, dtype(name));
+  const int64_t row_bytes = entry.bytes / entry.shape[0];
+  for (int64_t i = 0; i < rows.numel(); ++i) {
+    const int64_t row = rows.const_data_ptr<int64_t>()[i];
+    require(row >= 0 && row < entry.shape[0], "{}: '{}' has {} rows, but the text needs row {}. Does the tokenizer belong to this model?",
+            origin_, name, entry.shape[0], row);
+    shards_[shard].read(entry.offset + row * row_bytes, static_cast<char*>(out.data_ptr()) + i * row_bytes, row_bytes);
+  }
+  return out.to(at::kFloat);
+}
+
+void Weights::verify(const std::string& name, const std::vector<int64_t>& expected_shape) const {
+  constexpr int64_t kChunkBytes = int64_t{8} << 20;
+  const TensorEntry& entry = find(name).entry;
+  require(entry.shape == expected_shape, "{}: tensor '{}' has the shape {}, but config.json calls for {}", origin_, name,
+          entry.shape, expected_shape);
+  const int64_t rows = 1 + kChunkBytes / (entry.bytes / entry.shape[0]);
+  for (int64_t begin = 0; begin < entry.shape[0]; begin += rows) {
+    const auto [least, most] = at::aminmax(view(name, begin, begin + rows));
+    require(std::isfinite(least.item<double>()) && std::isfinite(most.item<double>()),
+            "{}: tensor '{}' holds non-finite values (NaN or infinity)", origin_, name);
+  }
+}
+
+void Weights::write_into_copy(const fs::path& folder, const std::map<std::string, at::Tensor>& tensors) const {
+  std::map<size_t, File> opened;
+  for (const auto& [name, tensor] : tensors) {
+    const auto& [shard, entry] = find(name);
+    TORCH_CHECK(tensor.sizes() == at::IntArrayRef(entry.shape), "'", name, "' changed its shape");
+    const at::Tensor stored = tensor.to(at::kCPU, dtype(name)).contiguous();
+    const File& file = opened.try_emplace(shard, folder / paths_[shard].filename(), File::Mode::kUpdate).first->second;
+    file.write(entry.offset, stored.const_data_ptr(), entry.bytes);
+  }
+  for (const auto& [shard, file] : opened) file.sync();
+}
+
+}  // namespace palmette::io

@@ -1,0 +1,121 @@
+#include "jobs/html.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+namespace palmette::jobs::html {
+namespace {
+
+constexpr std::string_view kStyle = R"(
+:root { color-scheme: light dark; --ink: #1c2320; --soft: #5d6863; --line: #dfe4e1; --paper: #fff }
+@media (prefers-color-scheme: dark) { :root { --ink: #e6ebe8; --soft: #9aa6a0; --line: #323a36; --paper: #151917 } }
+body { font: 15px/1.5 system-ui, sans-serif; color: var(--ink); background: var(--paper); max-width: 1000px;
+       margin: 2rem auto; padding: 0 1rem; overflow-wrap: anywhere }
+h1 { font-size: 1.6rem } h2 { font-size: 1.15rem; margin: 2.2rem 0 .3rem } p { color: var(--soft); margin: .3rem 0 .8rem }
+.cards, .panels { display: grid; gap: 1rem }
+.cards { grid-template-columns: repeat(auto-fit, minmax(150px, 1fr)); margin: 1.2rem 0 .6rem }
+.panels { grid-template-columns: repeat(auto-fill, minmax(min(100%, 420px), 1fr)) }
+.cards div { border: 1px solid var(--line); border-radius: 8px; padding: .7rem 1rem; color: var(--soft) }
+.cards b { display: block; font-size: 1.6rem; color: var(--ink) }
+figure { margin: 0 } figcaption { font-size: 13px } figcaption b, figcaption span { margin-right: 1em; display: inline-block }
+figcaption i { display: inline-block; width: .75em; height: .75em; margin-right: .35em; border-radius: 2px }
+svg { width: 100% } svg text { fill: var(--soft); font-size: 12px } svg line { stroke: var(--line) }
+table { border-collapse: collapse; font-size: 13px; width: 100%; font-variant-numeric: tabular-nums }
+th, td { text-align: left; padding: .25rem .8rem .25rem 0; border-bottom: 1px solid var(--line) }
+summary { cursor: pointer; font-weight: 600; margin: 1rem 0 .4rem }
+)";
+
+/// The Okabe-Ito colours, which stay apart under colour blindness.
+std::string_view colour(const Chart& chart, size_t series) {
+  constexpr std::array<std::string_view, 7> kColours = {"#009e73", "#0072b2", "#e69f00", "#cc79a7", "#56b4e9", "#d55e00", "#c9bd2b"};
+  return chart.series[series].muted ? "#a5aeaa" : kColours[series % kColours.size()];
+}
+
+/// 1, 2 or 5 times a power of ten, such that at most five steps reach `largest`.
+double tick_step(double largest) {
+  const double power = std::pow(10, std::floor(std::log10(largest / 5)));
+  for (const double multiple : {1, 2, 5}) {
+    if (5 * multiple * power >= largest) return multiple * power;
+  }
+  return 10 * power;
+}
+
+std::string legend(const Chart& chart) {
+  std::string text = chart.title.empty() ? "" : fmt::format("<b>{}</b>", escape(chart.title));
+  for (size_t i = 0; i < chart.series.size() && chart.series.size() > 1; ++i) {
+    text += fmt::format(R"(<span><i style="background:{}"></i>{}</span>)", colour(chart, i), escape(chart.series[i].name));
+  }
+  return text;
+}
+
+}  // namespace
+
+std::string escape(std::string_view text) {
+  std::string result;
+  for (const char c : text) {
+    const bool special = std::string_view("&<>\"'").find(c) != std::string_view::npos;
+    result += special ? fmt::format("&#{};", static_cast<int>(c)) : std::string(1, c);
+  }
+  return result;
+}
+
+std::string column_chart(const Chart& chart) {
+  constexpr double kLeft = 52;
+  constexpr double kTop = 12;
+  constexpr double kBase = 180;
+  const double width = chart.wide ? 1000 : 490;
+  double largest = 1e-9;
+  for (const Series& series : chart.series) {
+    for (const auto& value : series.values) largest = std::max(largest, value.value_or(0));
+  }
+  const double step = tick_step(largest);
+  const double ticks = std::ceil(largest / step);
+  const auto y_of = [&](double value) { return kBase - (kBase - kTop) * value / (ticks * step); };
+
+  std::string svg;
+  for (int tick = 0; tick <= static_cast<int>(std::min(5.0, ticks)); ++tick) {
+    svg += fmt::format(R"(<line x1="{0}" x2="{1}" y1="{2:.1f}" y2="{2:.1f}"/><text x="{0}" y="{2:.1f}" dx="-6" dy="4" text-anchor="end">{3:g}{4}</text>)",
+                       kLeft, width, y_of(tick * step), tick * step, escape(chart.unit));
+  }
+  const double slot = (width - kLeft) / static_cast<double>(chart.categories.size());
+  const double bar = std::min(56.0, 0.8 * slot / static_cast<double>(chart.series.size()));
+  const auto label_every = static_cast<size_t>(std::ceil(24 / slot));
+  for (size_t i = 0; i < chart.categories.size(); ++i) {
+    const double centre = kLeft + slot * (static_cast<double>(i) + 0.5);
+    const std::string category = escape(chart.categories[i]);
+    if (i % label_every == 0) svg += fmt::format(R"(<text x="{:.1f}" y="197" text-anchor="middle">{}</text>)", centre, category);
+    for (size_t s = 0; s < chart.series.size(); ++s) {
+      const std::optional<double> value = chart.series[s].values[i];
+      if (!value) continue;
+      svg += fmt::format(R"(<rect x="{:.1f}" y="{:.1f}" width="{:.2f}" height="{:.1f}" fill="{}"><title>{}, {} {}: {:.4g}{}</title></rect>)",
+                         centre + bar * (static_cast<double>(s) - static_cast<double>(chart.series.size()) / 2), y_of(*value), 0.92 * bar,
+                         kBase - y_of(*value), colour(chart, s), escape(chart.series[s].name), escape(chart.axis), category, *value, escape(chart.unit));
+    }
+  }
+  svg += fmt::format(R"(<text x="{}" y="214" text-anchor="middle">{}</text>)", (kLeft + width) / 2, escape(chart.axis));
+  return fmt::format("<figure><figcaption>{}</figcaption><svg viewBox=\"0 0 {} 220\" role=\"img\">{}</svg></figure>\n", legend(chart), width, svg);
+}
+
+std::string table(const std::vector<std::vector<std::string>>& rows) {
+  std::string text = "<table>";
+  for (size_t i = 0; i < rows.size(); ++i) {
+    text += "<tr>";
+    for (const std::string& cell : rows[i]) text += fmt::format("<{0}>{1}</{0}>", i == 0 ? "th" : "td", escape(cell));
+    text += "</tr>\n";
+  }
+  return text + "</table>";
+}
+
+std::string page(std::string_view title, std::string_view body_html) {
+  return fmt::format(R"(<!doctype html>
+<html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
+<title>{0}</title><style>{1}</style></head>
+<body><h1>{0}</h1>
+{2}</body></html>
+)", escape(title), kStyle, body_html);
+}
+
+}  // namespace palmette::jobs::html

@@ -1,0 +1,36 @@
+// Pieces of self-contained pages: no scripts, and nothing fetched. Every argument is text unless it is called `html`.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace palmette::jobs::html {
+
+std::string escape(std::string_view text);
+
+struct Series {
+  std::string name;
+  std::vector<std::optional<double>> values;  ///< One for each category.
+  bool muted = false;                         ///< A baseline, drawn in grey.
+};
+
+struct Chart {
+  std::string title;
+  std::string axis;  ///< What the categories are.
+  std::vector<std::string> categories;
+  std::vector<Series> series;
+  std::string unit;  ///< Follows each value.
+  bool wide = false;
+};
+
+/// Grouped columns from zero, as a figure with a legend.
+std::string column_chart(const Chart& chart);
+
+/// The first row is the header.
+std::string table(const std::vector<std::vector<std::string>>& rows);
+
+std::string page(std::string_view title, std::string_view body_html);
+
+}  // namespace palmette::jobs::html

@@ -1,0 +1,218 @@
+#include "palmette/jobs/prune.h"
+
+#include <ATen/ATen.h>
+#include <c10/core/GradMode.h>
+#include <ATen/Parallel.h>
+
+#include "core/device.h"
+#include "io/sha256.h"
+#include "io/window_file.h"
+#include "jobs/block_pruner.h"
+#include "jobs/prune_report.h"
+#include "jobs/workspace.h"
+#include "palmette/core/version.h"
+#include "tasks/perplexity.h"
+#include "tasks/windows.h"
+
+namespace palmette {
+namespace jobs {
+namespace {
+
+constexpr int kRecordVersion = 1;
+
+struct Texts {
+  tasks::TextWindows calibration;  // Either has no ids if its file was not given.
+  tasks::TextWindows eval;
+};
+
+Texts read_texts(const PruneOptions& options, const PrunePlan& plan, io::ModelSource& source, int64_t vocabulary) {
+  const io::Tokenizer tokenizer = io::Tokenizer::load(source);
+  const auto text = [&](const fs::path& path, const std::string& field) {
+    return tasks::TextSource{.path = path, .field = field, .tokenizer = tokenizer, .vocabulary = vocabulary, .length = plan.window};
+  };
+  Texts texts;
+  if (!options.calibration.empty()) {
+    texts.calibration = tasks::calibration_windows(text(options.calibration, options.text_field), plan.windows(), plan.seed);
+  }
+  if (!options.eval.empty()) texts.eval = tasks::scoring_windows(text(options.eval, ""), options.eval_windows);
+  return texts;
+}
+
+std::string hash_of(const at::Tensor& tokens) {
+  const at::Tensor ids = tokens.contiguous();
+  return io::sha256({static_cast<const char*>(ids.const_data_ptr()), ids.nbytes()});
+}
+
+/// Changes when the model's files do, without reading the weights.
+std::string stamp_of(io::ModelSource& source, const io::Weights& weights) {
+  std::string stamp = io::read_json(source.get("config.json")).dump();
+  for (const fs::path& file : weights.files()) {
+    stamp += fmt::format("{} {} {}\n", file.filename().string(), fs::file_size(file), fs::last_write_time(file).time_since_epoch().count());
+  }
+  return io::sha256(stamp);
+}
+
+/// The steps of one run, from the checked inputs to the published folder.
+class PruneRun {
+ public:
+  PruneRun(const PruneOptions& options, const PrunePlan& plan, const fs::path& output, io::ModelSource& source,
+           const models::LanguageModel& model, Texts texts, const EventSink& sink, Stopwatch clock)
+      : options_(options), plan_(plan), source_(source), model_(model), texts_(std::move(texts)), sink_(sink), clock_(clock),
+        workspace_(output, identity(), options.force),
+        pruner_(plan, model, workspace_.folder(), state_, sink) {}
+
+  PruneResult run() {
+    if (workspace_.resumed().is_null()) {
+      begin();
+    } else {
+      state_ = io::reading(workspace_.folder().string(), [&] { return workspace_.resumed().get<PruneState>(); });
+      emit(sink_, Event::Kind::kNote, fmt::format("resuming an earlier run after {} of {} blocks", state_.blocks_done, plan_.layers.size()));
+      charge("files");
+    }
+    prune_blocks();
+    return finish();
+  }
+
+ private:
+  [[nodiscard]] io::Json identity() const {
+    io::Json identity = plan_.describe(options_);
+    identity["model"] = stamp_of(source_, model_.weights());
+    identity["calibration"] = texts_.calibration.ids.defined() ? hash_of(texts_.calibration.ids) : "written by the model";
+    return identity;
+  }
+
+  void charge(const char* stage) { state_.stage_seconds[stage] += clock_.lap(); }
+
+  [[nodiscard]] io::WindowFile token_file(File::Mode mode) const {
+    return {File(workspace_.folder() / "tokens.bin", mode), {plan_.windows(), plan_.window}, at::kLong};
+  }
+
+  /// The output starts as a copy of the model, in which each block's tensors are then overwritten. So it keeps the
+  /// dtypes, shards and names, and a disk that is too small shows now.
+  void copy_model() {
+    std::vector<fs::path> files = source_.companions();
+    files.insert(files.end(), model_.weights().files().begin(), model_.weights().files().end());
+    int64_t bytes = pruner_.scratch_bytes();
+    for (const fs::path& file : files) bytes += static_cast<int64_t>(fs::file_size(file));
+    require_space(workspace_.folder(), bytes, "the pruned model with its activations");
+    for (const fs::path& file : files) copy_contents(file, workspace_.staged() / file.filename());
+  }
+
+  void warn_if_singular() const {
+    const int64_t tokens = plan_.samples * plan_.window;
+    const int64_t widest = std::ranges::max(plan_.specs, {}, &models::LinearSpec::inputs).inputs;
+    if (!plan_.chain.needs_gram() || tokens >= widest) return;
+    emit(sink_, Event::Kind::kWarning,
+         fmt::format("{} calibration tokens for layers of {} inputs make the Gram matrix singular. The run goes on, but "
+                     "will overfit; raise --samples or --window.", tokens, widest));
+  }
+
+  void begin() {
+    warn_if_singular();
+    copy_model();
+    charge("files");
+    const at::Tensor tokens = texts_.calibration.ids.defined()
+                                  ? texts_.calibration.ids
+                                  : tasks::written_windows(model_, plan_.windows(), plan_.window, plan_.seed, plan_.memory_bytes, sink_);
+    const io::WindowFile file = token_file(File::Mode::kReplace);
+    file.write(0, tokens);
+    file.sync();
+    state_.tokens_sha256 = hash_of(tokens);
+    pruner_.embed(tokens);
+    charge("calibration");
+    state_.block_sparsities = pruner_.allocate();
+    charge("statistics");
+    workspace_.checkpoint(state_);
+  }
+
+  void prune_blocks() {
+    const int64_t blocks = std::ssize(plan_.layers);
+    Progress progress(sink_, fmt::format("pruning {} blocks", blocks), static_cast<double>(blocks), static_cast<double>(state_.blocks_done));
+    while (state_.blocks_done < blocks) {
+      const int64_t index = state_.blocks_done;
+      const auto changed = pruner_.prune(index, [&](double share) { progress.set(static_cast<double>(index) + 0.999 * share); });
+      clock_.lap();  // The pruner has charged its own stages.
+      model_.weights().write_into_copy(workspace_.staged(), changed);
+      ++state_.blocks_done;
+      workspace_.checkpoint(state_);
+      pruner_.discard_inputs(index);
+      charge("files");
+      progress.set(static_cast<double>(state_.blocks_done));
+    }
+  }
+
+  /// The pruned model is scored from the files that were written.
+  PruneResult finish() {
+    const bool own_text = texts_.eval.ids.defined();
+    const at::Tensor windows = own_text ? texts_.eval.ids : token_file(File::Mode::kRead).read(0).slice(0, plan_.samples);
+    io::ModelSource written(workspace_.staged(), sink_);
+    PruneResult result{.dense_perplexity = tasks::perplexity(model_, windows, sink_, "scoring the dense model"),
+                       .perplexity = tasks::perplexity({written, model_.device()}, windows, sink_, "scoring the pruned model")};
+    charge("scoring");
+    double zeros = 0;
+    double weights = 0;
+    for (const LayerRecord& layer : state_.layers) {
+      zeros += static_cast<double>(layer.zeros);
+      weights += static_cast<double>(layer.weights);
+    }
+    result.sparsity = zeros / weights;
+    for (const auto& [stage, seconds] : state_.stage_seconds) result.seconds += seconds;
+
+    const auto or_null = [](const std::string& text) { return text.empty() ? io::Json() : io::Json(text); };
+    const io::Json record = {
+        {"format_version", kRecordVersion},
+        {"palmette_version", version()},
+        {"model", {{"name", options_.model}, {"commit", or_null(source_.commit())}, {"parameters", model_.parameters()}}},
+        {"settings", plan_.describe(options_)},
+        {"calibration", {{"file", or_null(options_.calibration)}, {"text_sha256", or_null(texts_.calibration.sha256)},
+                         {"tokens_sha256", state_.tokens_sha256}, {"protocol", "each block sees the pruned blocks before it"}}},
+        {"evaluation", {{"file", or_null(options_.eval)}, {"text_sha256", or_null(texts_.eval.sha256)}, {"windows", windows.size(0)}}},
+        {"sparsity", result.sparsity},
+        {"model_sparsity", zeros / static_cast<double>(model_.parameters())},
+        {"dense_perplexity", result.dense_perplexity},
+        {"perplexity", result.perplexity},
+        {"seconds", result.seconds},
+        {"threads", at::get_num_threads()},
+        {"device", options_.device},
+        {"stage_seconds", state_.stage_seconds},
+        {"layers", state_.layers},
+        {"recovery", state_.recovery}};
+    result.record = io::to_text(record);
+    write_file_atomically(workspace_.staged() / "palmette.json", result.record);
+    write_file_atomically(workspace_.staged() / "report.html", prune_report(io::Json::parse(result.record)));
+    workspace_.publish();
+    return result;
+  }
+
+  const PruneOptions& options_;
+  const PrunePlan& plan_;
+  io::ModelSource& source_;
+  const models::LanguageModel& model_;
+  Texts texts_;
+  const EventSink& sink_;
+  Stopwatch clock_;
+  PruneState state_;
+  Workspace workspace_;
+  BlockPruner pruner_;
+};
+
+}  // namespace
+}  // namespace jobs
+
+PruneResult prune_model(const PruneOptions& options, const EventSink& sink) {
+  const Stopwatch clock;
+  const c10::NoGradGuard no_grad;
+  // Checks come in order of cost, so that the weights are fetched only for a run that can go ahead.
+  jobs::PrunePlan plan(options);
+  const at::Device device = usable_device(options.device);
+  jobs::checked_output(options.output, {options.model, options.calibration, options.eval}, options.force);
+  io::ModelSource source(options.model, sink);
+  const models::DecoderConfig config = models::read_config(source);
+  const fs::path output = jobs::checked_output(options.output, {source.folder()}, options.force);
+  plan.fit_to(config, options);
+  jobs::Texts texts = jobs::read_texts(options, plan, source, config.vocabulary);
+  const models::LanguageModel model(source, device);
+  return jobs::PruneRun(options, plan, output, source, model, std::move(texts), sink, clock).run();
+}
+
+}  // namespace palmette

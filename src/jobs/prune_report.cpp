@@ -1,0 +1,133 @@
+#include "jobs/prune_report.h"
+
+#include <fmt/ranges.h>
+
+#include "jobs/html.h"
+#include "jobs/prune_state.h"
+
+namespace palmette::jobs {
+namespace {
+
+using io::Json;
+using Layers = std::vector<LayerRecord>;
+
+double percent_zeros(const LayerRecord& layer) { return 100 * static_cast<double>(layer.zeros) / static_cast<double>(layer.weights); }
+
+std::vector<std::string> kinds_of(const Layers& layers) {
+  std::vector<std::string> kinds;
+  for (const LayerRecord& layer : layers) {
+    if (std::ranges::count(kinds, layer.kind) == 0) kinds.push_back(layer.kind);
+  }
+  return kinds;
+}
+
+html::Chart by_block(const Layers& layers, bool wide) {
+  html::Chart chart{.axis = "block", .unit = "%", .wide = wide};
+  for (int64_t block = 0; block <= layers.back().block; ++block) chart.categories.push_back(std::to_string(block));
+  return chart;
+}
+
+html::Series series_of(const Layers& layers, const std::string& kind, const std::string& name, double (*value)(const LayerRecord&)) {
+  html::Series series{.name = name, .values = std::vector<std::optional<double>>(layers.back().block + 1)};
+  for (const LayerRecord& layer : layers) {
+    if (layer.kind == kind) series.values[layer.block] = value(layer);
+  }
+  return series;
+}
+
+std::string summary(const Json& record) {
+  const auto number = [&](const char* key) { return record[key].is_number() ? record[key].get<double>() : INFINITY; };
+  return fmt::format(
+      R"(<p>{}</p><div class="cards"><div><b>{:.1f}%</b>zeros in the pruned layers</div><div><b>{:.2f}</b>dense perplexity</div>)"
+      R"(<div><b>{:.2f}</b>pruned perplexity</div><div><b>{:.0f} s</b>in all</div></div><p>Perplexity on {}.</p>)",
+      html::escape(method_text(record)), 100 * number("sparsity"), number("dense_perplexity"), number("perplexity"),
+      number("seconds"), html::escape(scored_text(record)));
+}
+
+std::string errors(const Layers& layers, const std::string& method) {
+  std::string panels;
+  for (const std::string& kind : kinds_of(layers)) {
+    html::Chart chart = by_block(layers, false);
+    chart.title = kind;
+    chart.series = {series_of(layers, kind, method, [](const LayerRecord& layer) { return 100 * layer.error; }),
+                    series_of(layers, kind, "Wanda mask", [](const LayerRecord& layer) { return 100 * layer.wanda_error; })};
+    chart.series[1].muted = true;
+    panels += html::column_chart(chart);
+  }
+  return "<h2>Error per layer</h2><p>Squared error of each layer's output on held-out windows, as a share of the dense "
+         "output, before any recovery. Lower is better.</p><div class=\"panels\">" + panels + "</div>";
+}
+
+std::string recovery(const Layers& layers, const std::vector<RecoveryRecord>& blocks) {
+  if (blocks.empty()) return "";
+  html::Chart chart = by_block(layers, true);
+  const std::vector<std::optional<double>> none(chart.categories.size());
+  chart.series = {{.name = "after recovery", .values = none}, {.name = "before", .values = none, .muted = true}};
+  for (const RecoveryRecord& block : blocks) {
+    chart.series[0].values[block.block] = 100 * block.loss_after;
+    chart.series[1].values[block.block] = 100 * block.loss_before;
+  }
+  return "<h2>Block recovery</h2><p>Error against the dense model after each block, on held-out windows. It includes "
+         "what the earlier blocks hand on.</p>" + html::column_chart(chart);
+}
+
+std::string sparsities(const Layers& layers) {
+  html::Chart chart = by_block(layers, true);
+  for (const std::string& kind : kinds_of(layers)) chart.series.push_back(series_of(layers, kind, kind, percent_zeros));
+  return "<h2>Sparsity per layer</h2><p>Embeddings, the output layer, norms and biases stay dense.</p>" + html::column_chart(chart);
+}
+
+std::string times(const Json& stages) {
+  html::Chart chart{.axis = "stage", .series = {{.name = "time"}}, .unit = " s", .wide = true};
+  for (const char* stage : {"files", "calibration", "statistics", "solve", "recovery", "forward", "report", "scoring"}) {
+    if (!stages.contains(stage)) continue;
+    chart.categories.emplace_back(stage);
+    chart.series[0].values.emplace_back(stages[stage].get<double>());
+  }
+  return "<h2>Time per stage</h2>" + html::column_chart(chart);
+}
+
+std::string details(const Json& record, const Layers& layers) {
+  std::vector<std::vector<std::string>> rows = {{"Layer", "Zeros", "Error", "Wanda's error", "Solved in", "Notes"}};
+  for (const LayerRecord& layer : layers) {
+    rows.push_back({layer.name, fmt::format("{:.2f}%", percent_zeros(layer)), fmt::format("{:.3g}%", 100 * layer.error),
+                    fmt::format("{:.3g}%", 100 * layer.wanda_error), fmt::format("{:.2f} s", layer.seconds),
+                    fmt::to_string(fmt::join(layer.notes, "; "))});
+  }
+  std::vector<std::vector<std::string>> settings = {{"Setting", "Value"}};
+  for (const char* part : {"model", "settings", "calibration", "evaluation"}) {
+    const Json flat = record[part].flatten();
+    for (const auto& item : flat.items()) {
+      if (item.value().is_null()) continue;
+      settings.push_back({part + item.key(), item.value().is_string() ? item.value().get<std::string>() : item.value().dump()});
+    }
+  }
+  const auto noted = std::ranges::count_if(layers, [](const LayerRecord& layer) { return !layer.notes.empty(); });
+  return fmt::format("<details><summary>Layers{}</summary>{}</details><details><summary>Settings and data</summary>{}</details>",
+                     noted > 0 ? fmt::format(" ({} with notes)", noted) : "", html::table(rows), html::table(settings));
+}
+
+}  // namespace
+
+std::string scored_text(const Json& record) {
+  const std::string evaluated = io::text_of(record["evaluation"], "file");
+  const std::string source = evaluated.empty() ? io::value_or<std::string>(record["calibration"], "file", "text that the dense model wrote") : evaluated;
+  return fmt::format("{} {}windows of {} tokens from {}", record["evaluation"]["windows"].get<int64_t>(), evaluated.empty() ? "held-out " : "",
+                     record["settings"]["window"].get<int64_t>(), source);
+}
+
+std::string method_text(const Json& record) {
+  const Json& settings = record["settings"];
+  const std::string pattern = settings["pattern"];
+  return fmt::format("{}{}, {}{}{}", settings["method"].get<std::string>(), settings["recover"] ? " with block recovery" : "",
+                     pattern.find(':') == std::string::npos ? "per " : "", pattern, settings["allocation"] == "owl" ? ", OWL allocation" : "");
+}
+
+std::string prune_report(const Json& record) {
+  const auto layers = record["layers"].get<Layers>();
+  return html::page("Pruning " + record["model"]["name"].get<std::string>(),
+                    summary(record) + errors(layers, record["settings"]["method"]) + recovery(layers, record["recovery"]) +
+                        sparsities(layers) + times(record["stage_seconds"]) + details(record, layers));
+}
+
+}  // namespace palmette::jobs

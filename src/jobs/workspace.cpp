@@ -1,0 +1,102 @@
+#include "jobs/workspace.h"
+
+#include <unistd.h>
+
+#include "core/text.h"
+
+namespace palmette::jobs {
+namespace {
+
+constexpr int kStateVersion = 1;
+constexpr const char* kLock = "palmette.lock";
+constexpr const char* kState = "state.json";
+
+fs::path resolved(const fs::path& path) {
+  const fs::path full = fs::weakly_canonical(fs::absolute(path));
+  return full.has_filename() ? full : full.parent_path();
+}
+
+bool holds(const fs::path& folder, const fs::path& path) { return std::ranges::mismatch(folder, path).in1 == folder.end(); }
+
+void require_replaceable(const fs::path& output, bool force) {
+  if (!fs::exists(output)) return;
+  require(fs::is_directory(output), "the output {} exists and is not a folder", output.string());
+  require(force || fs::is_empty(output), "the output folder {} already exists. Choose another, or replace it with --force.", output.string());
+}
+
+}  // namespace
+
+fs::path checked_output(const fs::path& output, const std::vector<fs::path>& inputs, bool force) {
+  require(!output.empty(), "the output folder has no name");
+  fs::path target = resolved(output);
+  for (const fs::path& input : inputs) {
+    require(input.empty() || !fs::exists(input) || !holds(target, resolved(input)),
+            "the output folder {} is or holds the input {}. Choose another.", output.string(), input.string());
+  }
+  for (const fs::path& precious : {fs::current_path(), fs::path(environment("HOME"))}) {
+    require(precious.empty() || !holds(target, resolved(precious)),
+            "the output folder {} is or holds the working or home folder. Name a new one.", output.string());
+  }
+  require_replaceable(target, force);
+  fs::path parent = target.parent_path();
+  while (!fs::exists(parent)) parent = parent.parent_path();
+  require(fs::is_directory(parent) && ::access(parent.c_str(), W_OK) == 0, "cannot create {}: {} is not a folder that can be written to",
+          output.string(), parent.string());
+  return target;
+}
+
+Workspace::Workspace(fs::path output, io::Json identity, bool force)
+    : output_(std::move(output)), folder_(output_.string() + ".partial"), identity_(std::move(identity)), force_(force) {
+  require(!fs::exists(folder_) || fs::exists(folder_ / kLock) || (fs::is_directory(folder_) && fs::is_empty(folder_)),
+          "{} is in the way: this run keeps its work under that name. Move it, or choose another output.", folder_.string());
+  fs::create_directories(folder_);
+  require(lock_.emplace(folder_ / kLock, File::Mode::kUpdate).try_lock(), "another run is writing {}", output_.string());
+  load(force);
+  worth_keeping_ = !resumed_.is_null();
+  if (worth_keeping_) return;
+  fs::remove(folder_ / kState);
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder_)) {
+    if (entry.path().filename() != kLock) fs::remove_all(entry);
+  }
+  fs::create_directory(staged());
+}
+
+void Workspace::load(bool force) {
+  if (!fs::exists(folder_ / kState) || !fs::exists(staged())) return;
+  try {
+    const io::Json saved = io::read_json(folder_ / kState);
+    require(io::member(saved, "format_version") == kStateVersion, "it was written by a newer Palmette");
+    for (const auto& item : identity_.items()) {
+      const io::Json& before = io::member(io::member(saved, "identity"), item.key());
+      if (before != item.value()) {
+        refuse("its '{}' was {} and is now {}", item.key(), io::excerpt(before), io::excerpt(item.value()));
+      }
+    }
+    resumed_ = io::member(saved, "state");
+  } catch (const InputError& reason) {
+    require(force, "{} holds an unfinished run that this one cannot continue: {}. Repeat that command, or start afresh with --force.",
+            folder_.string(), reason.what());
+  }
+}
+
+Workspace::~Workspace() {
+  std::error_code ignored;
+  if (!worth_keeping_) fs::remove_all(folder_, ignored);
+}
+
+void Workspace::checkpoint(const io::Json& state) {
+  write_file_atomically(folder_ / kState, io::to_text({{"format_version", kStateVersion}, {"identity", identity_}, {"state", state}}));
+  worth_keeping_ = true;
+}
+
+void Workspace::publish() {
+  require_replaceable(output_, force_);
+  if (fs::exists(output_)) {
+    fs::remove_all(folder_ / "replaced");
+    fs::rename(output_, folder_ / "replaced");
+  }
+  fs::rename(staged(), output_);
+  worth_keeping_ = false;
+}
+
+}  // namespace palmette::jobs

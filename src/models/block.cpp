@@ -1,0 +1,85 @@
+#include "models/block.h"
+
+#include <ATen/ATen.h>
+
+#include "models/rotary.h"
+#include "ops/layers.h"
+
+namespace palmette::models {
+namespace {
+
+/// Stores x [batch, positions, heads, width] after `length` positions; returns all of them in the same layout.
+at::Tensor extend(const at::Tensor& store, int64_t length, const at::Tensor& x) {
+  store.narrow(2, length, x.size(1)).copy_(x.transpose(1, 2));
+  return store.narrow(2, 0, length + x.size(1)).transpose(1, 2);
+}
+
+}  // namespace
+
+std::vector<LinearSpec> linear_specs(const DecoderConfig& c) {
+  const int64_t query_width = c.heads * c.head_width;
+  const int64_t key_width = c.key_heads * c.head_width;
+  std::vector<LinearSpec> specs;
+  for (const std::string& name : c.names.attention_in) {
+    int64_t outputs = specs.empty() ? query_width : key_width;
+    if (c.names.attention_in.size() == 1) outputs += 2 * key_width;
+    specs.push_back({name, kAttentionIn, outputs, c.hidden, c.attention_in_bias});
+  }
+  specs.push_back({c.names.attention_out, kAttentionOut, c.hidden, query_width, c.attention_out_bias});
+  for (const std::string& name : c.names.mlp_in) specs.push_back({name, kMlpIn, c.mlp_width, c.hidden, c.mlp_bias});
+  specs.push_back({c.names.mlp_out, kMlpOut, c.hidden, c.mlp_width, c.mlp_bias});
+  return specs;
+}
+
+at::Tensor Block::attend(const at::Tensor& input, int64_t batch, KeyValueCache* cache) const {
+  const DecoderConfig& c = *config;
+  std::vector<at::Tensor> qkv = c.names.attention_in.size() == 1
+                                    ? linears[0](input).chunk(3, 1)
+                                    : std::vector{linears[0](input), linears[1](input), linears[2](input)};
+  const int64_t positions = input.size(0) / batch;
+  for (at::Tensor& part : qkv) part = part.view({batch, positions, -1, c.head_width});
+  at::Tensor &q = qkv[0], &k = qkv[1], &v = qkv[2];
+  if (!c.names.query_norm.empty()) {
+    q = query_norm(q);
+    k = key_norm(k);
+  }
+  if (!c.rotary_frequencies.empty()) {
+    const Rotation rotate(c, cache != nullptr ? cache->length : 0, positions, input.device());
+    q = rotate(q);
+    k = rotate(k);
+  }
+  if (cache != nullptr) {
+    k = extend(cache->keys, cache->length, k);
+    v = extend(cache->values, cache->length, v);
+    cache->length += positions;
+  }
+  return ops::attention(q, k, v, c.attention_scales[index], c.attention_windows[index]).reshape({input.size(0), -1});
+}
+
+at::Tensor Block::run(const at::Tensor& x, KeyValueCache* cache, const Observer& observer) const {
+  const DecoderConfig& c = *config;
+  const auto seen = [&](BlockInput which, const at::Tensor& input) {
+    if (observer) observer(which, input);
+    return input;
+  };
+  const auto before = [&](const Norm& norm, const at::Tensor& stream) { return c.norm_first ? norm(stream) : stream; };
+  const auto after = [&](const Norm& norm, const at::Tensor& stream) { return c.norm_first ? stream : norm(stream); };
+  const size_t attention_out = c.names.attention_in.size();
+
+  at::Tensor stream = x.flatten(0, 1);
+  const at::Tensor mixed = attend(seen(kAttentionIn, before(attention_norm, stream)), x.size(0), cache);
+  stream = after(attention_norm, linears[attention_out](seen(kAttentionOut, mixed)).add_(stream));
+
+  const at::Tensor mlp_input = seen(kMlpIn, before(mlp_norm, stream));
+  at::Tensor inner = ops::activate(linears[attention_out + 1](mlp_input), c.activation);
+  if (c.names.mlp_in.size() == 2) inner = inner * linears[attention_out + 2](mlp_input);
+  seen(kMlpOut, inner);
+  if (observer) return {};
+  return after(mlp_norm, linears.back()(inner).add_(stream)).view(x.sizes());
+}
+
+at::Tensor Block::forward(const at::Tensor& x, KeyValueCache* cache) const { return run(x, cache, nullptr); }
+
+void Block::observe(const at::Tensor& x, const Observer& observer) const { run(x, nullptr, observer); }
+
+}  // namespace palmette::models

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <map>
+#include <memory>
+#include <string>
+
+#include "io/weights.h"
+#include "models/block.h"
+#include "models/config.h"
+
+namespace palmette::models {
+
+DecoderConfig read_config(io::ModelSource& source);
+
+/// The transformers name of a block's module, such as "transformer.h.3.mlp.c_fc".
+std::string module_name(const DecoderConfig& config, int64_t block, const std::string& module);
+
+/// A model on disk. Its parts are read, as float32, only when asked for, so it may be larger than memory.
+class LanguageModel {
+ public:
+  /// The output layer is read in slices of this many tokens.
+  static constexpr int64_t kHeadSlice = 3072;
+
+  /// Checks that every tensor is there, has its shape and is finite.
+  LanguageModel(io::ModelSource& source, at::Device device);
+
+  [[nodiscard]] const DecoderConfig& config() const { return *config_; }
+  [[nodiscard]] const io::Weights& weights() const { return weights_; }
+  [[nodiscard]] at::Device device() const { return device_; }
+  [[nodiscard]] int64_t parameters() const { return parameters_; }
+
+  /// ids is [batch, positions], on the CPU.
+  [[nodiscard]] at::Tensor embed(const at::Tensor& ids, int64_t first_position = 0) const;
+  [[nodiscard]] Block load_block(int64_t index) const;
+  /// From the last block's output to the output layer's input.
+  [[nodiscard]] at::Tensor finish(const at::Tensor& x) const;
+  [[nodiscard]] Linear load_head_slice(int64_t first_token) const;
+
+  /// A tensor's name in the files, from its name in transformers.
+  [[nodiscard]] std::string stored_name(const std::string& name) const;
+
+ private:
+  void verify();
+  void verify(const std::string& name, const std::vector<int64_t>& shape);
+  void verify_norm(const std::string& module, int64_t width);
+  [[nodiscard]] at::Tensor load(const std::string& name, bool transposed = false) const;
+  [[nodiscard]] Norm load_norm(const std::string& module) const;
+
+  std::shared_ptr<const DecoderConfig> config_;
+  io::Weights weights_;
+  at::Device device_;
+  bool base_omitted_;
+  std::string tokens_;  // The two are the same if tied.
+  std::string head_;
+  int64_t parameters_ = 0;
+};
+
+}  // namespace palmette::models

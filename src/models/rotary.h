@@ -1,0 +1,26 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "io/json.h"
+#include "models/config.h"
+
+namespace palmette::models {
+
+/// Sets the rotary frequencies and scale from either style of config.json.
+void parse_rotary(const io::Json& json, DecoderConfig& config);
+
+/// RoPE for a run of positions: channel i turns with channel i + width / 2.
+class Rotation {
+ public:
+  Rotation(const DecoderConfig& config, int64_t first_position, int64_t count, at::Device device);
+
+  /// x is [batch, count, heads, width].
+  at::Tensor operator()(const at::Tensor& x) const;
+
+ private:
+  at::Tensor cosine_;
+  at::Tensor signed_sine_;
+};
+
+}  // namespace palmette::models

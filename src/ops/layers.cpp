@@ -1,0 +1,138 @@
+#include "ops/layers.h"
+
+#include <ATen/ATen.h>
+#include <c10/core/GradMode.h>
+#include <torch/csrc/autograd/custom_function.h>
+
+#include <numbers>
+
+#include "kernels/attention.h"
+#include "kernels/exponential.h"
+#include "ops/matmul.h"
+#include "ops/parallel.h"
+
+namespace palmette::ops {
+namespace {
+
+using torch::autograd::AutogradContext;
+using torch::autograd::variable_list;
+
+bool needs_gradient(const at::Tensor& x) { return x.requires_grad() && c10::GradMode::is_enabled(); }
+
+struct LinearFunction : torch::autograd::Function<LinearFunction> {
+  static at::Tensor forward(AutogradContext* context, const at::Tensor& x, const at::Tensor& weight,
+                            const std::optional<at::Tensor>& bias) {
+    context->save_for_backward({x, weight});
+    context->saved_data["biased"] = bias.has_value();
+    return matmul(x, PackedMatrix(weight.t()), bias.value_or(at::Tensor()));
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& gradients) {
+    const variable_list saved = context->get_saved_variables();
+    const at::Tensor& gradient = gradients[0];
+    variable_list result(3);
+    if (context->needs_input_grad(0)) result[0] = ops::matmul(gradient, saved[1]);
+    if (context->needs_input_grad(1)) result[1] = ops::matmul(gradient.t(), saved[0]);
+    if (context->saved_data["biased"].toBool() && context->needs_input_grad(2)) result[2] = gradient.sum(0);
+    return result;
+  }
+};
+
+kernels::SigmoidGate gate_of(Activation activation) {
+  if (activation == Activation::kSilu) return {.linear = 1, .cubic = 0};
+  // (1 + tanh u) / 2 = sigmoid(2 u), and GELU has u = sqrt(2 / pi) (x + 0.044715 x^3).
+  constexpr float kSlope = 2 * std::numbers::sqrt2_v<float> * std::numbers::inv_sqrtpi_v<float>;
+  return {.linear = kSlope, .cubic = 0.044715F * kSlope};
+}
+
+at::Tensor gate_into(const at::Tensor& out, const at::Tensor& x, Activation activation) {
+  parallel_spans(x.numel(), [&](int64_t begin, int64_t size) {
+    kernels::gate(gate_of(activation), x.const_data_ptr<float>() + begin, out.data_ptr<float>() + begin, size);
+  });
+  return out;
+}
+
+struct GateFunction : torch::autograd::Function<GateFunction> {
+  static at::Tensor forward(AutogradContext* context, const at::Tensor& x, Activation activation) {
+    context->save_for_backward({x});
+    context->saved_data["activation"] = static_cast<int64_t>(activation);
+    return gate_into(at::empty_like(x), x, activation);
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& gradients) {
+    const at::Tensor x = context->get_saved_variables()[0];
+    const kernels::SigmoidGate gate = gate_of(static_cast<Activation>(context->saved_data["activation"].toInt()));
+    const at::Tensor gradient = gradients[0].contiguous();
+    const at::Tensor out = at::empty_like(x);
+    parallel_spans(x.numel(), [&](int64_t begin, int64_t size) {
+      kernels::gate_backward(gate, x.const_data_ptr<float>() + begin, gradient.const_data_ptr<float>() + begin,
+                             out.data_ptr<float>() + begin, size);
+    });
+    return {out, {}};
+  }
+};
+
+}  // namespace
+
+at::Tensor linear(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias) {
+  if (!is_cpu_float(x)) return at::linear(x, weight, bias);
+  return LinearFunction::apply(x, weight, bias.defined() ? std::optional(bias) : std::nullopt);
+}
+
+at::Tensor activate_reference(const at::Tensor& x, Activation activation) {
+  if (activation == Activation::kRelu) return at::relu(x);
+  if (activation == Activation::kSilu) return at::silu(x);
+  return at::gelu(x, activation == Activation::kGeluTanh ? "tanh" : "none");
+}
+
+at::Tensor activate(const at::Tensor& x, Activation activation) {
+  const bool gated = activation == Activation::kSilu || activation == Activation::kGeluTanh;
+  if (!gated || !is_cpu_float(x) || !x.is_contiguous()) return activate_reference(x, activation);
+  return needs_gradient(x) ? GateFunction::apply(x, activation) : gate_into(x, x, activation);
+}
+
+at::Tensor attention_reference(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v, double scale,
+                               int64_t window) {
+  const int64_t queries = q.size(1);
+  const int64_t keys = k.size(1);
+  std::optional<at::Tensor> visible;
+  if (queries != keys || window < keys) {
+    visible = at::ones({queries, keys}, q.options().dtype(at::kBool))
+                  .tril(keys - queries)
+                  .triu(keys - queries - std::min(window, keys) + 1);
+  }
+  return at::scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), visible, 0,
+                                          /*is_causal=*/!visible, scale, /*enable_gqa=*/q.size(2) != k.size(2))
+      .transpose(1, 2);
+}
+
+at::Tensor attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v, double scale, int64_t window) {
+  const auto fits = [](const at::Tensor& x) { return is_cpu_float(x) && x.stride(3) == 1 && !needs_gradient(x); };
+  if (!fits(q) || !fits(k) || !fits(v)) return attention_reference(q, k, v, scale, window);
+  at::Tensor out = at::empty(q.sizes(), q.options());
+  const int64_t heads = q.size(2);
+  parallel_tasks(q.size(0) * heads, [&](int64_t index) {
+    const auto start = [&](const at::Tensor& x) {
+      return x.data_ptr<float>() + index / heads * x.stride(0) + index % heads / (heads / x.size(2)) * x.stride(2);
+    };
+    kernels::attend({.q = start(q), .q_stride = q.stride(1), .k = start(k), .k_stride = k.stride(1), .v = start(v),
+                     .v_stride = v.stride(1), .out = start(out), .out_stride = out.stride(1), .queries = q.size(1),
+                     .keys = k.size(1), .width = q.size(3), .window = window, .scale = static_cast<float>(scale)});
+  });
+  return out;
+}
+
+at::Tensor log_sum_exp(const at::Tensor& x) {
+  if (!is_cpu_float(x) || !x.is_contiguous()) return at::logsumexp(x, 1);
+  at::Tensor out = at::empty({x.size(0)}, x.options());
+  auto* values = x.data_ptr<float>();
+  auto* results = out.data_ptr<float>();
+  const int64_t width = x.size(1);
+  parallel_tasks(x.size(0), [&](int64_t row) {
+    const kernels::ExpSum total = kernels::exponentiate(values + row * width, width);
+    results[row] = total.max + std::log(total.sum);
+  });
+  return out;
+}
+
+}  // namespace palmette::ops

@@ -1,0 +1,38 @@
+// Operations that make or use a boolean mask, where true means kept.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+namespace palmette::ops {
+
+/// Marks the `keep` largest magnitudes in each run of `group` entries, in row-major order. On ties the first wins.
+at::Tensor largest_magnitudes(const at::Tensor& x, int64_t group, int64_t keep);
+at::Tensor largest_magnitudes_reference(const at::Tensor& x, int64_t group, int64_t keep);
+
+/// (mask ? kept : dropped) x + y_scale y + z, of contiguous tensors; z may be undefined.
+struct MaskedBlend {
+  at::Tensor mask;
+  double kept;
+  double dropped;
+  at::Tensor x;
+  double y_scale;
+  at::Tensor y;
+  at::Tensor z;
+};
+
+/// `out` may be x or z.
+void blend_into(const at::Tensor& out, const MaskedBlend& blend);
+at::Tensor blend_reference(const MaskedBlend& blend);
+
+/// SparseGPT's sweep over a contiguous block of columns, in place: see kernels::compensate_row.
+struct Compensation {
+  at::Tensor upper;
+  at::Tensor scale;
+  int64_t group;
+  int64_t keep;
+};
+
+void compensate(const Compensation& sweep, const at::Tensor& weight, const at::Tensor& mask);
+void compensate_reference(const Compensation& sweep, const at::Tensor& weight, const at::Tensor& mask);
+
+}  // namespace palmette::ops

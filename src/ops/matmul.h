@@ -1,0 +1,51 @@
+// Matrix products without autograd. The twin of each is at::mm.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+namespace palmette::ops {
+
+/// The right factor of a product, laid out once for many products.
+class PackedMatrix {
+ public:
+  explicit PackedMatrix(const at::Tensor& matrix);
+
+  [[nodiscard]] int64_t depth() const { return depth_; }
+  [[nodiscard]] int64_t columns() const { return columns_; }
+  /// The kernel's layout for CPU floats; otherwise the matrix itself.
+  [[nodiscard]] const at::Tensor& storage() const { return storage_; }
+
+ private:
+  int64_t depth_;
+  int64_t columns_;
+  at::Tensor storage_;
+};
+
+struct Product {
+  float alpha = 1;
+  bool accumulate = false;  ///< Add to `out`.
+  at::Tensor bias;          ///< Added to every row, unless accumulating.
+  bool lower = false;       ///< Only the lower triangle of `out` is needed; the rest is left undefined.
+};
+
+/// out = alpha a b, and what `product` adds. The rows of `out` are contiguous and do not overlap `a`.
+void matmul_into(const at::Tensor& out, const at::Tensor& a, const PackedMatrix& b, const Product& product = {});
+
+at::Tensor matmul(const at::Tensor& a, const PackedMatrix& b, const at::Tensor& bias = {});
+at::Tensor matmul(const at::Tensor& a, const at::Tensor& b);
+
+/// matrix.contiguous(), faster for a transposed view.
+at::Tensor row_major(const at::Tensor& matrix);
+
+/// Sums x^T x over batches of rows, at half the cost of the full product.
+class GramSum {
+ public:
+  void add(const at::Tensor& x);
+  /// The symmetric sum. The object is empty afterwards.
+  at::Tensor finish();
+
+ private:
+  at::Tensor lower_;
+};
+
+}  // namespace palmette::ops

@@ -1,0 +1,23 @@
+#include "ops/parallel.h"
+
+#include <ATen/Parallel.h>
+
+#include <atomic>
+
+namespace palmette::ops {
+
+int64_t available_threads() { return at::in_parallel_region() ? 1 : at::get_num_threads(); }
+
+void parallel_tasks(int64_t count, const std::function<void(int64_t)>& task) {
+  std::atomic<int64_t> next = 0;
+  at::parallel_for(0, std::min(count, available_threads()), 1, [&](int64_t, int64_t) {
+    for (int64_t i = next++; i < count; i = next++) task(i);
+  });
+}
+
+void parallel_spans(int64_t size, const std::function<void(int64_t, int64_t)>& body) {
+  constexpr int64_t kGrain = 16384;
+  at::parallel_for(0, size, kGrain, [&](int64_t begin, int64_t end) { body(begin, end - begin); });
+}
+
+}  // namespace palmette::ops

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <functional>
+
+namespace palmette::ops {
+
+/// Whether the kernels apply. Everything else takes the ATen twin.
+inline bool is_cpu_float(const at::Tensor& x) { return x.is_cpu() && x.scalar_type() == at::kFloat; }
+
+inline int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+/// The threads that a loop started here would get: one, inside another parallel loop.
+int64_t available_threads();
+
+/// Calls task(i) for i in [0, count) on ATen's threads, each taking the next i when it is free.
+void parallel_tasks(int64_t count, const std::function<void(int64_t)>& task);
+
+/// Calls body(begin, size) on pieces of [0, size) that are large enough to be worth a thread.
+void parallel_spans(int64_t size, const std::function<void(int64_t, int64_t)>& body);
+
+}  // namespace palmette::ops

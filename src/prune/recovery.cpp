@@ -1,0 +1,105 @@
+#include "prune/recovery.h"
+
+#include <ATen/ATen.h>
+#include <c10/core/GradMode.h>
+#include <torch/csrc/autograd/autograd.h>
+
+#include "core/random.h"
+
+namespace palmette::prune {
+namespace {
+
+const bool kRegistered = register_method(
+    {.name = "recover",
+     .family = "recover",
+     .summary = "Fits each pruned block to the dense model's output at that depth. Chosen with --recover.",
+     .paper = "After EBFT: Guo et al. 2024, arXiv:2402.12419",
+     .options = {{.name = "epochs", .default_value = int64_t{2}, .help = "Passes over the calibration windows.", .min = 1, .max = 1e4},
+                 {.name = "rate", .default_value = 0.005, .help = "Peak learning rate, relative to the size of each tensor's entries.", .max = 1},
+                 {.name = "power", .default_value = 1.0, .help = ""},
+                 {.name = "vector", .default_value = 1.0, .help = ""},
+                 {.name = "beta1", .default_value = 0.9, .help = ""},
+                 {.name = "beta2", .default_value = 0.99, .help = ""},
+     }});
+
+/// Squared error in which no few channels or tokens dominate: each token is taken relative to its own size, as the next
+/// norm will take it, and each channel relative to its typical size.
+class BalancedLoss {
+ public:
+  BalancedLoss(const RecoveryProblem& problem, double power) {
+    constexpr int64_t kWindows = 8;
+    std::vector<at::Tensor> variances;
+    for (int64_t i = 0; i < std::min(kWindows, problem.windows); ++i) {
+      const at::Tensor target = problem.target(i).flatten(0, -2);
+      variances.push_back((target * token_weights(target).sqrt()).var(0, /*unbiased=*/false));
+    }
+    const at::Tensor variance = at::stack(variances).mean(0);
+    channel_weights_ = (variance + 0.1 * variance.median() + 1e-12).pow(-power);
+    channel_weights_ /= (channel_weights_ * variance).mean() + 1e-12;
+  }
+
+  /// Half the derivative of the summed loss with respect to the output.
+  [[nodiscard]] at::Tensor gradient(const at::Tensor& output, const at::Tensor& target) const {
+    return (output - target).mul_(channel_weights_).mul_(token_weights(target));
+  }
+
+  [[nodiscard]] double mean(const at::Tensor& output, const at::Tensor& target) const {
+    return (gradient(output, target) * (output - target)).mean().item<double>();
+  }
+
+ private:
+  static at::Tensor token_weights(const at::Tensor& target) { return (target.square().mean(-1, true) + 1e-12).reciprocal(); }
+
+  at::Tensor channel_weights_;
+};
+
+double held_out_loss(const RecoveryProblem& problem, const BalancedLoss& loss) {
+  double sum = 0;
+  for (int64_t i = problem.windows; i < problem.windows + problem.held_out; ++i) {
+    sum += loss.mean(problem.forward(problem.input(i)), problem.target(i));
+  }
+  return sum / static_cast<double>(problem.held_out);
+}
+
+void fit(const RecoveryProblem& problem, const Options& options, const BalancedLoss& loss) {
+  std::vector<optim::Parameter> parameters = problem.parameters;
+  std::vector<at::Tensor> values;
+  for (optim::Parameter& p : parameters) {
+    p.rate_scale = (p.value.square().sum() / p.value.count_nonzero().clamp_min(1)).sqrt().item<double>();
+    if (p.value.dim() == 1) p.rate_scale *= options.real("vector");
+    values.push_back(p.value.requires_grad_(true));
+  }
+  optim::AdamW optimizer(parameters, {.beta1 = options.real("beta1"), .beta2 = options.real("beta2"), .weight_decay = 0});
+  Random random(problem.seed);
+  const int64_t total = options.integer("epochs") * problem.windows;
+  for (int64_t step = 0; step < total;) {
+    for (const int64_t window : random.permutation(problem.windows)) {
+      const at::Tensor output = [&] {
+        const c10::AutoGradMode record(true);
+        return problem.forward(problem.input(window));
+      }();
+      const auto gradients = torch::autograd::grad({output}, values, {loss.gradient(output, problem.target(window))});
+      optimizer.step(gradients, options.real("rate") * optim::cosine_schedule(step, total / 10, total));
+      problem.on_progress(static_cast<double>(++step) / static_cast<double>(total));
+    }
+  }
+  for (const at::Tensor& value : values) value.requires_grad_(false);
+}
+
+}  // namespace
+
+RecoverySummary recover_block(const RecoveryProblem& problem, const Options& options) {
+  const c10::NoGradGuard no_grad;
+  const BalancedLoss loss(problem, options.real("power"));
+  std::vector<at::Tensor> originals;
+  originals.reserve(problem.parameters.size());
+  for (const optim::Parameter& p : problem.parameters) originals.push_back(p.value.clone());
+  const double before = held_out_loss(problem, loss);
+  fit(problem, options, loss);
+  const double after = held_out_loss(problem, loss);
+  if (after < before) return {.loss_before = before, .loss_after = after, .kept = true};
+  for (size_t i = 0; i < originals.size(); ++i) problem.parameters[i].value.copy_(originals[i]);
+  return {.loss_before = before, .loss_after = before, .kept = false};
+}
+
+}  // namespace palmette::prune

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <functional>
+#include <vector>
+
+#include "core/registry.h"
+#include "optim/adamw.h"
+
+namespace palmette::prune {
+
+/// A block, seen only as a differentiable function of its parameters, and windows to fit it on.
+struct RecoveryProblem {
+  std::function<at::Tensor(const at::Tensor&)> forward;
+  std::vector<optim::Parameter> parameters;     ///< What `forward` reads. Masked entries are zero and stay so.
+  std::function<at::Tensor(int64_t)> input;   ///< A window as the pruned model hands it to the block.
+  std::function<at::Tensor(int64_t)> target;  ///< The dense model's output for that window, [..., channels].
+  int64_t windows;                            ///< The first are fitted,
+  int64_t held_out;                           ///< and these, which follow, decide whether the fit is kept.
+  uint64_t seed = 0;
+  std::function<void(double)> on_progress = [](double /*share*/) {};
+};
+
+struct RecoverySummary {
+  double loss_before;  ///< On the held-out windows.
+  double loss_after;
+  bool kept;  ///< If not, the parameters are as they were.
+};
+
+/// Fits a pruned block's parameters with AdamW so that it makes up for its own error and for that of the blocks before.
+RecoverySummary recover_block(const RecoveryProblem& problem, const Options& options);
+
+}  // namespace palmette::prune

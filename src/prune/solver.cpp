@@ -1,0 +1,86 @@
+#include "prune/solver.h"
+
+#include <ATen/ATen.h>
+
+#include <ranges>
+
+#include "core/require.h"
+#include "core/text.h"
+#include "ops/matmul.h"
+
+namespace palmette::prune {
+namespace {
+
+std::map<std::string, Solver>& solvers() {
+  static std::map<std::string, Solver> instance;
+  return instance;
+}
+
+const Solver& find_solver(const std::string& name) {
+  const MethodInfo& info = method(name);
+  require(solvers().contains(name), "'{}' belongs to the family '{}' and does not prune a layer. {}", name, info.family,
+          info.summary);
+  return solvers().at(name);
+}
+
+}  // namespace
+
+bool register_solver(MethodInfo info, Solver solver) {
+  info.family = solver.refines ? "refine" : "prune";
+  solvers().emplace(info.name, solver);
+  return register_method(std::move(info));
+}
+
+SolverChain::SolverChain(const std::string& methods, const Settings& settings, bool mask_is_given) {
+  std::string joined = methods;
+  std::ranges::replace(joined, ',', '+');
+  for (const auto part : std::views::split(joined, '+')) {
+    names_.push_back(lower_case(trimmed(std::string_view(part.begin(), part.end()))));
+  }
+  require(!names_.empty(), "no method is named");
+  if (!mask_is_given && find_solver(names_.front()).refines) names_.insert(names_.begin(), "wanda");
+  for (const std::string& name : names_) {
+    const Solver& solver = find_solver(name);
+    require(solver.refines || (steps_.empty() && !mask_is_given),
+            "'{}' makes its own mask and would discard the one before it. It can only come first.", name);
+    steps_.push_back({.solver = solver, .options = Options(name, settings)});
+  }
+}
+
+bool SolverChain::needs_gram() const {
+  return std::ranges::any_of(steps_, [](const Step& step) { return step.solver.needs_gram; });
+}
+
+PrunedLayer SolverChain::solve(const LayerProblem& problem, const at::Tensor& mask) const {
+  PrunedLayer layer;
+  if (const auto dead = problem.input_norms.eq(0).sum().item<int64_t>(); dead > 0) {
+    layer.notes.push_back(fmt::format("{} of {} inputs are dead (always zero)", dead, problem.weight.size(1)));
+  }
+  if (mask.defined()) {
+    keep_unchanged(problem, mask, layer);
+  } else if (problem.pattern.sparsity == 0) {
+    keep_unchanged(problem, at::ones_like(problem.weight, at::kBool), layer);
+    return layer;
+  }
+  for (const Step& step : steps_) step.solver.run(problem, step.options, layer);
+  if (!layer.weight.abs().amax().isfinite().item<bool>()) {
+    throw RunError("the solver produced weights that are not finite; try more damping or more calibration text");
+  }
+  return layer;
+}
+
+void keep_unchanged(const LayerProblem& problem, const at::Tensor& mask, PrunedLayer& layer) {
+  layer.weight = at::where(mask, problem.weight, 0);
+  layer.mask = mask;
+}
+
+at::Tensor wanda_scores(const at::Tensor& weight, const at::Tensor& input_norms) {
+  return weight.abs().mul_(input_norms);
+}
+
+at::Tensor row_losses(const LayerProblem& problem, const at::Tensor& pruned) {
+  const at::Tensor difference = problem.weight - pruned;
+  return ops::matmul(difference, problem.gram).mul_(difference).sum(1, false, at::kDouble);
+}
+
+}  // namespace palmette::prune

@@ -1,0 +1,67 @@
+// The seam between pruning methods and everything that runs them. A method is one file that calls register_solver.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "core/registry.h"
+#include "palmette/prune/layer.h"
+#include "prune/pattern.h"
+
+namespace palmette::prune {
+
+/// Contiguous float32 tensors, which a solver leaves as they are.
+struct LayerProblem {
+  at::Tensor weight;       ///< W, [outputs, inputs].
+  at::Tensor gram;         ///< G. Undefined unless a solver needs it.
+  at::Tensor input_norms;  ///< sqrt(diag G).
+  Pattern pattern;
+  std::function<void()> heartbeat = [] {};  ///< Called now and then in long solves; may throw to stop them.
+};
+
+struct Solver {
+  /// Updates the layer, which is empty unless the solver refines.
+  void (*run)(const LayerProblem&, const Options&, PrunedLayer&);
+  bool refines = false;  ///< Starts from a mask.
+  bool changes_weights = false;
+  bool needs_gram = true;
+  Scope usual_scope = Scope::kMatrix;
+};
+
+bool register_solver(MethodInfo info, Solver solver);
+
+/// Methods joined by '+': one that makes a mask, then any that refine it. Wanda comes first if none makes one.
+class SolverChain {
+ public:
+  SolverChain(const std::string& methods, const Settings& settings, bool mask_is_given = false);
+
+  [[nodiscard]] const std::vector<std::string>& names() const { return names_; }
+  [[nodiscard]] bool needs_gram() const;
+  [[nodiscard]] bool changes_weights() const { return steps_.back().solver.changes_weights; }
+  [[nodiscard]] Scope usual_scope() const { return steps_.front().solver.usual_scope; }
+
+  [[nodiscard]] PrunedLayer solve(const LayerProblem& problem, const at::Tensor& mask = {}) const;
+
+ private:
+  struct Step {
+    Solver solver;
+    Options options;
+  };
+
+  std::vector<std::string> names_;
+  std::vector<Step> steps_;
+};
+
+/// Makes the layer W with the zeros of `mask`.
+void keep_unchanged(const LayerProblem& problem, const at::Tensor& mask, PrunedLayer& layer);
+
+/// |W_ij| n_j: the root of the loss from dropping that weight alone.
+at::Tensor wanda_scores(const at::Tensor& weight, const at::Tensor& input_norms);
+
+/// The loss of each row of V, in float64.
+at::Tensor row_losses(const LayerProblem& problem, const at::Tensor& pruned);
+
+}  // namespace palmette::prune

@@ -1,0 +1,41 @@
+// Windows of tokens, [count, length] on the CPU, for scoring and for calibration.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <optional>
+#include <string>
+
+#include "io/tokenizer.h"
+#include "models/language_model.h"
+#include "palmette/core/events.h"
+
+namespace palmette::tasks {
+
+struct TextWindows {
+  at::Tensor ids;
+  std::string sha256;  ///< Of the text that was read, as UTF-8 with LF line ends.
+};
+
+/// The window asked for, checked against the model's context; by default 512, or the context if that is shorter.
+int64_t window_length(const models::DecoderConfig& config, std::optional<int64_t> wanted);
+
+struct TextSource {
+  fs::path path;
+  std::string field;
+  const io::Tokenizer& tokenizer;
+  int64_t vocabulary;
+  int64_t length;
+};
+
+/// The text tokenised once and cut into consecutive windows, without its tail; at most `limit` of them.
+TextWindows scoring_windows(const TextSource& text, std::optional<int64_t> limit);
+
+/// `count` of those windows, drawn at random without repeats from the start of the file.
+TextWindows calibration_windows(const TextSource& text, int64_t count, uint64_t seed);
+
+/// Text that the model writes itself, sampled at temperature 1. Weights and caches take about `memory_bytes`.
+at::Tensor written_windows(const models::LanguageModel& model, int64_t count, int64_t length, uint64_t seed,
+                           int64_t memory_bytes, const EventSink& sink);
+
+}  // namespace palmette::tasks
