@@ -13,7 +13,9 @@ constexpr const char* kModelHelp = "A model's folder, or a hub name with an opti
 constexpr const char* kWindowHelp = "Tokens in a window [512, or the context if shorter]";
 
 void add_job_flags(CLI::App& app, Arguments& arguments, std::string& device) {
-  const auto add = [&](const char* name, auto& value, const char* help) { return app.add_option(name, value, help)->group("Running"); };
+  const auto add = [&](const char* name, auto& value, const char* help) {
+    return app.add_option(name, value, help)->group("Running");
+  };
   add("--threads", arguments.threads, "CPU threads [one for each core]")->type_name("N");
   add("--device", device, "cpu, cuda or cuda:N [cpu]")->type_name("NAME");
   app.add_flag("--json", arguments.json, "Print the result as one JSON object")->group("Running");
@@ -33,7 +35,8 @@ void add_prune(CLI::App& root, Arguments& arguments, std::vector<std::string>& s
   add("--sparsity", "S", o.sparsity, "Share of the weights to remove, in [0, 1) [0.5]");
   add("--pattern", "P", o.pattern, "row, matrix, or N:M to keep N of every M [the method's own]");
   add("--method", "NAME", o.method, "A method, or a chain such as wanda+sparseswaps [alps]");
-  app.add_flag("--recover,!--no-recover", o.recover, "Fit each block to the dense model [on if the method changes weights]");
+  app.add_flag("--recover,!--no-recover", o.recover,
+               "Fit each block to the dense model [on if the method changes weights]");
   add("--allocation", "NAME", o.allocation, "uniform, or owl to vary the sparsity by block [uniform]");
   add("--include", "GLOB", o.include, "Prune only the layers that match; may be repeated");
   add("--skip", "GLOB", o.skip, "Leave the layers that match dense; may be repeated");
@@ -71,7 +74,8 @@ void add_evaluate(CLI::App& root, Arguments& arguments) {
   for (const CLI::Option* option : app.get_options()) {
     for (const std::string& name : option->get_lnames()) known.push_back("--" + name);
   }
-  refuse("unknown {} '{}'. Did you mean '{}'?", flag ? "option" : "command", word, nearest(word.substr(0, word.find('=')), known));
+  refuse("unknown {} '{}'. Did you mean '{}'?", flag ? "option" : "command", word,
+         nearest(word.substr(0, word.find('=')), known));
 }
 
 /// Runs before CLI11's own complaint, since a misspelt flag is the likely cause of a missing one.
@@ -106,7 +110,8 @@ std::optional<Arguments> parse_arguments(int count, char** words) {
   }
   require(!root.get_subcommands().empty(), "name a command.\n\n{}", root.help());
   arguments.verb = root.get_subcommands()[0]->get_name();
-  require(arguments.threads.value_or(1) >= 1 && arguments.threads.value_or(1) <= 4096, "--threads must be in [1, 4096]");
+  require(arguments.threads.value_or(1) >= 1 && arguments.threads.value_or(1) <= 4096,
+          "--threads must be in [1, 4096]");
   for (const std::string& setting : settings) {
     const size_t equals = setting.find('=');
     require(equals != std::string::npos, "--set {} has no value. Write METHOD.OPTION=VALUE.", setting);

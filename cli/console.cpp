@@ -77,7 +77,8 @@ void Console::show_progress(const Event& event) {
   const double share = std::clamp(event.done / event.total, 0.0, 1.0);
   std::string status = fmt::format("{:.0f}%", 100 * share);
   if (event.done > done_at_start_ && since_start_.seconds() > 1) {
-    status += fmt::format(", {} left", duration(since_start_.seconds() * (event.total - event.done) / (event.done - done_at_start_)));
+    status += fmt::format(
+        ", {} left", duration(since_start_.seconds() * (event.total - event.done) / (event.done - done_at_start_)));
   }
   if (!terminal) {
     fmt::print(stderr, "{}: {}\n", printable(activity_), status);

@@ -23,7 +23,8 @@ std::string run(const Arguments& arguments, Console& console) {
   console.quiet = arguments.quiet;
   if (arguments.threads) at::set_num_threads(*arguments.threads);
   const EventSink sink = [&](const Event& event) { console.show(event); };
-  if (arguments.verb == "prune") return format_pruning(prune_model(arguments.prune, sink), arguments.prune.output, arguments.json);
+  if (arguments.verb == "prune")
+    return format_pruning(prune_model(arguments.prune, sink), arguments.prune.output, arguments.json);
   if (arguments.verb == "eval") return format_evaluation(evaluate(arguments.evaluate, sink), arguments.json);
   return format_methods(arguments.method, arguments.json);
 }
@@ -43,7 +44,8 @@ int run_and_report(int count, char** words) {
     console.say("error", error.what());
     return 2;
   } catch (const Interrupted& stop) {
-    console.say("stopped", resumable ? "run the same command again to go on from the last finished block" : "no result");
+    console.say("stopped",
+                resumable ? "run the same command again to go on from the last finished block" : "no result");
     return 128 + stop.signal;
   } catch (const c10::Error& error) {
     console.say("error", error.what_without_backtrace());

@@ -34,17 +34,25 @@ Json to_json(const OptionValue& value) {
 Json to_json(const MethodInfo& info) {
   Json options = Json::array();
   for (const OptionInfo& option : info.options) {
-    options.push_back({{"name", option.name}, {"default", to_json(option.default_value)}, {"help", option.help},
-                       {"min", option.min}, {"max", option.max}});
+    options.push_back({{"name", option.name},
+                       {"default", to_json(option.default_value)},
+                       {"help", option.help},
+                       {"min", option.min},
+                       {"max", option.max}});
   }
-  return {{"name", info.name}, {"family", info.family}, {"summary", info.summary}, {"paper", info.paper}, {"options", options}};
+  return {{"name", info.name},
+          {"family", info.family},
+          {"summary", info.summary},
+          {"paper", info.paper},
+          {"options", options}};
 }
 
 std::string describe(const MethodInfo& info) {
   std::string text = fmt::format("{} ({})\n{}\n{}\n", info.name, info.family, info.summary, info.paper);
   if (info.options.empty()) return text;
   Rows rows = {{"--set", "default", "meaning"}};
-  for (const OptionInfo& option : info.options) rows.push_back({info.name + "." + option.name, to_json(option.default_value).dump(), option.help});
+  for (const OptionInfo& option : info.options)
+    rows.push_back({info.name + "." + option.name, to_json(option.default_value).dump(), option.help});
   return text + "\n" + aligned(rows);
 }
 
@@ -59,9 +67,11 @@ std::string format_pruning(const PruneResult& result, const std::filesystem::pat
     return io::to_text(record);
   }
   const auto millions = record["model"]["parameters"].get<double>() / 1e6;
-  return aligned({{"", "dense", "pruned"},
-                  {"perplexity", fmt::format("{:.2f}", result.dense_perplexity), fmt::format("{:.2f}", result.perplexity)},
-                  {"nonzero weights", fmt::format("{:.3g}M", millions), fmt::format("{:.3g}M", millions * (1 - record["model_sparsity"].get<double>()))}}) +
+  return aligned(
+             {{"", "dense", "pruned"},
+              {"perplexity", fmt::format("{:.2f}", result.dense_perplexity), fmt::format("{:.2f}", result.perplexity)},
+              {"nonzero weights", fmt::format("{:.3g}M", millions),
+               fmt::format("{:.3g}M", millions * (1 - record["model_sparsity"].get<double>()))}}) +
          "\n" +
          aligned({{"scored on", jobs::scored_text(record)},
                   {"sparsity", fmt::format("{:.2f}% of {} layers", 100 * result.sparsity, record["layers"].size())},
@@ -73,8 +83,11 @@ std::string format_pruning(const PruneResult& result, const std::filesystem::pat
 
 std::string format_evaluation(const EvaluateResult& result, bool json) {
   if (json) {
-    return io::to_text({{"perplexity", result.perplexity}, {"windows", result.windows}, {"window", result.window},
-                        {"text_sha256", result.text_sha256}, {"seconds", result.seconds}});
+    return io::to_text({{"perplexity", result.perplexity},
+                        {"windows", result.windows},
+                        {"window", result.window},
+                        {"text_sha256", result.text_sha256},
+                        {"seconds", result.seconds}});
   }
   return aligned({{"perplexity", fmt::format("{:.3f}", result.perplexity)},
                   {"windows", fmt::format("{} of {} tokens", result.windows, result.window)},

@@ -15,10 +15,12 @@ namespace py = pybind11;
 namespace palmette {
 namespace {
 
-auto prune_layer_parts(const at::Tensor& weight, const at::Tensor& gram, const std::string& method, std::optional<double> sparsity,
-                       const std::string& pattern, const Settings& settings, const std::optional<at::Tensor>& mask) {
-  const PrunedLayer layer = prune_layer(weight, gram, {.method = method, .sparsity = sparsity, .pattern = pattern, .settings = settings},
-                                        mask.value_or(at::Tensor()));
+auto prune_layer_parts(const at::Tensor& weight, const at::Tensor& gram, const std::string& method,
+                       std::optional<double> sparsity, const std::string& pattern, const Settings& settings,
+                       const std::optional<at::Tensor>& mask) {
+  const PrunedLayer layer =
+      prune_layer(weight, gram, {.method = method, .sparsity = sparsity, .pattern = pattern, .settings = settings},
+                  mask.value_or(at::Tensor()));
   return std::tuple(layer.weight, layer.mask, layer.notes);
 }
 
@@ -28,7 +30,8 @@ py::list describe_methods() {
   for (const MethodInfo& info : methods()) {
     py::dict options;
     for (const OptionInfo& option : info.options) options[py::str(option.name)] = option.default_value;
-    list.append(py::dict("name"_a = info.name, "family"_a = info.family, "summary"_a = info.summary, "paper"_a = info.paper, "options"_a = options));
+    list.append(py::dict("name"_a = info.name, "family"_a = info.family, "summary"_a = info.summary,
+                         "paper"_a = info.paper, "options"_a = options));
   }
   return list;
 }
@@ -43,7 +46,8 @@ std::vector<io::TokenIds> tokenize(const std::string& model, const std::vector<s
 }
 
 /// The logits after each `chunk` tokens of ids [batch, length].
-at::Tensor decode_logits(const std::string& name, const at::Tensor& ids, int64_t chunk, int64_t resident_bytes, const std::string& device) {
+at::Tensor decode_logits(const std::string& name, const at::Tensor& ids, int64_t chunk, int64_t resident_bytes,
+                         const std::string& device) {
   io::ModelSource source(name, nullptr);
   const models::LanguageModel model(source, at::Device(device));
   models::Decoder decoder(model, resident_bytes);
@@ -55,8 +59,8 @@ at::Tensor decode_logits(const std::string& name, const at::Tensor& ids, int64_t
 
 /// Refines `mask` in place; returns the number of swaps.
 int64_t swap_rows(const at::Tensor& weight, const at::Tensor& gram, const at::Tensor& mask, bool exhaustive) {
-  return prune::refine_by_swaps({.weight = weight.contiguous(), .gram = gram.contiguous()}, Options("sparseswaps"), mask,
-                                exhaustive ? ops::apply_best_swaps_reference : ops::apply_best_swaps);
+  return prune::refine_by_swaps({.weight = weight.contiguous(), .gram = gram.contiguous()}, Options("sparseswaps"),
+                                mask, exhaustive ? ops::apply_best_swaps_reference : ops::apply_best_swaps);
 }
 
 }  // namespace

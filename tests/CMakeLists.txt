@@ -1,0 +1,23 @@
+if(PALMETTE_TESTS)
+  find_package(GTest REQUIRED)
+  file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS *_test.cpp)
+  add_executable(palmette_tests ${test_sources} fuzz/targets.cpp)
+  target_include_directories(palmette_tests PRIVATE .)
+  target_link_libraries(palmette_tests PRIVATE palmette palmette_internal hwy::hwy GTest::gmock GTest::gtest_main)
+  target_compile_options(palmette_tests PRIVATE -O0)
+  target_precompile_headers(palmette_tests PRIVATE <ATen/ATen.h> <gmock/gmock.h> <fmt/format.h> <nlohmann/json.hpp>)
+  set_target_properties(palmette_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${CMAKE_CURRENT_BINARY_DIR}")
+
+  # Built here so that it is linted; a test also builds it against the installed package.
+  add_executable(palmette_consumer consumer/main.cpp)
+  target_link_libraries(palmette_consumer PRIVATE palmette::palmette)
+  set_target_properties(palmette_consumer PROPERTIES EXCLUDE_FROM_ALL ON)
+endif()
+
+add_executable(palmette_fuzz fuzz/main.cpp fuzz/targets.cpp)
+target_include_directories(palmette_fuzz PRIVATE .)
+target_link_libraries(palmette_fuzz PRIVATE palmette palmette_internal)
+target_link_options(palmette_fuzz PRIVATE -fsanitize=fuzzer)
+if(NOT PALMETTE_FUZZ)
+  set_target_properties(palmette_fuzz PROPERTIES EXCLUDE_FROM_ALL ON)
+endif()

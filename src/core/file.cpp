@@ -37,8 +37,9 @@ File::~File() {
 
 void File::fail(std::string_view action) const {
   const int error = errno;
-  throw RunError(fmt::format("cannot {} {}: {}{}", action, path_.string(), std::generic_category().message(error),
-                             error == ENOSPC || error == EDQUOT ? ". The disk is full: free some space and run again." : ""));
+  throw RunError(
+      fmt::format("cannot {} {}: {}{}", action, path_.string(), std::generic_category().message(error),
+                  error == ENOSPC || error == EDQUOT ? ". The disk is full: free some space and run again." : ""));
 }
 
 int64_t File::size() const {
@@ -50,7 +51,8 @@ int64_t File::size() const {
 void File::read(int64_t offset, void* data, int64_t bytes) const {
   for (int64_t done = 0; done < bytes;) {
     const ssize_t count = ::pread(descriptor_, static_cast<char*>(data) + done, bytes - done, offset + done);
-    if (count == 0) throw RunError(fmt::format("{} ends at byte {}, sooner than expected", path_.string(), offset + done));
+    if (count == 0)
+      throw RunError(fmt::format("{} ends at byte {}, sooner than expected", path_.string(), offset + done));
     if (count < 0 && errno != EINTR) fail("read");
     done += std::max<ssize_t>(count, 0);
   }
@@ -121,8 +123,9 @@ void copy_contents(const fs::path& from, const fs::path& to) {
 
 void require_space(const fs::path& folder, int64_t bytes, std::string_view purpose) {
   const auto available = static_cast<double>(fs::space(folder).available);
-  require(available >= static_cast<double>(bytes), "not enough disk space in {}: {} needs {:.1f} MB and {:.1f} MB is free",
-          folder.string(), purpose, static_cast<double>(bytes) / 1e6, available / 1e6);
+  require(available >= static_cast<double>(bytes),
+          "not enough disk space in {}: {} needs {:.1f} MB and {:.1f} MB is free", folder.string(), purpose,
+          static_cast<double>(bytes) / 1e6, available / 1e6);
 }
 
 }  // namespace palmette

@@ -36,7 +36,8 @@ Bpe::Bpe(const Json& model)
   for (const char* key : {"continuing_subword_prefix", "end_of_word_suffix"}) {
     require(text_of(model, key).empty(), "BPE '{}' is not supported", key);
   }
-  require(model.at("vocab").is_object() && model.at("merges").is_array(), "'vocab' must be an object and 'merges' a list");
+  require(model.at("vocab").is_object() && model.at("merges").is_array(),
+          "'vocab' must be an object and 'merges' a list");
   for (const auto& item : model["vocab"].items()) vocabulary_.emplace(item.key(), token_id(item.value()));
   int32_t rank = 0;
   for (const Json& entry : model["merges"]) add_merge(entry, rank++);
@@ -70,7 +71,8 @@ int32_t Bpe::find(const std::string& token) const {
 void Bpe::append_unknown(std::string_view character, std::vector<int32_t>& symbols) const {
   if (byte_fallback_) {
     std::vector<int32_t> bytes;
-    for (const char byte : character) bytes.push_back(find(fmt::format("<0x{:02X}>", static_cast<unsigned char>(byte))));
+    for (const char byte : character)
+      bytes.push_back(find(fmt::format("<0x{:02X}>", static_cast<unsigned char>(byte))));
     if (std::ranges::min(bytes) >= 0) {
       symbols.insert(symbols.end(), bytes.begin(), bytes.end());
       return;

@@ -41,13 +41,15 @@ const Json& text_field(const Json& record, const std::string& field) {
   if (record.contains(wanted)) return record[wanted];
   std::vector<std::string> keys;
   for (const auto& item : record.items()) {
-    if (lower_case(trimmed(item.key())) == lower_case(wanted) || (field.empty() && record.size() == 1)) return item.value();
+    if (lower_case(trimmed(item.key())) == lower_case(wanted) || (field.empty() && record.size() == 1))
+      return item.value();
     keys.push_back(item.key());
   }
   refuse("there is no field '{}', only {:.200}. Name the field with --text-field.", wanted, fmt::format("{}", keys));
 }
 
-void add_record(const Json& record, const std::string& field, const std::string& place, std::vector<std::string>& texts) {
+void add_record(const Json& record, const std::string& field, const std::string& place,
+                std::vector<std::string>& texts) {
   reading(place, [&] {
     const Json& value = text_field(record, field);
     if (value.is_null()) return;
@@ -58,13 +60,15 @@ void add_record(const Json& record, const std::string& field, const std::string&
 
 std::string_view first_line(std::string_view text) { return trimmed(text).substr(0, trimmed(text).find('\n')); }
 
-std::vector<std::string> read_records(std::string_view text, const std::string& field, const std::string& name, bool partial) {
+std::vector<std::string> read_records(std::string_view text, const std::string& field, const std::string& name,
+                                      bool partial) {
   std::vector<std::string> texts;
   if (trimmed(text).starts_with('[') || first_line(text) == "{") {
     require(!partial, "{} is too large to read as one JSON value. Save it as JSON Lines.", name);
     Json records = parse_json(text, name);
     if (!records.is_array()) records = Json::array({records});
-    for (size_t i = 0; i < records.size(); ++i) add_record(records[i], field, fmt::format("{}, record {}", name, i + 1), texts);
+    for (size_t i = 0; i < records.size(); ++i)
+      add_record(records[i], field, fmt::format("{}, record {}", name, i + 1), texts);
     return texts;
   }
   if (partial) text = text.substr(0, text.rfind('\n') + 1);
@@ -86,10 +90,12 @@ std::string parse_corpus(std::string bytes, const std::string& name, const std::
   if (stem.extension() == ".gz") stem.replace_extension();
   const std::string extension = stem.extension();
   for (const char* binary : {".parquet", ".arrow", ".zip", ".zst", ".xz", ".bz2", ".xlsx", ".docx", ".pdf"}) {
-    require(extension != binary, "{}: {} files are not read. Export the text as plain text, JSON Lines or CSV.", name, binary);
+    require(extension != binary, "{}: {} files are not read. Export the text as plain text, JSON Lines or CSV.", name,
+            binary);
   }
   std::string text = decode_text(std::move(bytes), name, partial);
-  if (extension == ".csv" || extension == ".tsv") return fmt::to_string(fmt::join(read_column(text, field, name, partial), "\n\n"));
+  if (extension == ".csv" || extension == ".tsv")
+    return fmt::to_string(fmt::join(read_column(text, field, name, partial), "\n\n"));
   if (extension == ".jsonl" || extension == ".ndjson" || extension == ".json" ||
       (first_line(text).starts_with('{') && Json::accept(first_line(text)))) {
     return fmt::to_string(fmt::join(read_records(text, field, name, partial), "\n\n"));

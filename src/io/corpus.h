@@ -8,9 +8,9 @@
 namespace palmette::io {
 
 struct CorpusOptions {
-  std::string field;                      ///< The JSON field or table column; by default "text", or the only one.
+  std::string field;                       ///< The JSON field or table column; by default "text", or the only one.
   int64_t max_bytes = int64_t{256} << 20;  ///< Of the file, after decompression.
-  bool prefix_is_enough = false;          ///< Read the start of a larger file instead of refusing it.
+  bool prefix_is_enough = false;           ///< Read the start of a larger file instead of refusing it.
 };
 
 /// The text of a plain, JSON Lines, JSON or CSV file, gzipped or not. Records are joined by an empty line.

@@ -94,8 +94,10 @@ std::optional<Header> find_header(std::string_view text, const std::string& name
       if (!row) break;
       const auto found = std::ranges::find_if(*row, matches);
       if (found == row->end()) continue;
-      require(std::ranges::count_if(*row, matches) == 1, "{}, line {}: two columns are called '{}'", origin, reader.line(), name);
-      if (!best || reader.line() < best->rest.line() || (reader.line() == best->rest.line() && row->size() > best->names.size())) {
+      require(std::ranges::count_if(*row, matches) == 1, "{}, line {}: two columns are called '{}'", origin,
+              reader.line(), name);
+      if (!best || reader.line() < best->rest.line() ||
+          (reader.line() == best->rest.line() && row->size() > best->names.size())) {
         best = {.rest = reader, .names = *row, .column = static_cast<size_t>(found - row->begin())};
       }
       break;
@@ -111,8 +113,9 @@ Header only_column(std::string_view text, const std::string& name, const std::st
     if (row.size() > widest.size()) widest = std::move(row);
   }
   require(!widest.empty(), "{} is empty", origin);
-  require(name.empty() && widest.size() == 1, "{} has no column '{}'; its first row is {:.200}. Name the column with --text-field.",
-          origin, name.empty() ? "text" : name, fmt::format("{}", widest));
+  require(name.empty() && widest.size() == 1,
+          "{} has no column '{}'; its first row is {:.200}. Name the column with --text-field.", origin,
+          name.empty() ? "text" : name, fmt::format("{}", widest));
   Header header{.rest = RowReader(text, ','), .names = widest, .column = 0};
   header.rest.next();
   return header;
@@ -120,18 +123,21 @@ Header only_column(std::string_view text, const std::string& name, const std::st
 
 }  // namespace
 
-std::vector<std::string> read_column(std::string_view text, const std::string& name, const std::string& origin, bool partial) {
+std::vector<std::string> read_column(std::string_view text, const std::string& name, const std::string& origin,
+                                     bool partial) {
   const auto named = find_header(text, name.empty() ? "text" : name, origin);
   Header header = named ? *named : only_column(text, name, origin);
   std::vector<std::string> cells;
   while (auto row = header.rest.next()) {
     if (partial && header.rest.at_end()) break;
-    if (header.rest.quote_left_open()) refuse("{}, line {}: a quote opens and never closes", origin, header.rest.line());
+    if (header.rest.quote_left_open())
+      refuse("{}, line {}: a quote opens and never closes", origin, header.rest.line());
     if (row->size() > header.names.size()) {
       refuse("{}, line {}: {} cells under a header of {}. Put quotes round text that holds the separator.", origin,
              header.rest.line(), row->size(), header.names.size());
     }
-    if (header.column < row->size() && !is_blank((*row)[header.column])) cells.push_back(std::move((*row)[header.column]));
+    if (header.column < row->size() && !is_blank((*row)[header.column]))
+      cells.push_back(std::move((*row)[header.column]));
   }
   return cells;
 }

@@ -83,7 +83,8 @@ size_t valid_utf8_prefix(std::string_view text) {
   int64_t offset = 0;
   while (offset < std::ssize(text)) {
     int32_t character = 0;
-    const int64_t length = bytes[offset] < 0x80 ? 1 : utf8proc_iterate(bytes + offset, std::ssize(text) - offset, &character);
+    const int64_t length =
+        bytes[offset] < 0x80 ? 1 : utf8proc_iterate(bytes + offset, std::ssize(text) - offset, &character);
     if (length < 0) break;
     offset += length;
   }
@@ -102,9 +103,10 @@ std::string decode_text(std::string bytes, const std::string& origin, bool parti
   }
   const size_t valid = valid_utf8_prefix(bytes);
   if (bytes.size() - valid > (partial ? 3 : 0)) {
-    refuse("{}, line {}: the byte 0x{:02X} is not UTF-8, and could be any of several older encodings such as "
-           "Windows-1252. Save the file as UTF-8.",
-           origin, line_of(bytes, valid), static_cast<unsigned char>(bytes[valid]));
+    refuse(
+        "{}, line {}: the byte 0x{:02X} is not UTF-8, and could be any of several older encodings such as "
+        "Windows-1252. Save the file as UTF-8.",
+        origin, line_of(bytes, valid), static_cast<unsigned char>(bytes[valid]));
   }
   bytes.resize(valid);
   return bytes;

@@ -54,7 +54,8 @@ size_t on_body(const char* data, size_t /*one*/, size_t size, Exchange* exchange
   return exchange->guarded([&] { exchange->request.receive(status, {data, size}); }) ? size : 0;
 }
 
-int on_progress(Exchange* exchange, curl_off_t /*expected*/, curl_off_t /*received*/, curl_off_t /*to_send*/, curl_off_t /*sent*/) {
+int on_progress(Exchange* exchange, curl_off_t /*expected*/, curl_off_t /*received*/, curl_off_t /*to_send*/,
+                curl_off_t /*sent*/) {
   return !exchange->request.heartbeat || exchange->guarded(exchange->request.heartbeat) ? 0 : 1;
 }
 
@@ -65,7 +66,8 @@ void apply_environment(CURL* curl, const std::string& url) {
       break;
     }
   }
-  if (const std::string folder = environment("SSL_CERT_DIR"); !folder.empty()) curl_easy_setopt(curl, CURLOPT_CAPATH, folder.c_str());
+  if (const std::string folder = environment("SSL_CERT_DIR"); !folder.empty())
+    curl_easy_setopt(curl, CURLOPT_CAPATH, folder.c_str());
   // libcurl reads every proxy variable that Python does except this one.
   const std::string proxy = environment("HTTP_PROXY");
   if (url.starts_with("http:") && !proxy.empty() && environment("http_proxy").empty()) {

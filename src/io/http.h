@@ -10,9 +10,9 @@ namespace palmette::io {
 
 struct HttpRequest {
   std::string url;
-  std::string token;   ///< Sent as a bearer token, and never to another host.
+  std::string token;     ///< Sent as a bearer token, and never to another host.
   int64_t timeout = 10;  ///< Seconds without a connection or without data.
-  int64_t offset = 0;  ///< The first byte wanted.
+  int64_t offset = 0;    ///< The first byte wanted.
   /// With a receiver, a GET that follows redirects; without, a HEAD that does not. It gets the body of a successful
   /// reply in pieces, with the status.
   std::function<void(int64_t status, std::string_view data)> receive;
@@ -25,7 +25,9 @@ struct HttpResponse {
   std::map<std::string, std::string> headers;  ///< Names in lower case.
   std::string redirect;                        ///< The absolute address that a redirect points to.
 
-  [[nodiscard]] std::string header(const std::string& name) const { return headers.contains(name) ? headers.at(name) : ""; }
+  [[nodiscard]] std::string header(const std::string& name) const {
+    return headers.contains(name) ? headers.at(name) : "";
+  }
 };
 
 /// Honours the proxy variables, and the CA bundle variables of Python's HTTP clients.

@@ -74,20 +74,22 @@ void HubRepository::resolve(const std::string& revision) {
   const fs::path reference = folder_ / "refs" / revision;
   const std::string cached = fs::exists(reference) ? read_file(reference, 4096) : "";
   if (offline_) {
-    require(is_hex(cached, 40), "'{}' is neither a folder nor in the hub cache, and HF_HUB_OFFLINE forbids downloading it", id_);
+    require(is_hex(cached, 40),
+            "'{}' is neither a folder nor in the hub cache, and HF_HUB_OFFLINE forbids downloading it", id_);
     commit_ = cached;
     return;
   }
   std::string url = url_of(revision, "config.json");
   const HttpResponse response = head(url);
   commit_ = response.header("x-repo-commit");
+  require(response.header("x-error-code") != "RevisionNotFound", "{} has no revision '{}'", id_, revision);
   if (!is_transient(response) && (response.status < 400 || response.status == 404) && is_hex(commit_, 40)) {
     if (commit_ != cached) try_to_write(reference, commit_);
     return;
   }
-  require(response.header("x-error-code") != "RevisionNotFound", "{} has no revision '{}'", id_, revision);
   if (is_hex(cached, 40)) {
-    emit(sink_, Event::Kind::kWarning, fmt::format("using the cached copy of {}: {} gave: {}", id_, endpoint_, reason(response)));
+    emit(sink_, Event::Kind::kWarning,
+         fmt::format("using the cached copy of {}: {} gave: {}", id_, endpoint_, reason(response)));
     commit_ = cached;
     offline_ = true;
     return;
@@ -117,20 +119,24 @@ HttpResponse HubRepository::head(std::string& url) const {
     if (response.redirect.empty()) return response;
     url = response.redirect;
     const std::string target = origin_of(url);
-    if (target != origin_of(endpoint_) && target != "https://huggingface.co:443" && target != "https://hf.co:443") return response;
+    if (target != origin_of(endpoint_) && target != "https://huggingface.co:443" && target != "https://hf.co:443")
+      return response;
     require(++redirects <= kMostRedirects, "{} redirects more than {} times", endpoint_, kMostRedirects);
   }
 }
 
 void HubRepository::refuse_if_denied(const HttpResponse& response) const {
   const std::string code = response.header("x-error-code");
-  require(code != "GatedRepo", "{} is gated. Accept its terms at {}/{} and set HF_TOKEN to a token of that account.", id_, endpoint_, id_);
-  require(code != "RevisionNotFound", "{} has no such revision", id_);
+  require(code != "GatedRepo", "{} is gated. Accept its terms at {}/{} and set HF_TOKEN to a token of that account.",
+          id_, endpoint_, id_);
+  require(code != "RevisionNotFound", "{} has no revision '{}'", id_, commit_);
   require(code != "RepoNotFound" && response.status != 401 && response.status != 403,
-          "there is no folder '{}', and the hub has no such model or denies access ({}). If it is private or gated, set HF_TOKEN.",
+          "there is no folder '{}', and the hub has no such model or denies access ({}). If it is private or gated, "
+          "set HF_TOKEN.",
           id_, reason(response));
   require(!is_transient(response) && (response.status < 400 || response.status == 404),
-          "cannot reach {} to download {}: {}. Check the network and any proxy, or give a local folder.", endpoint_, id_, reason(response));
+          "cannot reach {} to download {}: {}. Check the network and any proxy, or give a local folder.", endpoint_,
+          id_, reason(response));
 }
 
 std::optional<HubRepository::Remote> HubRepository::describe(const std::string& file) {
@@ -145,9 +151,11 @@ std::optional<HubRepository::Remote> HubRepository::describe(const std::string& 
   }
   remote.etag = response.header(response.headers.contains("x-linked-etag") ? "x-linked-etag" : "etag");
   remote.etag = std::regex_replace(remote.etag.substr(0, 100), std::regex("^W/|\""), "");
-  remote.size = number_or(response.header("x-linked-size"), response.redirect.empty() ? number_or(response.header("content-length"), -1) : -1);
+  remote.size = number_or(response.header("x-linked-size"),
+                          response.redirect.empty() ? number_or(response.header("content-length"), -1) : -1);
   require((is_hex(remote.etag, 40) || is_hex(remote.etag, 64)) && remote.size >= 0,
-          "{} answered without a usable ETag and size for {} of {}. Check HF_ENDPOINT and any proxy.", endpoint_, file, id_);
+          "{} answered without a usable ETag and size for {} of {}. Check HF_ENDPOINT and any proxy.", endpoint_, file,
+          id_);
   return remote;
 }
 
@@ -164,26 +172,31 @@ void HubRepository::download(const std::string& file, const Remote& remote, cons
     bool first_piece = true;
     const auto receive = [&](int64_t status, std::string_view data) {
       if (std::exchange(first_piece, false) && status != 206) received = 0;  // The server ignored the range.
-      if (received + std::ssize(data) > remote.size) throw RunError(fmt::format("{} is longer than the hub said", file));
+      if (received + std::ssize(data) > remote.size)
+        throw RunError(fmt::format("{} is longer than the hub said", file));
       partial.write(received, data.data(), std::ssize(data));
       received += std::ssize(data);
     };
-    const HttpResponse response = send({.url = remote.url, .token = token_for(remote.url), .timeout = hub_settings::download_timeout(),
-                                        .offset = received, .receive = receive,
+    const HttpResponse response = send({.url = remote.url,
+                                        .token = token_for(remote.url),
+                                        .timeout = hub_settings::download_timeout(),
+                                        .offset = received,
+                                        .receive = receive,
                                         .heartbeat = [&] { progress.set(static_cast<double>(received)); }});
     if (received == remote.size) break;
     if (received > furthest) attempt = 0;
     furthest = std::max(furthest, received);
     if (attempt == kRetries || (response.status >= 400 && !is_transient(response))) {
-      throw RunError(fmt::format("the download of {} stopped at byte {} of {}: {}. Run again to go on from there.", file,
-                                 received, remote.size, reason(response)));
+      throw RunError(fmt::format("the download of {} stopped at byte {} of {}: {}. Run again to go on from there.",
+                                 file, received, remote.size, reason(response)));
     }
     back_off(attempt, response);
   }
   progress.set(static_cast<double>(received));
   if (remote.etag.size() == 64 && sha256(partial) != remote.etag) {
     fs::remove(partial.path());
-    throw RunError(fmt::format("{} arrived damaged: its SHA-256 is not the hub's. Run again to download it afresh.", file));
+    throw RunError(
+        fmt::format("{} arrived damaged: its SHA-256 is not the hub's. Run again to download it afresh.", file));
   }
   partial.sync();
   fs::rename(partial.path(), blob);

@@ -50,6 +50,8 @@ const Json& member(const Json& object, const std::string& key) {
   return found == object.end() ? kNull : *found;
 }
 
-std::string excerpt(const Json& value) { return value.dump(-1, ' ', true, Json::error_handler_t::replace).substr(0, 80); }
+std::string excerpt(const Json& value) {
+  return value.dump(-1, ' ', true, Json::error_handler_t::replace).substr(0, 80);
+}
 
 }  // namespace palmette::io

@@ -43,7 +43,9 @@ T value_or(const Json& object, const std::string& key, T fallback) {
   return value.get<T>();
 }
 
-inline std::string text_of(const Json& object, const std::string& key) { return value_or<std::string>(object, key, ""); }
+inline std::string text_of(const Json& object, const std::string& key) {
+  return value_or<std::string>(object, key, "");
+}
 
 /// Runs a reader of parsed JSON, and puts `origin` before its complaints.
 template <class Reader>

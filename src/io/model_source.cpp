@@ -8,7 +8,8 @@ ModelSource::ModelSource(const std::string& name, const EventSink& sink) : name_
   std::error_code unknown;
   if (fs::is_directory(folder_, unknown)) return;
   require(!fs::exists(folder_, unknown), "{} is a file. Give the model's folder, which holds config.json.", name);
-  require(HubRepository::is_valid_name(name), "there is no folder '{}', and it is not a hub name such as openai-community/gpt2", name);
+  require(HubRepository::is_valid_name(name),
+          "there is no folder '{}', and it is not a hub name such as openai-community/gpt2", name);
   folder_ = hub_.emplace(name, sink).snapshot();
 }
 
@@ -32,9 +33,10 @@ void ModelSource::refuse_missing(const std::string& file) const {
 
 std::vector<fs::path> ModelSource::companions() {
   std::vector<fs::path> paths;
-  for (const char* file : {"config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json",
-                           "special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt", "tokenizer.model",
-                           "chat_template.jinja", "chat_template.json", "LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE"}) {
+  for (const char* file :
+       {"config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json",
+        "added_tokens.json", "vocab.json", "merges.txt", "tokenizer.model", "chat_template.jinja", "chat_template.json",
+        "LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE"}) {
     if (const auto path = find(file)) paths.push_back(*path);
   }
   return paths;

@@ -25,10 +25,12 @@ std::string replaced(std::string_view text, std::string_view from, std::string_v
 }
 
 std::string unicode_form(const std::string& text, const std::string& form) {
-  const auto options = static_cast<utf8proc_option_t>(UTF8PROC_STABLE | (form.ends_with('C') ? UTF8PROC_COMPOSE : UTF8PROC_DECOMPOSE) |
-                                                      (form[2] == 'K' ? UTF8PROC_COMPAT : 0));
+  const auto options =
+      static_cast<utf8proc_option_t>(UTF8PROC_STABLE | (form.ends_with('C') ? UTF8PROC_COMPOSE : UTF8PROC_DECOMPOSE) |
+                                     (form[2] == 'K' ? UTF8PROC_COMPAT : 0));
   utf8proc_uint8_t* result = nullptr;
-  const auto size = utf8proc_map(reinterpret_cast<const utf8proc_uint8_t*>(text.data()), std::ssize(text), &result, options);
+  const auto size =
+      utf8proc_map(reinterpret_cast<const utf8proc_uint8_t*>(text.data()), std::ssize(text), &result, options);
   const std::unique_ptr<utf8proc_uint8_t, decltype(&std::free)> owner(result, std::free);
   require(size >= 0, "{} failed: {}", form, utf8proc_errmsg(size));
   return {result, result + size};
@@ -73,9 +75,12 @@ void add_byte_level(const Json& step, std::vector<PreTokenizer::Step>& steps) {
 PreTokenizer::Step metaspace(const Json& step) {
   const std::string mark = text_of(step, "replacement");
   require(!mark.empty() && utf8_length(mark[0]) == mark.size(), "Metaspace needs one character as its 'replacement'");
-  const auto scheme = value_or<std::string>(step, "prepend_scheme", value_or(step, "add_prefix_space", true) ? "always" : "never");
-  require(scheme == "always" || scheme == "first" || scheme == "never", "the Metaspace prepend_scheme '{}' is not supported", scheme);
-  return [mark, scheme, split = value_or(step, "split", true)](std::string_view text, bool at_start, const PreTokenizer::Visitor& visit) {
+  const auto scheme =
+      value_or<std::string>(step, "prepend_scheme", value_or(step, "add_prefix_space", true) ? "always" : "never");
+  require(scheme == "always" || scheme == "first" || scheme == "never",
+          "the Metaspace prepend_scheme '{}' is not supported", scheme);
+  return [mark, scheme, split = value_or(step, "split", true)](std::string_view text, bool at_start,
+                                                               const PreTokenizer::Visitor& visit) {
     std::string marked = replaced(text, " ", mark);
     if (!marked.starts_with(mark) && (scheme == "always" || (scheme == "first" && at_start))) marked.insert(0, mark);
     for (std::string_view rest = marked; !rest.empty();) {
@@ -113,11 +118,14 @@ Normalizer::Normalizer(const Json& part) {
     if (type == "NFC" || type == "NFD" || type == "NFKC" || type == "NFKD") {
       steps_.emplace_back([type](const std::string& text) { return unicode_form(text, type); });
     } else if (type == "Prepend") {
-      steps_.emplace_back([prefix = insert_of(step, "prepend")](const std::string& text) { return text.empty() ? text : prefix + text; });
+      steps_.emplace_back([prefix = insert_of(step, "prepend")](const std::string& text) {
+        return text.empty() ? text : prefix + text;
+      });
     } else if (type == "Replace") {
       const std::string from = text_of(step.at("pattern"), "String");
       require(!from.empty(), "the normalizer 'Replace' is supported only with a String pattern");
-      steps_.emplace_back([from, to = insert_of(step, "content")](const std::string& text) { return replaced(text, from, to); });
+      steps_.emplace_back(
+          [from, to = insert_of(step, "content")](const std::string& text) { return replaced(text, from, to); });
     } else {
       refuse("the normalizer '{}' is not supported", type);
     }
@@ -128,7 +136,8 @@ std::string Normalizer::operator()(std::string_view text) const {
   std::string result(text);
   for (const auto& step : steps_) {
     result = step(result);
-    require(result.size() <= kMostGrowth * (text.size() + 1), "the normalizer makes the text more than {} times longer", kMostGrowth);
+    require(result.size() <= kMostGrowth * (text.size() + 1), "the normalizer makes the text more than {} times longer",
+            kMostGrowth);
   }
   return result;
 }
@@ -157,7 +166,8 @@ void PreTokenizer::split_from(size_t step, std::string_view text, bool at_start,
     visit(text);
     return;
   }
-  steps_[step](text, at_start, [&](std::string_view piece) { split_from(step + 1, piece, std::exchange(at_start, false), visit); });
+  steps_[step](text, at_start,
+               [&](std::string_view piece) { split_from(step + 1, piece, std::exchange(at_start, false), visit); });
 }
 
 }  // namespace palmette::io

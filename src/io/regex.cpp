@@ -38,7 +38,8 @@ Regex::Regex(const std::string& pattern, bool literal) {
   int error = 0;
   PCRE2_SIZE offset = 0;
   code_.reset(pcre2_compile(reinterpret_cast<PCRE2_SPTR>(source.data()), source.size(),
-                            PCRE2_UTF | (literal ? PCRE2_LITERAL : PCRE2_UCP | PCRE2_NEVER_BACKSLASH_C), &error, &offset, nullptr),
+                            PCRE2_UTF | (literal ? PCRE2_LITERAL : PCRE2_UCP | PCRE2_NEVER_BACKSLASH_C), &error,
+                            &offset, nullptr),
               pcre2_code_free);
   if (!code_) refuse("the pattern '{:.200}' is not supported: {}", pattern, describe(error));
   pcre2_jit_compile(code_.get(), PCRE2_JIT_COMPLETE);  // If this fails, matching is only slower.

@@ -37,9 +37,13 @@ std::vector<int64_t> counts(const Json& entry, const std::string& key) {
 TensorEntry parse_entry(const Json& json, int64_t data_start) {
   const std::vector<int64_t> range = counts(json, "data_offsets");
   require(range.size() == 2 && range[0] <= range[1], "'data_offsets' must be [begin, end]");
-  TensorEntry entry{.dtype = text_of(json, "dtype"), .shape = counts(json, "shape"), .offset = data_start + range[0], .bytes = range[1] - range[0]};
+  TensorEntry entry{.dtype = text_of(json, "dtype"),
+                    .shape = counts(json, "shape"),
+                    .offset = data_start + range[0],
+                    .bytes = range[1] - range[0]};
   int64_t bits = bits_of(entry.dtype);
-  for (const int64_t size : entry.shape) require(!__builtin_mul_overflow(bits, size, &bits), "its shape is impossibly large");
+  for (const int64_t size : entry.shape)
+    require(!__builtin_mul_overflow(bits, size, &bits), "its shape is impossibly large");
   require(bits == entry.bytes * 8, "a {} tensor of shape {} has {} bytes, but the header gives it {}", entry.dtype,
           entry.shape, bits / 8, entry.bytes);
   return entry;
@@ -67,7 +71,8 @@ TensorTable parse_safetensors_header(std::string_view header, int64_t file_size,
   }
   require(end <= file_size, "{} is truncated: its header describes {} bytes and the file has {}. Download it again.",
           origin, end, file_size);
-  require(end == file_size, "{} is damaged: it has {} bytes that its header does not describe", origin, file_size - end);
+  require(end == file_size, "{} is damaged: it has {} bytes that its header does not describe", origin,
+          file_size - end);
   return table;
 }
 

@@ -23,16 +23,19 @@ size_t step_back(std::string_view text, size_t offset) {
 
 bool is_space(int32_t c) {
   const utf8proc_category_t category = utf8proc_category(c);
-  return (c >= '\t' && c <= '\r') || c == 0x85 || (category >= UTF8PROC_CATEGORY_ZS && category <= UTF8PROC_CATEGORY_ZP);
+  return (c >= '\t' && c <= '\r') || c == 0x85 ||
+         (category >= UTF8PROC_CATEGORY_ZS && category <= UTF8PROC_CATEGORY_ZP);
 }
 
 bool is_word(int32_t c) {
   const utf8proc_category_t category = utf8proc_category(c);
-  return (category >= UTF8PROC_CATEGORY_LU && category <= UTF8PROC_CATEGORY_NL) || category == UTF8PROC_CATEGORY_PC;
+  return (category >= UTF8PROC_CATEGORY_LU && category <= UTF8PROC_CATEGORY_NL) || category == UTF8PROC_CATEGORY_PC ||
+         c == 0x200C || c == 0x200D;
 }
 
 bool touches_word(std::string_view text, size_t begin, size_t end) {
-  return (begin > 0 && is_word(character_at(text, step_back(text, begin)))) || (end < text.size() && is_word(character_at(text, end)));
+  return (begin > 0 && is_word(character_at(text, step_back(text, begin)))) ||
+         (end < text.size() && is_word(character_at(text, end)));
 }
 
 }  // namespace
@@ -48,19 +51,23 @@ void AddedTokens::add(const std::string& content, const Json& entry) {
                  .single_word = value_or(entry, "single_word", false)});
 }
 
-void AddedTokens::split(std::string_view text, TokenIds& ids, const std::function<void(std::string_view, size_t)>& visit) const {
+void AddedTokens::split(std::string_view text, TokenIds& ids,
+                        const std::function<void(std::string_view, size_t)>& visit) const {
   size_t done = 0;
   for (size_t position = 0; position < text.size();) {
     const std::vector<Token>& tokens = by_first_byte_[static_cast<unsigned char>(text[position])];
-    const auto token = std::ranges::find_if(tokens, [&](const Token& t) { return text.substr(position).starts_with(t.content); });
+    const auto token =
+        std::ranges::find_if(tokens, [&](const Token& t) { return text.substr(position).starts_with(t.content); });
     if (token == tokens.end()) {
       ++position;
       continue;
     }
     size_t begin = std::exchange(position, position + token->content.size());
     if (token->single_word && touches_word(text, begin, position)) continue;
-    while (token->strips_left && begin > done && is_space(character_at(text, step_back(text, begin)))) begin = step_back(text, begin);
-    while (token->strips_right && position < text.size() && is_space(character_at(text, position))) position += utf8_length(text[position]);
+    while (token->strips_left && begin > done && is_space(character_at(text, step_back(text, begin))))
+      begin = step_back(text, begin);
+    while (token->strips_right && position < text.size() && is_space(character_at(text, position)))
+      position += utf8_length(text[position]);
     if (begin > done) visit(text.substr(done, begin - done), done);
     ids.push_back(token->id);
     done = position;
@@ -103,7 +110,8 @@ void Tokenizer::add_template(const Json& step) {
 
 Tokenizer Tokenizer::load(ModelSource& source) {
   require(source.find("tokenizer.json") || !(source.has("vocab.json") || source.has("tokenizer.model")),
-          "{} has no tokenizer.json. Load its tokenizer in transformers and call save_pretrained to get one.", source.name());
+          "{} has no tokenizer.json. Load its tokenizer in transformers and call save_pretrained to get one.",
+          source.name());
   const fs::path path = source.get("tokenizer.json");
   const Json file = read_json(path);
   return reading(path.string(), [&] { return Tokenizer(file); });

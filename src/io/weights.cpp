@@ -36,7 +36,8 @@ Weights::Weights(ModelSource& source) : origin_(source.name()) {
   if (!index) {
     require(!source.has("pytorch_model.bin") && !source.has("pytorch_model.bin.index.json"),
             "{} has only pickled weights (pytorch_model.bin), which can run code and are never opened here. Load it in "
-            "transformers and call save_pretrained to get safetensors.", origin_);
+            "transformers and call save_pretrained to get safetensors.",
+            origin_);
     source.refuse_missing(kSingle);
   }
   const auto shard_of = read_index(*index);
@@ -70,7 +71,8 @@ at::ScalarType Weights::dtype(const std::string& name) const {
   const std::string& stored = find(name).entry.dtype;
   if (stored == "F16") return at::kHalf;
   if (stored == "BF16") return at::kBFloat16;
-  require(stored == "F32", "{}: tensor '{}' is {}; only F32, F16 and BF16 weights are supported", origin_, name, stored);
+  require(stored == "F32", "{}: tensor '{}' is {}; only F32, F16 and BF16 weights are supported", origin_, name,
+          stored);
   return at::kFloat;
 }
 
@@ -97,8 +99,9 @@ at::Tensor Weights::gather(const std::string& name, const at::Tensor& indices) c
   const int64_t row_bytes = entry.bytes / entry.shape[0];
   for (int64_t i = 0; i < rows.numel(); ++i) {
     const int64_t row = rows.const_data_ptr<int64_t>()[i];
-    require(row >= 0 && row < entry.shape[0], "{}: '{}' has {} rows, but the text needs row {}. Does the tokenizer belong to this model?",
-            origin_, name, entry.shape[0], row);
+    require(row >= 0 && row < entry.shape[0],
+            "{}: '{}' has {} rows, but the text needs row {}. Does the tokenizer belong to this model?", origin_, name,
+            entry.shape[0], row);
     shards_[shard].read(entry.offset + row * row_bytes, static_cast<char*>(out.data_ptr()) + i * row_bytes, row_bytes);
   }
   return out.to(at::kFloat);
@@ -107,8 +110,8 @@ at::Tensor Weights::gather(const std::string& name, const at::Tensor& indices) c
 void Weights::verify(const std::string& name, const std::vector<int64_t>& expected_shape) const {
   constexpr int64_t kChunkBytes = int64_t{8} << 20;
   const TensorEntry& entry = find(name).entry;
-  require(entry.shape == expected_shape, "{}: tensor '{}' has the shape {}, but config.json calls for {}", origin_, name,
-          entry.shape, expected_shape);
+  require(entry.shape == expected_shape, "{}: tensor '{}' has the shape {}, but config.json calls for {}", origin_,
+          name, entry.shape, expected_shape);
   const int64_t rows = 1 + kChunkBytes / (entry.bytes / entry.shape[0]);
   for (int64_t begin = 0; begin < entry.shape[0]; begin += rows) {
     const auto [least, most] = at::aminmax(view(name, begin, begin + rows));

@@ -8,6 +8,7 @@
 #include "jobs/block_statistics.h"
 #include "prune/owl.h"
 #include "prune/recovery.h"
+#include "prune/spread.h"
 
 namespace palmette::jobs {
 namespace {
@@ -17,7 +18,8 @@ fs::path stream_path(const fs::path& scratch, int64_t depth, bool dense) {
   return scratch / fmt::format("{}-{}.bin", dense && depth > 0 ? "dense" : "pruned", depth);
 }
 
-io::WindowFile open_stream(const PrunePlan& plan, const models::LanguageModel& model, const fs::path& path, File::Mode mode) {
+io::WindowFile open_stream(const PrunePlan& plan, const models::LanguageModel& model, const fs::path& path,
+                           File::Mode mode) {
   return {File(path, mode), {1, plan.window, model.config().hidden}, at::device(model.device()).dtype(at::kFloat)};
 }
 
@@ -27,7 +29,8 @@ at::Tensor rounded(const at::Tensor& weight, at::ScalarType type, const std::str
   constexpr double kSmallestHalf = 0x1p-24;
   const at::Tensor result = weight.to(type).to(at::kFloat);
   if (!result.abs().amax().isfinite().item<bool>()) {
-    throw RunError(fmt::format("the pruned {} overflows the model's dtype; try more damping or a mask-only method", name));
+    throw RunError(
+        fmt::format("the pruned {} overflows the model's dtype; try more damping or a mask-only method", name));
   }
   return at::where(result == 0, weight.sign() * kSmallestHalf, result);
 }
@@ -38,7 +41,11 @@ at::Tensor rounded(const at::Tensor& weight, at::ScalarType type, const std::str
 class BlockPruner::BlockRun {
  public:
   BlockRun(BlockPruner& owner, int64_t index, const std::function<void(double)>& report)
-      : owner_(owner), plan_(owner.plan_), index_(index), report_(report), block_(owner.model_.load_block(index)),
+      : owner_(owner),
+        plan_(owner.plan_),
+        index_(index),
+        report_(report),
+        block_(owner.model_.load_block(index)),
         inputs_(stream(index, false, File::Mode::kRead)) {}
 
   std::map<std::string, at::Tensor> run() {
@@ -49,7 +56,11 @@ class BlockPruner::BlockRun {
     const double recovering = plan_.recovery ? 3.5 * static_cast<double>(plan_.recovery->integer("epochs")) : 0;
     total_ = (plan_.recovery ? 1 : 0) + (selected ? 1.5 + solving + recovering : 0) + (last ? 0 : 1);
 
-    if (plan_.recovery) forward(stream(index_, true, File::Mode::kRead), true);
+    if (plan_.recovery) {
+      const io::WindowFile dense_inputs = stream(index_, true, File::Mode::kRead);
+      if (plan_.recovery->flag("spread")) dense_moments_ = attention_moments(dense_inputs);
+      forward(dense_inputs, true);
+    }
     if (selected) solve(1.5, solving);
     if (selected && plan_.recovery) recover(*plan_.recovery, recovering);
     std::map<std::string, at::Tensor> changed = store();
@@ -62,7 +73,9 @@ class BlockPruner::BlockRun {
     return open_stream(plan_, owner_.model_, stream_path(owner_.scratch_, depth, dense), mode);
   }
 
-  [[nodiscard]] std::string name_of(size_t layer) const { return module_name(owner_.model_.config(), index_, plan_.specs[layer].name); }
+  [[nodiscard]] std::string name_of(size_t layer) const {
+    return module_name(owner_.model_.config(), index_, plan_.specs[layer].name);
+  }
 
   void advance(double cost) { report_((done_ += cost) / total_); }
 
@@ -92,11 +105,17 @@ class BlockPruner::BlockRun {
     for (const size_t layer : plan_.layers[index_]) {
       const InputStatistics& input = statistics[plan_.specs[layer].input];
       const at::Tensor& weight = block_.linears[layer].weight();
-      const prune::LayerProblem problem{.weight = weight, .gram = input.gram, .input_norms = input.norms, .pattern = pattern,
-                                        .heartbeat = [this] { advance(0); }};
+      const prune::LayerProblem problem{
+          .weight = weight, .gram = input.gram, .input_norms = input.norms, .pattern = pattern, .heartbeat = [this] {
+            advance(0);
+          }};
       const PrunedLayer pruned = plan_.chain.solve(problem);
-      LayerRecord& record = records_[layer] = {.name = name_of(layer), .kind = plan_.specs[layer].name, .block = index_,
-                                               .weights = weight.numel(), .seconds = charge("solve"), .notes = pruned.notes};
+      LayerRecord& record = records_[layer] = {.name = name_of(layer),
+                                               .kind = plan_.specs[layer].name,
+                                               .block = index_,
+                                               .weights = weight.numel(),
+                                               .seconds = charge("solve"),
+                                               .notes = pruned.notes};
       measure(problem, pruned.weight, input.held_out, record);
       for (const std::string& note : pruned.notes) emit(owner_.sink_, Event::Kind::kWarning, record.name + ": " + note);
       weight.copy_(pruned.weight);
@@ -106,14 +125,30 @@ class BlockPruner::BlockRun {
     }
   }
 
-  static void measure(const prune::LayerProblem& problem, const at::Tensor& pruned, const at::Tensor& inputs, LayerRecord& record) {
-    const auto energy = [&](const at::Tensor& weight) { return ops::matmul(inputs, weight.t()).square_().sum().item<double>(); };
+  static void measure(const prune::LayerProblem& problem, const at::Tensor& pruned, const at::Tensor& inputs,
+                      LayerRecord& record) {
+    const auto energy = [&](const at::Tensor& weight) {
+      return ops::matmul(inputs, weight.t()).square_().sum().item<double>();
+    };
     prune::Pattern pattern = problem.pattern;
     if (pattern.scope == prune::Scope::kMatrix) pattern.scope = prune::Scope::kRow;  // As Wanda is published.
     const at::Tensor wanda_mask = pattern.select(prune::wanda_scores(problem.weight, problem.input_norms));
     const double whole = std::max(energy(problem.weight), DBL_MIN);
     record.error = energy(problem.weight - pruned) / whole;
     record.wanda_error = energy(problem.weight.masked_fill(wanda_mask, 0)) / whole;
+  }
+
+  /// Of the outputs of the query, key and value layers that are pruned.
+  [[nodiscard]] std::map<size_t, prune::Moments> attention_moments(const io::WindowFile& inputs) const {
+    constexpr int64_t kTokens = 4096;
+    std::map<size_t, prune::Moments> moments;
+    for (int64_t i = 0; i < plan_.samples && i * plan_.window < kTokens; ++i) {
+      const at::Tensor x = block_.attention_input(inputs.read(i));
+      for (const size_t layer : plan_.layers[index_]) {
+        if (plan_.specs[layer].input == models::kAttentionIn) moments[layer].add(block_.linears[layer](x));
+      }
+    }
+    return moments;
   }
 
   void recover(const Options& options, double cost) {
@@ -126,14 +161,20 @@ class BlockPruner::BlockRun {
                                    .seed = plan_.seed + index_,
                                    .on_progress = [&](double share) { report_((done_ + share * cost) / total_); }};
     for (const auto& [layer, mask] : masks_) {
-      problem.parameters.push_back({.name = name_of(layer), .value = block_.linears[layer].weight(), .mask = mask});
-      if (options.real("vector") > 0 && block_.linears[layer].bias().defined()) { // EXPERIMENT
-        problem.parameters.push_back({.name = name_of(layer) + ".bias", .value = block_.linears[layer].bias()}); // EXPERIMENT
-        extra_[name_of(layer) + ".bias"] = block_.linears[layer].bias(); // EXPERIMENT
-      } // EXPERIMENT
+      const models::Linear& linear = block_.linears[layer];
+      problem.parameters.push_back({.name = name_of(layer) + ".weight", .value = linear.weight(), .mask = mask});
+      if (linear.bias().defined())
+        problem.parameters.push_back({.name = name_of(layer) + ".bias", .value = linear.bias()});
     }
     const prune::RecoverySummary summary = prune::recover_block(problem, options);
-    owner_.state_.recovery.push_back({.block = index_, .loss_before = summary.loss_before, .loss_after = summary.loss_after, .kept = summary.kept});
+    owner_.state_.recovery.push_back(
+        {.block = index_, .loss_before = summary.loss_before, .loss_after = summary.loss_after, .kept = summary.kept});
+    if (!dense_moments_.empty() && summary.kept) {
+      for (const auto& [layer, moments] : attention_moments(inputs_)) {
+        prune::restore_spread(block_.linears[layer].weight(), block_.linears[layer].bias(), moments,
+                              dense_moments_.at(layer));
+      }
+    }
     advance(cost);
     charge("recovery");
   }
@@ -142,7 +183,6 @@ class BlockPruner::BlockRun {
   std::map<std::string, at::Tensor> store() {
     const models::LanguageModel& model = owner_.model_;
     std::map<std::string, at::Tensor> changed;
-    for (auto& [n, t] : extra_) changed[model.stored_name(n)] = t; // EXPERIMENT
     for (auto& [layer, record] : records_) {
       const std::string name = model.stored_name(record.name + ".weight");
       const at::Tensor& weight = block_.linears[layer].weight();
@@ -150,6 +190,10 @@ class BlockPruner::BlockRun {
       record.zeros = weight.numel() - weight.count_nonzero().item<int64_t>();
       owner_.state_.layers.push_back(record);
       changed[name] = model.config().transposed ? ops::row_major(weight.t()) : weight;
+      if (const at::Tensor& bias = block_.linears[layer].bias(); bias.defined() && plan_.recovery) {
+        const std::string bias_name = model.stored_name(record.name + ".bias");
+        changed[bias_name] = bias.copy_(rounded(bias, model.weights().dtype(bias_name), bias_name));
+      }
     }
     charge("files");
     return changed;
@@ -162,14 +206,15 @@ class BlockPruner::BlockRun {
   Stopwatch clock_;
   models::Block block_;
   io::WindowFile inputs_;
-  std::map<std::string, at::Tensor> extra_; // EXPERIMENT
+  std::map<size_t, prune::Moments> dense_moments_;
   std::map<size_t, at::Tensor> masks_;
   std::map<size_t, LayerRecord> records_;
   double done_ = 0;
   double total_ = 1;
 };
 
-BlockPruner::BlockPruner(const PrunePlan& plan, const models::LanguageModel& model, fs::path scratch, PruneState& state, EventSink sink)
+BlockPruner::BlockPruner(const PrunePlan& plan, const models::LanguageModel& model, fs::path scratch, PruneState& state,
+                         EventSink sink)
     : plan_(plan), model_(model), scratch_(std::move(scratch)), state_(state), sink_(std::move(sink)) {}
 
 int64_t BlockPruner::scratch_bytes() const {

@@ -17,7 +17,8 @@ namespace palmette::jobs {
 /// in a scratch folder: one stream through the pruned blocks and, for recovery, one through the dense ones.
 class BlockPruner {
  public:
-  BlockPruner(const PrunePlan& plan, const models::LanguageModel& model, fs::path scratch, PruneState& state, EventSink sink);
+  BlockPruner(const PrunePlan& plan, const models::LanguageModel& model, fs::path scratch, PruneState& state,
+              EventSink sink);
 
   /// The most that the streams take on disk.
   [[nodiscard]] int64_t scratch_bytes() const;

@@ -19,8 +19,8 @@ struct Sums {
 
 }  // namespace
 
-BlockStatistics gather_statistics(const PrunePlan& plan, const models::Block& block, const io::WindowFile& inputs, bool with_gram,
-                                  const std::function<void()>& tick) {
+BlockStatistics gather_statistics(const PrunePlan& plan, const models::Block& block, const io::WindowFile& inputs,
+                                  bool with_gram, const std::function<void()>& tick) {
   std::array<Sums, models::kBlockInputs> sums;
   for (const size_t layer : plan.layers[block.index]) sums[plan.specs[layer].input].wanted = true;
   const int64_t stride = ops::divide_up(plan.held_out * plan.window, kHeldOutTokens);

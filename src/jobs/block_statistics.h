@@ -21,7 +21,7 @@ struct InputStatistics {
 using BlockStatistics = std::array<InputStatistics, models::kBlockInputs>;
 
 /// One pass through the block, for the inputs of the layers that the plan prunes in it. Calls `tick` after each window.
-BlockStatistics gather_statistics(const PrunePlan& plan, const models::Block& block, const io::WindowFile& inputs, bool with_gram,
-                                  const std::function<void()>& tick);
+BlockStatistics gather_statistics(const PrunePlan& plan, const models::Block& block, const io::WindowFile& inputs,
+                                  bool with_gram, const std::function<void()>& tick);
 
 }  // namespace palmette::jobs

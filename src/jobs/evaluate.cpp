@@ -13,11 +13,18 @@ EvaluateResult evaluate(const EvaluateOptions& options, const EventSink& sink) {
   io::ModelSource source(options.model, sink);
   const models::DecoderConfig config = models::read_config(source);
   const int64_t length = tasks::window_length(config, options.window);
-  const tasks::TextWindows text = tasks::scoring_windows(
-      {.path = options.text, .field = options.text_field, .tokenizer = io::Tokenizer::load(source), .vocabulary = config.vocabulary, .length = length},
-      options.windows);
+  const tasks::TextWindows text = tasks::scoring_windows({.path = options.text,
+                                                          .field = options.text_field,
+                                                          .tokenizer = io::Tokenizer::load(source),
+                                                          .vocabulary = config.vocabulary,
+                                                          .length = length},
+                                                         options.windows);
   const double perplexity = tasks::perplexity(models::LanguageModel(source, device), text.ids, sink, "scoring");
-  return {.perplexity = perplexity, .windows = text.ids.size(0), .window = length, .text_sha256 = text.sha256, .seconds = clock.seconds()};
+  return {.perplexity = perplexity,
+          .windows = text.ids.size(0),
+          .window = length,
+          .text_sha256 = text.sha256,
+          .seconds = clock.seconds()};
 }
 
 }  // namespace palmette

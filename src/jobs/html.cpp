@@ -30,7 +30,8 @@ summary { cursor: pointer; font-weight: 600; margin: 1rem 0 .4rem }
 
 /// The Okabe-Ito colours, which stay apart under colour blindness.
 std::string_view colour(const Chart& chart, size_t series) {
-  constexpr std::array<std::string_view, 7> kColours = {"#009e73", "#0072b2", "#e69f00", "#cc79a7", "#56b4e9", "#d55e00", "#c9bd2b"};
+  constexpr std::array<std::string_view, 7> kColours = {"#009e73", "#0072b2", "#e69f00", "#cc79a7",
+                                                        "#56b4e9", "#d55e00", "#c9bd2b"};
   return chart.series[series].muted ? "#a5aeaa" : kColours[series % kColours.size()];
 }
 
@@ -46,7 +47,8 @@ double tick_step(double largest) {
 std::string legend(const Chart& chart) {
   std::string text = chart.title.empty() ? "" : fmt::format("<b>{}</b>", escape(chart.title));
   for (size_t i = 0; i < chart.series.size() && chart.series.size() > 1; ++i) {
-    text += fmt::format(R"(<span><i style="background:{}"></i>{}</span>)", colour(chart, i), escape(chart.series[i].name));
+    text +=
+        fmt::format(R"(<span><i style="background:{}"></i>{}</span>)", colour(chart, i), escape(chart.series[i].name));
   }
   return text;
 }
@@ -77,8 +79,9 @@ std::string column_chart(const Chart& chart) {
 
   std::string svg;
   for (int tick = 0; tick <= static_cast<int>(std::min(5.0, ticks)); ++tick) {
-    svg += fmt::format(R"(<line x1="{0}" x2="{1}" y1="{2:.1f}" y2="{2:.1f}"/><text x="{0}" y="{2:.1f}" dx="-6" dy="4" text-anchor="end">{3:g}{4}</text>)",
-                       kLeft, width, y_of(tick * step), tick * step, escape(chart.unit));
+    svg += fmt::format(
+        R"(<line x1="{0}" x2="{1}" y1="{2:.1f}" y2="{2:.1f}"/><text x="{0}" y="{2:.1f}" dx="-6" dy="4" text-anchor="end">{3:g}{4}</text>)",
+        kLeft, width, y_of(tick * step), tick * step, escape(chart.unit));
   }
   const double slot = (width - kLeft) / static_cast<double>(chart.categories.size());
   const double bar = std::min(56.0, 0.8 * slot / static_cast<double>(chart.series.size()));
@@ -86,17 +89,21 @@ std::string column_chart(const Chart& chart) {
   for (size_t i = 0; i < chart.categories.size(); ++i) {
     const double centre = kLeft + slot * (static_cast<double>(i) + 0.5);
     const std::string category = escape(chart.categories[i]);
-    if (i % label_every == 0) svg += fmt::format(R"(<text x="{:.1f}" y="197" text-anchor="middle">{}</text>)", centre, category);
+    if (i % label_every == 0)
+      svg += fmt::format(R"(<text x="{:.1f}" y="197" text-anchor="middle">{}</text>)", centre, category);
     for (size_t s = 0; s < chart.series.size(); ++s) {
       const std::optional<double> value = chart.series[s].values[i];
       if (!value) continue;
-      svg += fmt::format(R"(<rect x="{:.1f}" y="{:.1f}" width="{:.2f}" height="{:.1f}" fill="{}"><title>{}, {} {}: {:.4g}{}</title></rect>)",
-                         centre + bar * (static_cast<double>(s) - static_cast<double>(chart.series.size()) / 2), y_of(*value), 0.92 * bar,
-                         kBase - y_of(*value), colour(chart, s), escape(chart.series[s].name), escape(chart.axis), category, *value, escape(chart.unit));
+      svg += fmt::format(
+          R"(<rect x="{:.1f}" y="{:.1f}" width="{:.2f}" height="{:.1f}" fill="{}"><title>{}, {} {}: {:.4g}{}</title></rect>)",
+          centre + bar * (static_cast<double>(s) - static_cast<double>(chart.series.size()) / 2), y_of(*value),
+          0.92 * bar, kBase - y_of(*value), colour(chart, s), escape(chart.series[s].name), escape(chart.axis),
+          category, *value, escape(chart.unit));
     }
   }
   svg += fmt::format(R"(<text x="{}" y="214" text-anchor="middle">{}</text>)", (kLeft + width) / 2, escape(chart.axis));
-  return fmt::format("<figure><figcaption>{}</figcaption><svg viewBox=\"0 0 {} 220\" role=\"img\">{}</svg></figure>\n", legend(chart), width, svg);
+  return fmt::format("<figure><figcaption>{}</figcaption><svg viewBox=\"0 0 {} 220\" role=\"img\">{}</svg></figure>\n",
+                     legend(chart), width, svg);
 }
 
 std::string table(const std::vector<std::vector<std::string>>& rows) {
@@ -115,7 +122,8 @@ std::string page(std::string_view title, std::string_view body_html) {
 <title>{0}</title><style>{1}</style></head>
 <body><h1>{0}</h1>
 {2}</body></html>
-)", escape(title), kStyle, body_html);
+)",
+                     escape(title), kStyle, body_html);
 }
 
 }  // namespace palmette::jobs::html

@@ -1,8 +1,8 @@
 #include "palmette/jobs/prune.h"
 
 #include <ATen/ATen.h>
-#include <c10/core/GradMode.h>
 #include <ATen/Parallel.h>
+#include <c10/core/GradMode.h>
 
 #include "core/device.h"
 #include "io/sha256.h"
@@ -28,11 +28,13 @@ struct Texts {
 Texts read_texts(const PruneOptions& options, const PrunePlan& plan, io::ModelSource& source, int64_t vocabulary) {
   const io::Tokenizer tokenizer = io::Tokenizer::load(source);
   const auto text = [&](const fs::path& path, const std::string& field) {
-    return tasks::TextSource{.path = path, .field = field, .tokenizer = tokenizer, .vocabulary = vocabulary, .length = plan.window};
+    return tasks::TextSource{
+        .path = path, .field = field, .tokenizer = tokenizer, .vocabulary = vocabulary, .length = plan.window};
   };
   Texts texts;
   if (!options.calibration.empty()) {
-    texts.calibration = tasks::calibration_windows(text(options.calibration, options.text_field), plan.windows(), plan.seed);
+    texts.calibration =
+        tasks::calibration_windows(text(options.calibration, options.text_field), plan.windows(), plan.seed);
   }
   if (!options.eval.empty()) texts.eval = tasks::scoring_windows(text(options.eval, ""), options.eval_windows);
   return texts;
@@ -47,7 +49,8 @@ std::string hash_of(const at::Tensor& tokens) {
 std::string stamp_of(io::ModelSource& source, const io::Weights& weights) {
   std::string stamp = io::read_json(source.get("config.json")).dump();
   for (const fs::path& file : weights.files()) {
-    stamp += fmt::format("{} {} {}\n", file.filename().string(), fs::file_size(file), fs::last_write_time(file).time_since_epoch().count());
+    stamp += fmt::format("{} {} {}\n", file.filename().string(), fs::file_size(file),
+                         fs::last_write_time(file).time_since_epoch().count());
   }
   return io::sha256(stamp);
 }
@@ -57,7 +60,13 @@ class PruneRun {
  public:
   PruneRun(const PruneOptions& options, const PrunePlan& plan, const fs::path& output, io::ModelSource& source,
            const models::LanguageModel& model, Texts texts, const EventSink& sink, Stopwatch clock)
-      : options_(options), plan_(plan), source_(source), model_(model), texts_(std::move(texts)), sink_(sink), clock_(clock),
+      : options_(options),
+        plan_(plan),
+        source_(source),
+        model_(model),
+        texts_(std::move(texts)),
+        sink_(sink),
+        clock_(clock),
         workspace_(output, identity(), options.force),
         pruner_(plan, model, workspace_.folder(), state_, sink) {}
 
@@ -66,7 +75,8 @@ class PruneRun {
       begin();
     } else {
       state_ = io::reading(workspace_.folder().string(), [&] { return workspace_.resumed().get<PruneState>(); });
-      emit(sink_, Event::Kind::kNote, fmt::format("resuming an earlier run after {} of {} blocks", state_.blocks_done, plan_.layers.size()));
+      emit(sink_, Event::Kind::kNote,
+           fmt::format("resuming an earlier run after {} of {} blocks", state_.blocks_done, plan_.layers.size()));
       charge("files");
     }
     prune_blocks();
@@ -77,7 +87,8 @@ class PruneRun {
   [[nodiscard]] io::Json identity() const {
     io::Json identity = plan_.describe(options_);
     identity["model"] = stamp_of(source_, model_.weights());
-    identity["calibration"] = texts_.calibration.ids.defined() ? hash_of(texts_.calibration.ids) : "written by the model";
+    identity["calibration"] =
+        texts_.calibration.ids.defined() ? hash_of(texts_.calibration.ids) : "written by the model";
     return identity;
   }
 
@@ -102,18 +113,21 @@ class PruneRun {
     const int64_t tokens = plan_.samples * plan_.window;
     const int64_t widest = std::ranges::max(plan_.specs, {}, &models::LinearSpec::inputs).inputs;
     if (!plan_.chain.needs_gram() || tokens >= widest) return;
-    emit(sink_, Event::Kind::kWarning,
-         fmt::format("{} calibration tokens for layers of {} inputs make the Gram matrix singular. The run goes on, but "
-                     "will overfit; raise --samples or --window.", tokens, widest));
+    emit(
+        sink_, Event::Kind::kWarning,
+        fmt::format("{} calibration tokens for layers of {} inputs make the Gram matrix singular. The run goes on, but "
+                    "will overfit; raise --samples or --window.",
+                    tokens, widest));
   }
 
   void begin() {
     warn_if_singular();
     copy_model();
     charge("files");
-    const at::Tensor tokens = texts_.calibration.ids.defined()
-                                  ? texts_.calibration.ids
-                                  : tasks::written_windows(model_, plan_.windows(), plan_.window, plan_.seed, plan_.memory_bytes, sink_);
+    const at::Tensor tokens =
+        texts_.calibration.ids.defined()
+            ? texts_.calibration.ids
+            : tasks::written_windows(model_, plan_.windows(), plan_.window, plan_.seed, plan_.memory_bytes, sink_);
     const io::WindowFile file = token_file(File::Mode::kReplace);
     file.write(0, tokens);
     file.sync();
@@ -127,10 +141,12 @@ class PruneRun {
 
   void prune_blocks() {
     const int64_t blocks = std::ssize(plan_.layers);
-    Progress progress(sink_, fmt::format("pruning {} blocks", blocks), static_cast<double>(blocks), static_cast<double>(state_.blocks_done));
+    Progress progress(sink_, fmt::format("pruning {} blocks", blocks), static_cast<double>(blocks),
+                      static_cast<double>(state_.blocks_done));
     while (state_.blocks_done < blocks) {
       const int64_t index = state_.blocks_done;
-      const auto changed = pruner_.prune(index, [&](double share) { progress.set(static_cast<double>(index) + 0.999 * share); });
+      const auto changed =
+          pruner_.prune(index, [&](double share) { progress.set(static_cast<double>(index) + 0.999 * share); });
       clock_.lap();  // The pruner has charged its own stages.
       model_.weights().write_into_copy(workspace_.staged(), changed);
       ++state_.blocks_done;
@@ -144,10 +160,12 @@ class PruneRun {
   /// The pruned model is scored from the files that were written.
   PruneResult finish() {
     const bool own_text = texts_.eval.ids.defined();
-    const at::Tensor windows = own_text ? texts_.eval.ids : token_file(File::Mode::kRead).read(0).slice(0, plan_.samples);
+    const at::Tensor windows =
+        own_text ? texts_.eval.ids : token_file(File::Mode::kRead).read(0).slice(0, plan_.samples);
     io::ModelSource written(workspace_.staged(), sink_);
-    PruneResult result{.dense_perplexity = tasks::perplexity(model_, windows, sink_, "scoring the dense model"),
-                       .perplexity = tasks::perplexity({written, model_.device()}, windows, sink_, "scoring the pruned model")};
+    PruneResult result{
+        .dense_perplexity = tasks::perplexity(model_, windows, sink_, "scoring the dense model"),
+        .perplexity = tasks::perplexity({written, model_.device()}, windows, sink_, "scoring the pruned model")};
     charge("scoring");
     double zeros = 0;
     double weights = 0;
@@ -162,11 +180,18 @@ class PruneRun {
     const io::Json record = {
         {"format_version", kRecordVersion},
         {"palmette_version", version()},
-        {"model", {{"name", options_.model}, {"commit", or_null(source_.commit())}, {"parameters", model_.parameters()}}},
+        {"model",
+         {{"name", options_.model}, {"commit", or_null(source_.commit())}, {"parameters", model_.parameters()}}},
         {"settings", plan_.describe(options_)},
-        {"calibration", {{"file", or_null(options_.calibration)}, {"text_sha256", or_null(texts_.calibration.sha256)},
-                         {"tokens_sha256", state_.tokens_sha256}, {"protocol", "each block sees the pruned blocks before it"}}},
-        {"evaluation", {{"file", or_null(options_.eval)}, {"text_sha256", or_null(texts_.eval.sha256)}, {"windows", windows.size(0)}}},
+        {"calibration",
+         {{"file", or_null(options_.calibration)},
+          {"text_sha256", or_null(texts_.calibration.sha256)},
+          {"tokens_sha256", state_.tokens_sha256},
+          {"protocol", "each block sees the pruned blocks before it"}}},
+        {"evaluation",
+         {{"file", or_null(options_.eval)},
+          {"text_sha256", or_null(texts_.eval.sha256)},
+          {"windows", windows.size(0)}}},
         {"sparsity", result.sparsity},
         {"model_sparsity", zeros / static_cast<double>(model_.parameters())},
         {"dense_perplexity", result.dense_perplexity},

@@ -21,16 +21,19 @@ bool matches_any(const std::vector<std::string>& patterns, const std::string& la
   return std::ranges::any_of(patterns, [&](const std::string& pattern) { return matches(pattern, layer); });
 }
 
-void require_each_matches(const char* flag, const std::vector<std::string>& patterns, const std::vector<std::string>& layers) {
+void require_each_matches(const char* flag, const std::vector<std::string>& patterns,
+                          const std::vector<std::string>& layers) {
   for (const std::string& pattern : patterns) {
     if (std::ranges::any_of(layers, [&](const std::string& layer) { return matches(pattern, layer); })) continue;
-    refuse("{} '{}' matches no layer that can be pruned. The nearest is '{}'.", flag, pattern, nearest(pattern, layers));
+    refuse("{} '{}' matches no layer that can be pruned. The nearest is '{}'.", flag, pattern,
+           nearest(pattern, layers));
   }
 }
 
 int64_t memory_for_writing(const PruneOptions& options) {
-  require(!options.memory || options.calibration.empty(),
-          "--memory would have no effect: it bounds the writing of calibration text, and --calibration gives that text");
+  require(
+      !options.memory || options.calibration.empty(),
+      "--memory would have no effect: it bounds the writing of calibration text, and --calibration gives that text");
   const double gigabytes = options.memory.value_or(1.2);
   require(gigabytes > 0 && gigabytes < 1e6, "--memory is {}; it must be a positive number of gigabytes", gigabytes);
   return static_cast<int64_t>(gigabytes * 1e9);
@@ -48,10 +51,12 @@ PrunePlan::PrunePlan(const PruneOptions& options)
   require(samples >= 1 && samples <= kMostWindows, "--samples is {}, outside [1, {}]", samples, kMostWindows);
   require(held_out >= 1 && held_out <= kMostWindows, "--held-out is {}, outside [1, {}]", held_out, kMostWindows);
   require(!options.eval_windows || !options.eval.empty(), "--eval-windows would have no effect without --eval");
-  require(options.text_field.empty() || !options.calibration.empty(), "--text-field would have no effect without --calibration");
+  require(options.text_field.empty() || !options.calibration.empty(),
+          "--text-field would have no effect without --calibration");
   if (options.recover.value_or(chain.changes_weights())) recovery.emplace("recover", options.settings);
   if (options.allocation == "owl") {
-    require(pattern.scope != prune::Scope::kGroups, "--allocation owl cannot vary the sparsity that the pattern {} fixes", pattern.name());
+    require(pattern.scope != prune::Scope::kGroups,
+            "--allocation owl cannot vary the sparsity that the pattern {} fixes", pattern.name());
     owl.emplace("owl", options.settings);
   } else {
     require(options.allocation == "uniform", "unknown allocation '{}'. Did you mean '{}'?", options.allocation,
@@ -75,7 +80,8 @@ void PrunePlan::fit_to(const models::DecoderConfig& config, const PruneOptions& 
   for (int64_t block = 0; block < config.layers; ++block) {
     for (size_t i = 0; i < specs.size(); ++i) {
       const std::string& name = names.emplace_back(module_name(config, block, specs[i].name));
-      if ((!options.include.empty() && !matches_any(options.include, name)) || matches_any(options.skip, name)) continue;
+      if ((!options.include.empty() && !matches_any(options.include, name)) || matches_any(options.skip, name))
+        continue;
       pattern.require_fits(name, specs[i].inputs);
       layers[block].push_back(i);
     }

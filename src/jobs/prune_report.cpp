@@ -11,7 +11,9 @@ namespace {
 using io::Json;
 using Layers = std::vector<LayerRecord>;
 
-double percent_zeros(const LayerRecord& layer) { return 100 * static_cast<double>(layer.zeros) / static_cast<double>(layer.weights); }
+double percent_zeros(const LayerRecord& layer) {
+  return 100 * static_cast<double>(layer.zeros) / static_cast<double>(layer.weights);
+}
 
 std::vector<std::string> kinds_of(const Layers& layers) {
   std::vector<std::string> kinds;
@@ -27,7 +29,8 @@ html::Chart by_block(const Layers& layers, bool wide) {
   return chart;
 }
 
-html::Series series_of(const Layers& layers, const std::string& kind, const std::string& name, double (*value)(const LayerRecord&)) {
+html::Series series_of(const Layers& layers, const std::string& kind, const std::string& name,
+                       double (*value)(const LayerRecord&)) {
   html::Series series{.name = name, .values = std::vector<std::optional<double>>(layers.back().block + 1)};
   for (const LayerRecord& layer : layers) {
     if (layer.kind == kind) series.values[layer.block] = value(layer);
@@ -49,13 +52,15 @@ std::string errors(const Layers& layers, const std::string& method) {
   for (const std::string& kind : kinds_of(layers)) {
     html::Chart chart = by_block(layers, false);
     chart.title = kind;
-    chart.series = {series_of(layers, kind, method, [](const LayerRecord& layer) { return 100 * layer.error; }),
-                    series_of(layers, kind, "Wanda mask", [](const LayerRecord& layer) { return 100 * layer.wanda_error; })};
+    chart.series = {
+        series_of(layers, kind, method, [](const LayerRecord& layer) { return 100 * layer.error; }),
+        series_of(layers, kind, "Wanda mask", [](const LayerRecord& layer) { return 100 * layer.wanda_error; })};
     chart.series[1].muted = true;
     panels += html::column_chart(chart);
   }
   return "<h2>Error per layer</h2><p>Squared error of each layer's output on held-out windows, as a share of the dense "
-         "output, before any recovery. Lower is better.</p><div class=\"panels\">" + panels + "</div>";
+         "output, before any recovery. Lower is better.</p><div class=\"panels\">" +
+         panels + "</div>";
 }
 
 std::string recovery(const Layers& layers, const std::vector<RecoveryRecord>& blocks) {
@@ -68,18 +73,21 @@ std::string recovery(const Layers& layers, const std::vector<RecoveryRecord>& bl
     chart.series[1].values[block.block] = 100 * block.loss_before;
   }
   return "<h2>Block recovery</h2><p>Error against the dense model after each block, on held-out windows. It includes "
-         "what the earlier blocks hand on.</p>" + html::column_chart(chart);
+         "what the earlier blocks hand on.</p>" +
+         html::column_chart(chart);
 }
 
 std::string sparsities(const Layers& layers) {
   html::Chart chart = by_block(layers, true);
   for (const std::string& kind : kinds_of(layers)) chart.series.push_back(series_of(layers, kind, kind, percent_zeros));
-  return "<h2>Sparsity per layer</h2><p>Embeddings, the output layer, norms and biases stay dense.</p>" + html::column_chart(chart);
+  return "<h2>Sparsity per layer</h2><p>Embeddings, the output layer, norms and biases stay dense.</p>" +
+         html::column_chart(chart);
 }
 
 std::string times(const Json& stages) {
   html::Chart chart{.axis = "stage", .series = {{.name = "time"}}, .unit = " s", .wide = true};
-  for (const char* stage : {"files", "calibration", "statistics", "solve", "recovery", "forward", "report", "scoring"}) {
+  for (const char* stage :
+       {"files", "calibration", "statistics", "solve", "recovery", "forward", "report", "scoring"}) {
     if (!stages.contains(stage)) continue;
     chart.categories.emplace_back(stage);
     chart.series[0].values.emplace_back(stages[stage].get<double>());
@@ -99,35 +107,42 @@ std::string details(const Json& record, const Layers& layers) {
     const Json flat = record[part].flatten();
     for (const auto& item : flat.items()) {
       if (item.value().is_null()) continue;
-      settings.push_back({part + item.key(), item.value().is_string() ? item.value().get<std::string>() : item.value().dump()});
+      settings.push_back(
+          {part + item.key(), item.value().is_string() ? item.value().get<std::string>() : item.value().dump()});
     }
   }
   const auto noted = std::ranges::count_if(layers, [](const LayerRecord& layer) { return !layer.notes.empty(); });
-  return fmt::format("<details><summary>Layers{}</summary>{}</details><details><summary>Settings and data</summary>{}</details>",
-                     noted > 0 ? fmt::format(" ({} with notes)", noted) : "", html::table(rows), html::table(settings));
+  return fmt::format(
+      "<details><summary>Layers{}</summary>{}</details><details><summary>Settings and data</summary>{}</details>",
+      noted > 0 ? fmt::format(" ({} with notes)", noted) : "", html::table(rows), html::table(settings));
 }
 
 }  // namespace
 
 std::string scored_text(const Json& record) {
   const std::string evaluated = io::text_of(record["evaluation"], "file");
-  const std::string source = evaluated.empty() ? io::value_or<std::string>(record["calibration"], "file", "text that the dense model wrote") : evaluated;
-  return fmt::format("{} {}windows of {} tokens from {}", record["evaluation"]["windows"].get<int64_t>(), evaluated.empty() ? "held-out " : "",
-                     record["settings"]["window"].get<int64_t>(), source);
+  const std::string source =
+      evaluated.empty() ? io::value_or<std::string>(record["calibration"], "file", "text that the dense model wrote")
+                        : evaluated;
+  return fmt::format("{} {}windows of {} tokens from {}", record["evaluation"]["windows"].get<int64_t>(),
+                     evaluated.empty() ? "held-out " : "", record["settings"]["window"].get<int64_t>(), source);
 }
 
 std::string method_text(const Json& record) {
   const Json& settings = record["settings"];
   const std::string pattern = settings["pattern"];
-  return fmt::format("{}{}, {}{}{}", settings["method"].get<std::string>(), settings["recover"] ? " with block recovery" : "",
-                     pattern.find(':') == std::string::npos ? "per " : "", pattern, settings["allocation"] == "owl" ? ", OWL allocation" : "");
+  return fmt::format("{}{}, {}{}{}", settings["method"].get<std::string>(),
+                     settings["recover"] ? " with block recovery" : "",
+                     pattern.find(':') == std::string::npos ? "per " : "", pattern,
+                     settings["allocation"] == "owl" ? ", OWL allocation" : "");
 }
 
 std::string prune_report(const Json& record) {
   const auto layers = record["layers"].get<Layers>();
   return html::page("Pruning " + record["model"]["name"].get<std::string>(),
-                    summary(record) + errors(layers, record["settings"]["method"]) + recovery(layers, record["recovery"]) +
-                        sparsities(layers) + times(record["stage_seconds"]) + details(record, layers));
+                    summary(record) + errors(layers, record["settings"]["method"]) +
+                        recovery(layers, record["recovery"]) + sparsities(layers) + times(record["stage_seconds"]) +
+                        details(record, layers));
 }
 
 }  // namespace palmette::jobs

@@ -38,6 +38,7 @@ struct PruneState {
   std::vector<RecoveryRecord> recovery;
   std::map<std::string, double> stage_seconds;
 };
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(PruneState, blocks_done, tokens_sha256, block_sparsities, layers, recovery, stage_seconds)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(PruneState, blocks_done, tokens_sha256, block_sparsities, layers, recovery,
+                                   stage_seconds)
 
 }  // namespace palmette::jobs

@@ -16,12 +16,15 @@ fs::path resolved(const fs::path& path) {
   return full.has_filename() ? full : full.parent_path();
 }
 
-bool holds(const fs::path& folder, const fs::path& path) { return std::ranges::mismatch(folder, path).in1 == folder.end(); }
+bool holds(const fs::path& folder, const fs::path& path) {
+  return std::ranges::mismatch(folder, path).in1 == folder.end();
+}
 
 void require_replaceable(const fs::path& output, bool force) {
   if (!fs::exists(output)) return;
   require(fs::is_directory(output), "the output {} exists and is not a folder", output.string());
-  require(force || fs::is_empty(output), "the output folder {} already exists. Choose another, or replace it with --force.", output.string());
+  require(force || fs::is_empty(output),
+          "the output folder {} already exists. Choose another, or replace it with --force.", output.string());
 }
 
 }  // namespace
@@ -40,17 +43,22 @@ fs::path checked_output(const fs::path& output, const std::vector<fs::path>& inp
   require_replaceable(target, force);
   fs::path parent = target.parent_path();
   while (!fs::exists(parent)) parent = parent.parent_path();
-  require(fs::is_directory(parent) && ::access(parent.c_str(), W_OK) == 0, "cannot create {}: {} is not a folder that can be written to",
-          output.string(), parent.string());
+  require(fs::is_directory(parent) && ::access(parent.c_str(), W_OK) == 0,
+          "cannot create {}: {} is not a folder that can be written to", output.string(), parent.string());
   return target;
 }
 
 Workspace::Workspace(fs::path output, io::Json identity, bool force)
-    : output_(std::move(output)), folder_(output_.string() + ".partial"), identity_(std::move(identity)), force_(force) {
+    : output_(std::move(output)),
+      folder_(output_.string() + ".partial"),
+      identity_(std::move(identity)),
+      force_(force) {
   require(!fs::exists(folder_) || fs::exists(folder_ / kLock) || (fs::is_directory(folder_) && fs::is_empty(folder_)),
-          "{} is in the way: this run keeps its work under that name. Move it, or choose another output.", folder_.string());
+          "{} is in the way: this run keeps its work under that name. Move it, or choose another output.",
+          folder_.string());
   fs::create_directories(folder_);
-  require(lock_.emplace(folder_ / kLock, File::Mode::kUpdate).try_lock(), "another run is writing {}", output_.string());
+  require(lock_.emplace(folder_ / kLock, File::Mode::kUpdate).try_lock(), "another run is writing {}",
+          output_.string());
   load(force);
   worth_keeping_ = !resumed_.is_null();
   if (worth_keeping_) return;
@@ -74,7 +82,9 @@ void Workspace::load(bool force) {
     }
     resumed_ = io::member(saved, "state");
   } catch (const InputError& reason) {
-    require(force, "{} holds an unfinished run that this one cannot continue: {}. Repeat that command, or start afresh with --force.",
+    require(force,
+            "{} holds an unfinished run that this one cannot continue: {}. Repeat that command, or start afresh with "
+            "--force.",
             folder_.string(), reason.what());
   }
 }
@@ -85,7 +95,8 @@ Workspace::~Workspace() {
 }
 
 void Workspace::checkpoint(const io::Json& state) {
-  write_file_atomically(folder_ / kState, io::to_text({{"format_version", kStateVersion}, {"identity", identity_}, {"state", state}}));
+  write_file_atomically(folder_ / kState,
+                        io::to_text({{"format_version", kStateVersion}, {"identity", identity_}, {"state", state}}));
   worth_keeping_ = true;
 }
 

@@ -24,7 +24,8 @@ void attend_last(const AttentionHead& h) {
   values.resize(count);
   dot_rows(h.q, h.k + first * h.k_stride, h.k_stride, count, h.width, h.scale, scores.data());
   const float normaliser = 1 / exponentiate(scores.data(), count).sum;
-  for (int64_t i = 0; i < count; ++i) values[i] = {.values = h.v + (first + i) * h.v_stride, .scale = scores[i] * normaliser};
+  for (int64_t i = 0; i < count; ++i)
+    values[i] = {.values = h.v + (first + i) * h.v_stride, .scale = scores[i] * normaliser};
   std::fill_n(h.out, h.width, 0.0F);
   add_rows(values, h.width, h.out);
 }
@@ -46,8 +47,16 @@ void attend_many(const AttentionHead& h) {
     const int64_t rows = std::min(kQueryBlock, h.queries - query);
     const int64_t position = h.keys - h.queries + query;
     const int64_t visible = position + rows;
-    gemm({.a = h.q + query * h.q_stride, .a_stride = h.q_stride, .b = keys, .c = scores.data(), .c_stride = stride,
-          .rows = rows, .depth = h.width, .begin = 0, .end = visible, .alpha = h.scale});
+    gemm({.a = h.q + query * h.q_stride,
+          .a_stride = h.q_stride,
+          .b = keys,
+          .c = scores.data(),
+          .c_stride = stride,
+          .rows = rows,
+          .depth = h.width,
+          .begin = 0,
+          .end = visible,
+          .alpha = h.scale});
     std::array<float, kQueryBlock> sums{};
     for (int64_t i = 0; i < rows; ++i) {
       float* row = scores.data() + i * stride;
@@ -58,8 +67,15 @@ void attend_many(const AttentionHead& h) {
       std::fill(row + end, row + visible, 0.0F);
     }
     float* out = h.out + query * h.out_stride;
-    gemm({.a = scores.data(), .a_stride = stride, .b = values, .c = out, .c_stride = h.out_stride, .rows = rows,
-          .depth = visible, .begin = 0, .end = h.width});
+    gemm({.a = scores.data(),
+          .a_stride = stride,
+          .b = values,
+          .c = out,
+          .c_stride = h.out_stride,
+          .rows = rows,
+          .depth = visible,
+          .begin = 0,
+          .end = h.width});
     for (int64_t i = 0; i < rows; ++i) {
       const float normaliser = 1 / sums[i];
       for (int64_t j = 0; j < h.width; ++j) out[i * h.out_stride + j] *= normaliser;

@@ -59,7 +59,8 @@ void adamw_simd(const AdamWStep& step, const float* gradient, const bool* mask, 
     auto g = load(gradient + i, n);
     if (mask != nullptr) g = hn::IfThenElseZero(load_flags(mask + i, n), g);
     const auto m = hn::MulAdd(hn::Set(d, step.beta1), hn::Sub(load(first + i, n), g), g);
-    const auto v = hn::MulAdd(hn::Set(d, step.beta2), load(second + i, n), hn::Mul(hn::Set(d, 1 - step.beta2), hn::Mul(g, g)));
+    const auto v =
+        hn::MulAdd(hn::Set(d, step.beta2), load(second + i, n), hn::Mul(hn::Set(d, 1 - step.beta2), hn::Mul(g, g)));
     const auto scale = hn::MulAdd(hn::Sqrt(v), hn::Set(d, step.second_correction), hn::Set(d, step.epsilon));
     const auto shrunk = hn::Mul(load(weight + i, n), hn::Set(d, step.shrink));
     store(m, first + i, n);

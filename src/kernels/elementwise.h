@@ -12,7 +12,7 @@ void masked_blend(const bool* mask, float kept, float dropped, const float* x, f
 struct AdamWStep {
   float beta1;
   float beta2;
-  float step_size;         ///< lr / (1 - beta1^t)
+  float step_size;          ///< lr / (1 - beta1^t)
   float second_correction;  ///< 1 / sqrt(1 - beta2^t)
   float epsilon;
   float shrink;  ///< 1 - lr weight_decay

@@ -106,7 +106,9 @@ double RelaxedRow::step(const float* scores, const bool* chosen, float rate) {
   std::erase_if(next_vertex_, [scores](int32_t i) { return scores[i] == 0; });
 
   terms_.clear();
-  const auto add = [this](int32_t i, float sign) { terms_.push_back({.values = gram_row(i), .scale = sign * weight_[i]}); };
+  const auto add = [this](int32_t i, float sign) {
+    terms_.push_back({.values = gram_row(i), .scale = sign * weight_[i]});
+  };
   auto old = vertex_.begin();
   for (const int32_t i : next_vertex_) {
     for (; old != vertex_.end() && *old < i; ++old) add(*old, -1);

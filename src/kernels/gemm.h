@@ -8,7 +8,7 @@ namespace palmette::kernels {
 
 inline constexpr int64_t kTileRows = 6;       ///< Rows of the register tile.
 inline constexpr int64_t kTileColumns = 192;  ///< With kDepthBlock, the part of B that stays in the L2 cache.
-inline constexpr int64_t kDepthBlock = 384;
+inline constexpr int64_t kDepthBlock = 256;
 
 /// A [depth, columns] matrix stored as [depth block][panel][depth][panel columns], zero padded to whole panels.
 struct Packed {

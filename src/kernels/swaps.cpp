@@ -36,10 +36,16 @@ struct Swap {
 ///   min_p (b_p - 2 w_u w_p G_up) >= f(x_u),   f(x) = min_p (b_p - 2 x y_p).
 /// f is concave, so its chords between a few knots lie below it and give every u a lower bound at once. Rows of G are
 /// then scanned in order of that bound until it passes the best change found. At worst this is the full scan.
+/// A scan's result also serves later swaps, less the most that any b_p has fallen since.
 class Search {
  public:
   explicit Search(const SwapRow& row)
-      : row_(row), drop_cost_(row.size), restore_cost_(row.size), spread_(row.size), bound_(row.size) {
+      : row_(row),
+        drop_cost_(row.size),
+        restore_cost_(row.size),
+        spread_(row.size),
+        bound_(row.size),
+        known_(row.size, -INFINITY) {
     for (int64_t j = 0; j < row.size; ++j) spread_[j] = std::abs(row.weight[j]) * row.reach[j];
     float knot = *std::ranges::max_element(spread_);
     for (int i = kKnots - 1; i > 0; --i, knot /= 2) knots_[i] = knot;
@@ -50,9 +56,14 @@ class Search {
     }
   }
 
-  Swap best() {
+  /// `previous` is the swap that was applied since the last call, if any.
+  Swap best(const Swap& previous) {
+    std::swap(restore_cost_, old_restore_cost_);
+    restore_cost_.resize(row_.size);
     update_costs();
-    return row_.group == row_.size ? best_in_row() : best_in_groups();
+    if (row_.group < row_.size) return best_in_groups();
+    if (previous.drop >= 0) age_scans(previous);
+    return best_in_row();
   }
 
  private:
@@ -95,6 +106,26 @@ class Search {
     return result;
   }
 
+  void age_scans(const Swap& previous) {
+    const Tag d;
+    auto falls = hn::Zero(d);
+    for (int64_t p = 0; p < row_.size; p += kLanes) {
+      const auto old = hn::LoadN(d, &old_restore_cost_[p], row_.size - p);
+      const auto now = hn::LoadN(d, &restore_cost_[p], row_.size - p);
+      falls = hn::Max(falls, hn::IfThenElseZero(hn::Lt(old, hn::Set(d, INFINITY)), hn::Sub(old, now)));
+    }
+    const float fall = hn::ReduceMax(d, falls);
+    const float newcomer_cost = restore_cost_[previous.drop];
+    const float newcomer_weight = row_.weight[previous.drop];
+    const float* HWY_RESTRICT gram = row_.gram + previous.drop * row_.size;
+    const float* HWY_RESTRICT w = row_.weight;
+    float* HWY_RESTRICT known = known_.data();
+    for (int64_t u = 0, size = row_.size; u < size; ++u) {
+      known[u] = std::min(known[u] - fall, newcomer_cost - 2 * w[u] * (newcomer_weight * gram[u]));
+    }
+    known[previous.restore] = -INFINITY;
+  }
+
   /// A concave polyline is the least of its segments' lines.
   void update_bounds(float first_value) {
     std::array<float, kKnots - 1> slopes{};
@@ -111,13 +142,14 @@ class Search {
     for (int64_t u = 0, size = row_.size; u < size; ++u) {
       float partner = INFINITY;
       for (int i = 0; i < kKnots - 1; ++i) partner = std::min(partner, intercepts[i] + slopes[i] * spread_[u]);
+      partner = std::max(partner, known_[u] - row_.tolerance * kRounding);
       bound_[u] = drop_cost_[u] + (partner - kRounding * std::abs(partner));
     }
   }
 
-  void scan(int64_t u, Swap& best) const {
-    const float change = drop_cost_[u] + least(2 * row_.weight[u], row_.weight, row_.gram + u * row_.size);
-    if (const Swap swap{.change = change, .drop = u}; swap.beats(best)) best = swap;
+  void scan(int64_t u, Swap& best) {
+    known_[u] = least(2 * row_.weight[u], row_.weight, row_.gram + u * row_.size);
+    if (const Swap swap{.change = drop_cost_[u] + known_[u], .drop = u}; swap.beats(best)) best = swap;
   }
 
   /// The best partner of u among the `count` columns from `first`, whose Gram entries start at `gram`.
@@ -167,6 +199,8 @@ class Search {
   std::vector<float> restore_cost_;  // b
   std::vector<float> spread_;        // x and y
   std::vector<float> bound_;
+  std::vector<float> known_;  // A lower bound on each u's best partner, from its last scan.
+  std::vector<float> old_restore_cost_;
   std::vector<float> band_;  // G within the groups, contiguous.
   std::array<float, kKnots> knots_{};
   std::vector<std::pair<float, int64_t>> candidates_;
@@ -175,8 +209,8 @@ class Search {
 int64_t swap_row_simd(const SwapRow& row) {
   Search search(row);
   int64_t swaps = 0;
-  for (; swaps < row.max_swaps; ++swaps) {
-    const Swap swap = search.best();
+  for (Swap swap{}; swaps < row.max_swaps; ++swaps) {
+    swap = search.best(swap);
     if (swap.restore < 0) break;
     row.mask[swap.drop] = false;
     row.mask[swap.restore] = true;

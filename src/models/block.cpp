@@ -31,6 +31,16 @@ std::vector<LinearSpec> linear_specs(const DecoderConfig& c) {
   return specs;
 }
 
+int64_t block_weights(const DecoderConfig& config) {
+  int64_t count = 0;
+  for (const LinearSpec& spec : linear_specs(config)) count += spec.outputs * spec.inputs;
+  return count;
+}
+
+at::Tensor Block::attention_input(const at::Tensor& x) const {
+  return (config->norm_first ? attention_norm(x) : x).flatten(0, 1);
+}
+
 at::Tensor Block::attend(const at::Tensor& input, int64_t batch, KeyValueCache* cache) const {
   const DecoderConfig& c = *config;
   std::vector<at::Tensor> qkv = c.names.attention_in.size() == 1
@@ -62,15 +72,14 @@ at::Tensor Block::run(const at::Tensor& x, KeyValueCache* cache, const Observer&
     if (observer) observer(which, input);
     return input;
   };
-  const auto before = [&](const Norm& norm, const at::Tensor& stream) { return c.norm_first ? norm(stream) : stream; };
   const auto after = [&](const Norm& norm, const at::Tensor& stream) { return c.norm_first ? stream : norm(stream); };
   const size_t attention_out = c.names.attention_in.size();
 
   at::Tensor stream = x.flatten(0, 1);
-  const at::Tensor mixed = attend(seen(kAttentionIn, before(attention_norm, stream)), x.size(0), cache);
+  const at::Tensor mixed = attend(seen(kAttentionIn, attention_input(x)), x.size(0), cache);
   stream = after(attention_norm, linears[attention_out](seen(kAttentionOut, mixed)).add_(stream));
 
-  const at::Tensor mlp_input = seen(kMlpIn, before(mlp_norm, stream));
+  const at::Tensor mlp_input = seen(kMlpIn, c.norm_first ? mlp_norm(stream) : stream);
   at::Tensor inner = ops::activate(linears[attention_out + 1](mlp_input), c.activation);
   if (c.names.mlp_in.size() == 2) inner = inner * linears[attention_out + 2](mlp_input);
   seen(kMlpOut, inner);

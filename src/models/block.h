@@ -27,6 +27,9 @@ struct LinearSpec {
 /// In the order in which they run.
 std::vector<LinearSpec> linear_specs(const DecoderConfig& config);
 
+/// The number of weights in a block's linear layers.
+int64_t block_weights(const DecoderConfig& config);
+
 /// The keys and values of the positions so far, each [batch, key heads, capacity, width].
 struct KeyValueCache {
   at::Tensor keys;
@@ -46,6 +49,9 @@ struct Block {
 
   /// x is [batch, positions, hidden]. With a cache, the positions follow those in it, and are added to it.
   [[nodiscard]] at::Tensor forward(const at::Tensor& x, KeyValueCache* cache = nullptr) const;
+
+  /// What the query, key and value layers read, as [tokens, hidden].
+  [[nodiscard]] at::Tensor attention_input(const at::Tensor& x) const;
 
   /// Runs only as far as the last linear layer's input.
   void observe(const at::Tensor& x, const Observer& observer) const;

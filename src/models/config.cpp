@@ -30,7 +30,8 @@ ops::Activation activation_of(const Json& json, const std::string& key, const st
   if (name == "relu") return ops::Activation::kRelu;
   if (name == "gelu") return ops::Activation::kGelu;
   if (name == "silu" || name == "swish") return ops::Activation::kSilu;
-  require(name == "gelu_new" || name == "gelu_fast" || name == "gelu_pytorch_tanh", "the activation '{}' is not supported", name);
+  require(name == "gelu_new" || name == "gelu_fast" || name == "gelu_pytorch_tanh",
+          "the activation '{}' is not supported", name);
   return ops::Activation::kGeluTanh;
 }
 
@@ -46,9 +47,17 @@ void set_plain_attention(DecoderConfig& c) {
 
 void parse_gpt2(const Json& json, DecoderConfig& c) {
   require(!value_or(json, "add_cross_attention", false), "'add_cross_attention' is not supported");
-  c.names = {.base = "transformer.", .tokens = "wte", .positions = "wpe", .final_norm = "ln_f", .blocks = "h",
-             .attention_norm = "ln_1", .mlp_norm = "ln_2", .attention_in = {"attn.c_attn"}, .attention_out = "attn.c_proj",
-             .mlp_in = {"mlp.c_fc"}, .mlp_out = "mlp.c_proj"};
+  c.names = {.base = "transformer.",
+             .tokens = "wte",
+             .positions = "wpe",
+             .final_norm = "ln_f",
+             .blocks = "h",
+             .attention_norm = "ln_1",
+             .mlp_norm = "ln_2",
+             .attention_in = {"attn.c_attn"},
+             .attention_out = "attn.c_proj",
+             .mlp_in = {"mlp.c_fc"},
+             .mlp_out = "mlp.c_proj"};
   c.layers = size_of(json, "n_layer", 12, kMostLayers);
   c.hidden = c.embedding_width = size_of(json, "n_embd", 768);
   c.heads = size_of(json, "n_head", 12);
@@ -66,10 +75,16 @@ void parse_gpt2(const Json& json, DecoderConfig& c) {
 }
 
 void parse_opt(const Json& json, DecoderConfig& c) {
-  c.names = {.base = "model.", .tokens = "decoder.embed_tokens", .positions = "decoder.embed_positions", .blocks = "decoder.layers",
-             .attention_norm = "self_attn_layer_norm", .mlp_norm = "final_layer_norm",
-             .attention_in = {"self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"}, .attention_out = "self_attn.out_proj",
-             .mlp_in = {"fc1"}, .mlp_out = "fc2"};
+  c.names = {.base = "model.",
+             .tokens = "decoder.embed_tokens",
+             .positions = "decoder.embed_positions",
+             .blocks = "decoder.layers",
+             .attention_norm = "self_attn_layer_norm",
+             .mlp_norm = "final_layer_norm",
+             .attention_in = {"self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"},
+             .attention_out = "self_attn.out_proj",
+             .mlp_in = {"fc1"},
+             .mlp_out = "fc2"};
   c.layers = size_of(json, "num_hidden_layers", 12, kMostLayers);
   c.hidden = size_of(json, "hidden_size", 768);
   c.embedding_width = size_of(json, "word_embed_proj_dim", c.hidden);
@@ -82,7 +97,8 @@ void parse_opt(const Json& json, DecoderConfig& c) {
   c.mlp_bias = value_or(json, "enable_bias", true);
   c.affine_norm = value_or(json, "layer_norm_elementwise_affine", true);
   c.norm_first = value_or(json, "do_layer_norm_before", true);
-  if (c.norm_first && !value_or(json, "_remove_final_layer_norm", false)) c.names.final_norm = "decoder.final_layer_norm";
+  if (c.norm_first && !value_or(json, "_remove_final_layer_norm", false))
+    c.names.final_norm = "decoder.final_layer_norm";
   if (c.embedding_width != c.hidden) {
     c.names.project_in = "decoder.project_in";
     c.names.project_out = "decoder.project_out";
@@ -115,11 +131,18 @@ void parse_llama_like(const Json& json, DecoderConfig& c) {
     if (llama) return for_llama;
     return mistral ? for_mistral : for_qwen;
   };
-  c.names = {.base = "model.", .tokens = "embed_tokens", .final_norm = "norm", .blocks = "layers",
-             .attention_norm = "input_layernorm", .mlp_norm = "post_attention_layernorm",
-             .query_norm = qwen3 ? "self_attn.q_norm" : "", .key_norm = qwen3 ? "self_attn.k_norm" : "",
-             .attention_in = {"self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"}, .attention_out = "self_attn.o_proj",
-             .mlp_in = {"mlp.gate_proj", "mlp.up_proj"}, .mlp_out = "mlp.down_proj"};
+  c.names = {.base = "model.",
+             .tokens = "embed_tokens",
+             .final_norm = "norm",
+             .blocks = "layers",
+             .attention_norm = "input_layernorm",
+             .mlp_norm = "post_attention_layernorm",
+             .query_norm = qwen3 ? "self_attn.q_norm" : "",
+             .key_norm = qwen3 ? "self_attn.k_norm" : "",
+             .attention_in = {"self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"},
+             .attention_out = "self_attn.o_proj",
+             .mlp_in = {"mlp.gate_proj", "mlp.up_proj"},
+             .mlp_out = "mlp.down_proj"};
   c.layers = size_of(json, "num_hidden_layers", 32, kMostLayers);
   c.hidden = c.embedding_width = size_of(json, "hidden_size", 4096);
   c.heads = size_of(json, "num_attention_heads", 32);
@@ -162,9 +185,11 @@ DecoderConfig parse_config(const Json& json) {
   } else if (family == "llama" || family == "mistral" || family == "qwen2" || family == "qwen3") {
     parse_llama_like(json, config);
   } else {
-    refuse("the architecture (model_type) '{}' is not supported; gpt2, opt, llama, mistral, qwen2 and qwen3 are", family);
+    refuse("the architecture (model_type) '{}' is not supported; gpt2, opt, llama, mistral, qwen2 and qwen3 are",
+           family);
   }
-  require(io::member(json, "quantization_config").is_null(), "quantized models ('quantization_config') are not supported");
+  require(io::member(json, "quantization_config").is_null(),
+          "quantized models ('quantization_config') are not supported");
   config.tied = value_or(json, "tie_word_embeddings", family == "gpt2" || family == "opt");
   config.start_token = start_token(json, config.vocabulary);
   return config;

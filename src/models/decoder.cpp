@@ -3,25 +3,33 @@
 #include <ATen/ATen.h>
 #include <c10/core/GradMode.h>
 
+#include "ops/parallel.h"
+
 namespace palmette::models {
 namespace {
 
 constexpr int64_t kFloatBytes = sizeof(float);
 
+int64_t slice_bytes(const DecoderConfig& c) { return LanguageModel::kHeadSlice * c.embedding_width * kFloatBytes; }
+
 }  // namespace
 
 Decoder::Decoder(const LanguageModel& model, int64_t resident_bytes) : model_(model) {
   const DecoderConfig& c = model.config();
-  int64_t block_bytes = 0;
-  for (const LinearSpec& spec : linear_specs(c)) block_bytes += spec.outputs * spec.inputs * kFloatBytes;
-  for (int64_t i = 0; i < c.layers && resident_bytes >= block_bytes; ++i, resident_bytes -= block_bytes) {
+  for (int64_t i = 0; i < c.layers && resident_bytes >= block_weights(c) * kFloatBytes; ++i) {
     for (Linear& linear : blocks_.emplace_back(model.load_block(i)).linears) linear.freeze();
+    resident_bytes -= block_weights(c) * kFloatBytes;
   }
-  const int64_t slice_bytes = LanguageModel::kHeadSlice * c.embedding_width * kFloatBytes;
-  for (int64_t token = 0; token < c.vocabulary && resident_bytes >= slice_bytes; token += LanguageModel::kHeadSlice) {
+  for (int64_t token = 0; token < c.vocabulary && resident_bytes >= slice_bytes(c);
+       token += LanguageModel::kHeadSlice) {
     head_slices_.push_back(model.load_head_slice(token));
-    resident_bytes -= slice_bytes;
+    resident_bytes -= slice_bytes(c);
   }
+}
+
+int64_t Decoder::weight_bytes(const DecoderConfig& config) {
+  return config.layers * block_weights(config) * kFloatBytes +
+         ops::divide_up(config.vocabulary, LanguageModel::kHeadSlice) * slice_bytes(config);
 }
 
 int64_t Decoder::cache_bytes(const DecoderConfig& config, int64_t capacity) {
@@ -30,7 +38,9 @@ int64_t Decoder::cache_bytes(const DecoderConfig& config, int64_t capacity) {
 
 void Decoder::reset(int64_t batch, int64_t capacity) {
   const DecoderConfig& c = model_.config();
-  const auto store = [&] { return at::empty({batch, c.key_heads, capacity, c.head_width}, at::device(model_.device()).dtype(at::kFloat)); };
+  const auto store = [&] {
+    return at::empty({batch, c.key_heads, capacity, c.head_width}, at::device(model_.device()).dtype(at::kFloat));
+  };
   caches_.clear();
   for (int64_t i = 0; i < c.layers; ++i) caches_.push_back({.keys = store(), .values = store()});
 }
@@ -44,7 +54,8 @@ at::Tensor Decoder::step(const at::Tensor& ids) {
   x = model_.finish(x.select(1, -1));
   std::vector<at::Tensor> logits;
   for (int64_t token = 0; token < model_.config().vocabulary; token += LanguageModel::kHeadSlice) {
-    logits.push_back(logits.size() < head_slices_.size() ? head_slices_[logits.size()](x) : model_.load_head_slice(token)(x));
+    logits.push_back(logits.size() < head_slices_.size() ? head_slices_[logits.size()](x)
+                                                         : model_.load_head_slice(token)(x));
   }
   return at::cat(logits, 1);
 }

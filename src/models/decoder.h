@@ -14,6 +14,9 @@ class Decoder {
   /// Weights stay in memory up to `resident_bytes`; the rest are read from the files at every step.
   Decoder(const LanguageModel& model, int64_t resident_bytes);
 
+  /// What it takes to keep every weight in memory.
+  static int64_t weight_bytes(const DecoderConfig& config);
+
   /// The size of one sequence's cache.
   static int64_t cache_bytes(const DecoderConfig& config, int64_t capacity);
 

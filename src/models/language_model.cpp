@@ -56,7 +56,8 @@ void LanguageModel::verify() {
   for (int64_t i = 0; i < c.layers; ++i) {
     for (const LinearSpec& spec : linear_specs(c)) {
       const std::string module = module_name(c, i, spec.name);
-      verify(module + ".weight", c.transposed ? std::vector{spec.inputs, spec.outputs} : std::vector{spec.outputs, spec.inputs});
+      verify(module + ".weight",
+             c.transposed ? std::vector{spec.inputs, spec.outputs} : std::vector{spec.outputs, spec.inputs});
       if (spec.biased) verify(module + ".bias", {spec.outputs});
     }
     for (const std::string& norm : {n.attention_norm, n.mlp_norm}) verify_norm(module_name(c, i, norm), c.hidden);
@@ -92,7 +93,8 @@ Block LanguageModel::load_block(int64_t index) const {
   Block block{.config = config_, .index = index};
   for (const LinearSpec& spec : linear_specs(c)) {
     const std::string module = module_name(c, index, spec.name);
-    block.linears.emplace_back(load(module + ".weight", c.transposed), spec.biased ? load(module + ".bias") : at::Tensor());
+    block.linears.emplace_back(load(module + ".weight", c.transposed),
+                               spec.biased ? load(module + ".bias") : at::Tensor());
   }
   block.attention_norm = load_norm(module_name(c, index, c.names.attention_norm));
   block.mlp_norm = load_norm(module_name(c, index, c.names.mlp_norm));

@@ -23,12 +23,15 @@ double yarn_scale(const Json& rope, double factor) {
   const auto growth = [factor](double weight) { return factor > 1 ? 1 + 0.1 * weight * std::log(factor) : 1; };
   const double numerator = value_or(rope, "mscale", 0.0);
   const double denominator = value_or(rope, "mscale_all_dim", 0.0);
-  return value_or(rope, "attention_factor", numerator != 0 && denominator != 0 ? growth(numerator) / growth(denominator) : growth(1));
+  return value_or(rope, "attention_factor",
+                  numerator != 0 && denominator != 0 ? growth(numerator) / growth(denominator) : growth(1));
 }
 
 /// YaRN slows pair i by a share that ramps between the pairs that turn beta_fast and beta_slow times in the context.
 double yarn_share(const Json& rope, double theta, double context, double width, double pair) {
-  const auto pair_turning = [&](double turns) { return width * std::log(context / (kTurn * turns)) / (2 * std::log(theta)); };
+  const auto pair_turning = [&](double turns) {
+    return width * std::log(context / (kTurn * turns)) / (2 * std::log(theta));
+  };
   double low = pair_turning(positive(rope, "beta_fast", 32));
   double high = pair_turning(positive(rope, "beta_slow", 1));
   if (value_or(rope, "truncate", true)) {
@@ -53,11 +56,13 @@ void parse_rotary(const Json& json, DecoderConfig& config) {
   const auto type = value_or(rope, "rope_type", value_or<std::string>(rope, "type", "default"));
   require(type == "default" || type == "linear" || type == "llama3" || type == "yarn",
           "the RoPE type '{}' is not supported; default, linear, llama3 and yarn are", type);
-  require(value_or(rope, "partial_rotary_factor", value_or(json, "partial_rotary_factor", 1.0)) == 1, "'partial_rotary_factor' is not supported");
+  require(value_or(rope, "partial_rotary_factor", value_or(json, "partial_rotary_factor", 1.0)) == 1,
+          "'partial_rotary_factor' is not supported");
   require(config.head_width % 2 == 0, "RoPE needs an even head width, not {}", config.head_width);
 
   const auto context = static_cast<double>(config.context);
-  const double trained = positive(json, "original_max_position_embeddings", positive(rope, "original_max_position_embeddings", context));
+  const double trained =
+      positive(json, "original_max_position_embeddings", positive(rope, "original_max_position_embeddings", context));
   const double factor = type == "default" ? 1 : positive(rope, "factor", type == "yarn" ? context / trained : 0);
   const auto width = static_cast<double>(config.head_width);
   for (int64_t i = 0; i < config.head_width / 2; ++i) {

@@ -73,7 +73,8 @@ void CholeskySolver::solve(const at::Tensor& rows) const {
   constexpr int64_t kTallest = 192;
   const int64_t count = rows.size(0);
   const int64_t height = is_cpu_float(rows) ? std::min(kTallest, divide_up(count, available_threads())) : count;
-  parallel_tasks(divide_up(count, height), [&](int64_t i) { solve_serially(rows.slice(0, i * height, (i + 1) * height)); });
+  parallel_tasks(divide_up(count, height),
+                 [&](int64_t i) { solve_serially(rows.slice(0, i * height, (i + 1) * height)); });
 }
 
 }  // namespace palmette::ops

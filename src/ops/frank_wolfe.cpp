@@ -51,7 +51,8 @@ class CoupledRows {
     for (int64_t at = begin; at < begin + count * width_; at += width_) {
       rows_.emplace_back(p.gram.const_data_ptr<float>(), width_, columns, gather,
                          setup.free_weight.const_data_ptr<float>() + at, setup.residual.const_data_ptr<float>() + at,
-                         setup.start_product.const_data_ptr<float>() + at, setup.free_start.const_data_ptr<bool>() + at);
+                         setup.start_product.const_data_ptr<float>() + at,
+                         setup.free_start.const_data_ptr<bool>() + at);
       frozen_loss_ += setup.frozen_loss.const_data_ptr<double>()[at / width_];
     }
   }
@@ -74,7 +75,8 @@ class CoupledRows {
         slope += row.slope;
       }
       if (step > 0 && loss - lower_bound_ <= problem_.tolerance * loss) break;
-      for (const Budget& b : budgets_) kernels::mark_largest(&scores[b.offset], b.size, b.size, b.keep, chosen + b.offset);
+      for (const Budget& b : budgets_)
+        kernels::mark_largest(&scores[b.offset], b.size, b.size, b.keep, chosen + b.offset);
       each_row([&](int64_t i) {
         vertex_slopes[i] = rows_[i].step(scores.data() + i * entries_, chosen + i * entries_, step_rate(step));
       });

@@ -9,11 +9,11 @@ namespace palmette::ops {
 struct MaskRelaxation {
   at::Tensor gram;
   at::Tensor weight;
-  at::Tensor start;   ///< A feasible mask that contains `frozen`.
+  at::Tensor start;  ///< A feasible mask that contains `frozen`.
   at::Tensor frozen;
-  int64_t group;      ///< A divisor of the width, or the whole matrix.
+  int64_t group;  ///< A divisor of the width, or the whole matrix.
   int64_t steps;
-  double tolerance;   ///< Stop when the loss is within this share of the best lower bound, row by row if rows are apart.
+  double tolerance;  ///< Stop when the loss is within this share of the best lower bound, row by row if rows are apart.
 };
 
 struct RelaxedMask {

@@ -115,9 +115,19 @@ at::Tensor attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor&
     const auto start = [&](const at::Tensor& x) {
       return x.data_ptr<float>() + index / heads * x.stride(0) + index % heads / (heads / x.size(2)) * x.stride(2);
     };
-    kernels::attend({.q = start(q), .q_stride = q.stride(1), .k = start(k), .k_stride = k.stride(1), .v = start(v),
-                     .v_stride = v.stride(1), .out = start(out), .out_stride = out.stride(1), .queries = q.size(1),
-                     .keys = k.size(1), .width = q.size(3), .window = window, .scale = static_cast<float>(scale)});
+    kernels::attend({.q = start(q),
+                     .q_stride = q.stride(1),
+                     .k = start(k),
+                     .k_stride = k.stride(1),
+                     .v = start(v),
+                     .v_stride = v.stride(1),
+                     .out = start(out),
+                     .out_stride = out.stride(1),
+                     .queries = q.size(1),
+                     .keys = k.size(1),
+                     .width = q.size(3),
+                     .window = window,
+                     .scale = static_cast<float>(scale)});
   });
   return out;
 }

@@ -10,7 +10,9 @@ namespace palmette::ops {
 
 at::Tensor largest_magnitudes_reference(const at::Tensor& x, int64_t group, int64_t keep) {
   const at::Tensor order = x.abs().reshape({-1, group}).argsort(/*stable=*/true, 1, /*descending=*/true);
-  return at::zeros(order.sizes(), x.options().dtype(at::kBool)).scatter_(1, order.narrow(1, 0, keep), 1).view(x.sizes());
+  return at::zeros(order.sizes(), x.options().dtype(at::kBool))
+      .scatter_(1, order.narrow(1, 0, keep), 1)
+      .view(x.sizes());
 }
 
 at::Tensor largest_magnitudes(const at::Tensor& x, int64_t group, int64_t keep) {
@@ -42,8 +44,9 @@ void blend_into(const at::Tensor& out, const MaskedBlend& b) {
   }
   parallel_spans(out.numel(), [&](int64_t begin, int64_t size) {
     const auto at = [begin](const at::Tensor& x) { return x.defined() ? x.data_ptr<float>() + begin : nullptr; };
-    kernels::masked_blend(b.mask.const_data_ptr<bool>() + begin, static_cast<float>(b.kept), static_cast<float>(b.dropped),
-                          at(b.x), static_cast<float>(b.y_scale), at(b.y), at(b.z), at(out), size);
+    kernels::masked_blend(b.mask.const_data_ptr<bool>() + begin, static_cast<float>(b.kept),
+                          static_cast<float>(b.dropped), at(b.x), static_cast<float>(b.y_scale), at(b.y), at(b.z),
+                          at(out), size);
   });
 }
 

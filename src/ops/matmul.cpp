@@ -108,7 +108,7 @@ void GramSum::add(const at::Tensor& x) {
 
 at::Tensor GramSum::finish() {
   const at::Tensor lower = std::exchange(lower_, {}).tril_();
-  return lower.add_(row_major(lower.t()).triu_(1));
+  return lower.size(0) == 1 ? lower : lower.add_(row_major(lower.t()).triu_(1));  // For 1 x 1, row_major makes no copy.
 }
 
 }  // namespace palmette::ops

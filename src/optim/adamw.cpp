@@ -40,15 +40,16 @@ void update(const kernels::AdamWStep& s, const Parameter& p, const at::Tensor& g
 AdamW::AdamW(std::vector<Parameter> parameters, const AdamWOptions& options)
     : parameters_(std::move(parameters)), options_(options), steps_(at::zeros({}, at::kLong)) {
   for (const Parameter& p : parameters_) {
-    TORCH_CHECK(!p.mask.defined() || p.mask.sizes() == p.value.sizes(), "adamw: the mask of '", p.name, "' has another shape");
+    TORCH_CHECK(!p.mask.defined() || p.mask.sizes() == p.value.sizes(), "adamw: the mask of '", p.name,
+                "' has another shape");
     first_moments_.push_back(at::zeros_like(p.value));
     second_moments_.push_back(at::zeros_like(p.value));
   }
 }
 
 void AdamW::step(const std::vector<at::Tensor>& gradients, double rate) {
-  TORCH_CHECK(gradients.size() == parameters_.size(), "adamw: ", gradients.size(), " gradients for ", parameters_.size(),
-              " parameters");
+  TORCH_CHECK(gradients.size() == parameters_.size(), "adamw: ", gradients.size(), " gradients for ",
+              parameters_.size(), " parameters");
   const c10::NoGradGuard no_grad;
   const auto t = steps_.add_(1).item<double>();
   for (size_t i = 0; i < parameters_.size(); ++i) {
@@ -76,7 +77,8 @@ NamedState AdamW::state() const {
 
 double cosine_schedule(int64_t step, int64_t warmup, int64_t total) {
   if (step < warmup) return static_cast<double>(step + 1) / static_cast<double>(warmup + 1);
-  return (1 + std::cos(std::numbers::pi * static_cast<double>(step - warmup) / static_cast<double>(total - warmup))) / 2;
+  return (1 + std::cos(std::numbers::pi * static_cast<double>(step - warmup) / static_cast<double>(total - warmup))) /
+         2;
 }
 
 }  // namespace palmette::optim

@@ -44,9 +44,16 @@ const bool kRegistered = register_solver(
      .summary = "Alternates least squares and masking while the sparsity ramps up. Nearly ALPS's quality, sooner.",
      .paper = "Boza 2024, arXiv:2401.02938",
      .options = {{.name = "steps", .default_value = int64_t{20}, .help = "Iterations.", .min = 1, .max = 1e6},
-                 {.name = "ramp", .default_value = int64_t{15}, .help = "Iterations until the mask is fixed; at most `steps` are used.", .min = 1, .max = 1e6},
+                 {.name = "ramp",
+                  .default_value = int64_t{15},
+                  .help = "Iterations until the mask is fixed; at most `steps` are used.",
+                  .min = 1,
+                  .max = 1e6},
                  {.name = "rho", .default_value = 1.0, .help = "Penalty.", .min = 1e-6, .max = 1e6},
-                 {.name = "damping", .default_value = 0.1, .help = "Added to the normalised Gram matrix's diagonal.", .max = 1e3}}},
+                 {.name = "damping",
+                  .default_value = 0.1,
+                  .help = "Added to the normalised Gram matrix's diagonal.",
+                  .max = 1e3}}},
     {.run = admm, .changes_weights = true});
 
 }  // namespace

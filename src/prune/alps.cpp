@@ -1,5 +1,6 @@
 // ALPS: ADMM with a penalty that grows until the mask settles, then conjugate gradients on that mask.
-// The authors invert A + rho I from an eigendecomposition; one Cholesky factorisation for each rho gives the same steps.
+// The authors invert A + rho I from an eigendecomposition; one Cholesky factorisation for each rho gives the same
+// steps.
 #include <ATen/ATen.h>
 
 #include "ops/matmul.h"
@@ -87,7 +88,10 @@ const bool kRegistered = register_solver(
      .options = {damping_option(),
                  {.name = "rho", .default_value = 0.1, .help = "First penalty.", .min = 1e-6, .max = 1e6},
                  {.name = "steps", .default_value = int64_t{300}, .help = "Most iterations.", .min = 1, .max = 1e6},
-                 {.name = "polish", .default_value = int64_t{10}, .help = "Conjugate-gradient steps on the final mask.", .max = 1e6}}},
+                 {.name = "polish",
+                  .default_value = int64_t{10},
+                  .help = "Conjugate-gradient steps on the final mask.",
+                  .max = 1e6}}},
     {.run = alps, .changes_weights = true});
 
 }  // namespace

@@ -8,7 +8,10 @@
 namespace palmette::prune {
 
 OptionInfo damping_option() {
-  return {.name = "damping", .default_value = 0.01, .help = "Added to the Gram matrix's diagonal, as a share of its mean.", .max = 1e3};
+  return {.name = "damping",
+          .default_value = 0.01,
+          .help = "Added to the Gram matrix's diagonal, as a share of its mean.",
+          .max = 1e3};
 }
 
 double damping_unit(const at::Tensor& gram) {

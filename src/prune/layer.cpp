@@ -35,8 +35,9 @@ void check_mask(const at::Tensor& mask, const at::Tensor& weight, const LayerOpt
   require(mask.sizes() == weight.sizes() && mask.scalar_type() == at::kBool && mask.device() == weight.device(),
           "prune_layer: mask must be boolean, with the weight's shape {} and device", weight.sizes());
   require(!options.sparsity, "prune_layer: the mask fixes the sparsity. Give only one of them.");
-  require(pattern.scope != prune::Scope::kGroups || (mask.reshape({-1, pattern.m}).sum(1) <= pattern.n).all().item<bool>(),
-          "prune_layer: the mask does not follow the pattern {}", pattern.name());
+  require(
+      pattern.scope != prune::Scope::kGroups || (mask.reshape({-1, pattern.m}).sum(1) <= pattern.n).all().item<bool>(),
+      "prune_layer: the mask does not follow the pattern {}", pattern.name());
 }
 
 }  // namespace

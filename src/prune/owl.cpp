@@ -10,8 +10,9 @@ const bool kRegistered = register_method(
      .family = "allocate",
      .summary = "Prunes blocks with many outliers less, and the others more. Chosen with --allocation owl.",
      .paper = "Yin et al. 2024, arXiv:2310.05175",
-     .options = {{.name = "multiple", .default_value = 5.0, .help = "An outlier's score is above this multiple of the mean."},
-                 {.name = "lambda", .default_value = 0.08, .help = "Half the span of the blocks' sparsities.", .max = 0.5}}});
+     .options = {
+         {.name = "multiple", .default_value = 5.0, .help = "An outlier's score is above this multiple of the mean."},
+         {.name = "lambda", .default_value = 0.08, .help = "Half the span of the blocks' sparsities.", .max = 0.5}}});
 
 }  // namespace
 
@@ -39,7 +40,8 @@ std::vector<double> allocate_by_outliers(const std::vector<double>& outlier_shar
   double slope = 0;
   if (lowest < 0 && highest > 0) {
     constexpr double kHeadroom = 0.99;
-    slope = std::min({2 * options.real("lambda") / (highest - lowest), sparsity / highest, kHeadroom * (1 - sparsity) / -lowest});
+    slope = std::min(
+        {2 * options.real("lambda") / (highest - lowest), sparsity / highest, kHeadroom * (1 - sparsity) / -lowest});
   }
   const at::Tensor result = (sparsity - slope * excess).clamp_min(0);
   return {result.const_data_ptr<double>(), result.const_data_ptr<double>() + result.numel()};

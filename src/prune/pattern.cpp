@@ -11,7 +11,8 @@ namespace palmette::prune {
 
 Pattern Pattern::parse(const std::string& text, std::optional<double> sparsity, Scope usual) {
   const double share = sparsity.value_or(0.5);
-  require(share >= 0 && share < 1, "sparsity {} is outside [0, 1). It is the share of weights to remove: 0.6 for 60%.", share);
+  require(share >= 0 && share < 1, "sparsity {} is outside [0, 1). It is the share of weights to remove: 0.6 for 60%.",
+          share);
   const std::string name = lower_case(text.substr(0, 64));
   if (name.empty()) return {.scope = usual, .sparsity = share};
   if (name == "row") return {.scope = Scope::kRow, .sparsity = share};

@@ -14,19 +14,25 @@ const bool kRegistered = register_method(
      .family = "recover",
      .summary = "Fits each pruned block to the dense model's output at that depth. Chosen with --recover.",
      .paper = "After EBFT: Guo et al. 2024, arXiv:2402.12419",
-     .options = {{.name = "epochs", .default_value = int64_t{2}, .help = "Passes over the calibration windows.", .min = 1, .max = 1e4},
-                 {.name = "rate", .default_value = 0.005, .help = "Peak learning rate, relative to the size of each tensor's entries.", .max = 1},
-                 {.name = "power", .default_value = 1.0, .help = ""},
-                 {.name = "vector", .default_value = 1.0, .help = ""},
-                 {.name = "beta1", .default_value = 0.9, .help = ""},
-                 {.name = "beta2", .default_value = 0.99, .help = ""},
-     }});
+     .options = {{.name = "epochs",
+                  .default_value = int64_t{2},
+                  .help = "Passes over the calibration windows.",
+                  .min = 1,
+                  .max = 1e4},
+                 {.name = "rate",
+                  .default_value = 0.01,
+                  .help = "Peak learning rate, relative to the size of each tensor's entries.",
+                  .max = 1},
+                 {.name = "spread",
+                  .default_value = true,
+                  .help = "Then give queries, keys and values their dense spread back.",
+                  .max = 1}}});
 
 /// Squared error in which no few channels or tokens dominate: each token is taken relative to its own size, as the next
-/// norm will take it, and each channel relative to its typical size.
+/// norm will take it, and each channel is weighted by the inverse of its standard deviation.
 class BalancedLoss {
  public:
-  BalancedLoss(const RecoveryProblem& problem, double power) {
+  explicit BalancedLoss(const RecoveryProblem& problem) {
     constexpr int64_t kWindows = 8;
     std::vector<at::Tensor> variances;
     for (int64_t i = 0; i < std::min(kWindows, problem.windows); ++i) {
@@ -34,7 +40,7 @@ class BalancedLoss {
       variances.push_back((target * token_weights(target).sqrt()).var(0, /*unbiased=*/false));
     }
     const at::Tensor variance = at::stack(variances).mean(0);
-    channel_weights_ = (variance + 0.1 * variance.median() + 1e-12).pow(-power);
+    channel_weights_ = (variance + 0.1 * variance.median() + 1e-12).rsqrt();
     channel_weights_ /= (channel_weights_ * variance).mean() + 1e-12;
   }
 
@@ -48,7 +54,9 @@ class BalancedLoss {
   }
 
  private:
-  static at::Tensor token_weights(const at::Tensor& target) { return (target.square().mean(-1, true) + 1e-12).reciprocal(); }
+  static at::Tensor token_weights(const at::Tensor& target) {
+    return (target.square().mean(-1, true) + 1e-12).reciprocal();
+  }
 
   at::Tensor channel_weights_;
 };
@@ -66,10 +74,10 @@ void fit(const RecoveryProblem& problem, const Options& options, const BalancedL
   std::vector<at::Tensor> values;
   for (optim::Parameter& p : parameters) {
     p.rate_scale = (p.value.square().sum() / p.value.count_nonzero().clamp_min(1)).sqrt().item<double>();
-    if (p.value.dim() == 1) p.rate_scale *= options.real("vector");
     values.push_back(p.value.requires_grad_(true));
   }
-  optim::AdamW optimizer(parameters, {.beta1 = options.real("beta1"), .beta2 = options.real("beta2"), .weight_decay = 0});
+  // The moments have short memories, since a fit takes only about a hundred steps.
+  optim::AdamW optimizer(parameters, {.beta1 = 0.8, .beta2 = 0.99, .weight_decay = 0});
   Random random(problem.seed);
   const int64_t total = options.integer("epochs") * problem.windows;
   for (int64_t step = 0; step < total;) {
@@ -90,7 +98,7 @@ void fit(const RecoveryProblem& problem, const Options& options, const BalancedL
 
 RecoverySummary recover_block(const RecoveryProblem& problem, const Options& options) {
   const c10::NoGradGuard no_grad;
-  const BalancedLoss loss(problem, options.real("power"));
+  const BalancedLoss loss(problem);
   std::vector<at::Tensor> originals;
   originals.reserve(problem.parameters.size());
   for (const optim::Parameter& p : problem.parameters) originals.push_back(p.value.clone());

@@ -23,7 +23,8 @@ void refit(const LayerProblem& problem, const Options& options, PrunedLayer& lay
     double row_shift = shift;
     std::vector<std::string> rounding_notes;
     const at::Tensor rows = problem.gram.index_select(0, kept);
-    const at::Tensor lower = factor_with_damping(rows.gather(1, kept.expand({kept.numel(), -1})), row_shift, rounding_notes);
+    const at::Tensor lower =
+        factor_with_damping(rows.gather(1, kept.expand({kept.numel(), -1})), row_shift, rounding_notes);
     const at::Tensor half = at::linalg_solve_triangular(lower, pull[row].index_select(0, kept).unsqueeze(1), false);
     layer.weight[row].index_add_(0, kept, at::linalg_solve_triangular(lower.t(), half, true).flatten());
   };
@@ -33,11 +34,12 @@ void refit(const LayerProblem& problem, const Options& options, PrunedLayer& lay
   }
 }
 
-const bool kRegistered = register_solver({.name = "refit",
-                                          .summary = "Solves exactly for the best weights on the mask so far.",
-                                          .paper = "Least squares, one Cholesky factorisation a row",
-                                          .options = {damping_option()}},
-                                         {.run = refit, .refines = true, .changes_weights = true, .usual_scope = Scope::kRow});
+const bool kRegistered =
+    register_solver({.name = "refit",
+                     .summary = "Solves exactly for the best weights on the mask so far.",
+                     .paper = "Least squares, one Cholesky factorisation a row",
+                     .options = {damping_option()}},
+                    {.run = refit, .refines = true, .changes_weights = true, .usual_scope = Scope::kRow});
 
 }  // namespace
 }  // namespace palmette::prune

@@ -24,10 +24,9 @@ void ria(const LayerProblem& problem, const Options& options, PrunedLayer& layer
   keep_unchanged(problem, problem.pattern.select(scores), layer);
 }
 
-const bool kMagnitude = register_solver({.name = "magnitude",
-                                         .summary = "Keeps the largest weights.",
-                                         .paper = "Han et al. 2015, arXiv:1506.02626"},
-                                        {.run = magnitude, .needs_gram = false});
+const bool kMagnitude = register_solver(
+    {.name = "magnitude", .summary = "Keeps the largest weights.", .paper = "Han et al. 2015, arXiv:1506.02626"},
+    {.run = magnitude, .needs_gram = false});
 
 const bool kWanda = register_solver({.name = "wanda",
                                      .summary = "Keeps the largest products of a weight and its input's norm.",

@@ -12,7 +12,8 @@ at::Tensor improve(const LayerProblem& problem, const Options& options, const at
   const int64_t group = problem.pattern.group(start);
   const int64_t part = std::max(group, start.size(1));
   const at::Tensor scores = at::where(start, wanda_scores(problem.weight, problem.input_norms), -1);
-  const at::Tensor frozen_counts = (start.view({-1, part}).sum(1, false, at::kDouble) * options.real("alpha") + 1e-9).floor();
+  const at::Tensor frozen_counts =
+      (start.view({-1, part}).sum(1, false, at::kDouble) * options.real("alpha") + 1e-9).floor();
   const at::Tensor frozen = ops::largest_in_groups(scores, part, frozen_counts);
   const ops::RelaxedMask relaxed = ops::relax_mask({.gram = problem.gram,
                                                     .weight = problem.weight,
@@ -46,9 +47,15 @@ const bool kRegistered = register_solver(
     {.name = "sparsefw",
      .summary = "Improves a mask by solving its convex relaxation with Frank-Wolfe, then rounding.",
      .paper = "Roux et al. 2025, arXiv:2510.13713",
-     .options = {{.name = "alpha", .default_value = 0.9, .help = "Share of the kept weights that is frozen, by Wanda score.", .max = 1},
+     .options = {{.name = "alpha",
+                  .default_value = 0.9,
+                  .help = "Share of the kept weights that is frozen, by Wanda score.",
+                  .max = 1},
                  {.name = "steps", .default_value = int64_t{2000}, .help = "Most iterations.", .max = 1e7},
-                 {.name = "gap", .default_value = 0.01, .help = "Stop when the duality gap is this share of the loss.", .max = 1}}},
+                 {.name = "gap",
+                  .default_value = 0.01,
+                  .help = "Stop when the duality gap is this share of the loss.",
+                  .max = 1}}},
     {.run = sparsefw, .refines = true, .usual_scope = Scope::kRow});
 
 }  // namespace

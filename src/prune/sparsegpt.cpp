@@ -44,7 +44,8 @@ void sparsegpt(const LayerProblem& problem, const Options& options, PrunedLayer&
       ops::matmul_into(weight, carried, ops::PackedMatrix(upper), {.accumulate = true});
     }
     const at::Tensor scale = alive.slice(0, begin, end) / upper.diagonal();  // Dead inputs go first.
-    const at::Tensor mask = grouped ? at::empty_like(weight, at::kBool) : select_in_block(pattern, weight * scale, begin, end);
+    const at::Tensor mask =
+        grouped ? at::empty_like(weight, at::kBool) : select_in_block(pattern, weight * scale, begin, end);
     ops::compensate({.upper = upper, .scale = scale, .group = pattern.m, .keep = pattern.n}, weight, mask);
     layer.weight.slice(1, begin, end).copy_(weight);
     layer.mask.slice(1, begin, end).copy_(mask);
@@ -52,13 +53,17 @@ void sparsegpt(const LayerProblem& problem, const Options& options, PrunedLayer&
   }
 }
 
-const bool kRegistered = register_solver(
-    {.name = "sparsegpt",
-     .summary = "Drops weights column by column and corrects the later columns for each.",
-     .paper = "Frantar and Alistarh 2023, arXiv:2301.00774",
-     .options = {damping_option(),
-                 {.name = "block", .default_value = int64_t{128}, .help = "Columns whose mask is chosen together.", .min = 1, .max = 1e6}}},
-    {.run = sparsegpt, .changes_weights = true});
+const bool kRegistered =
+    register_solver({.name = "sparsegpt",
+                     .summary = "Drops weights column by column and corrects the later columns for each.",
+                     .paper = "Frantar and Alistarh 2023, arXiv:2301.00774",
+                     .options = {damping_option(),
+                                 {.name = "block",
+                                  .default_value = int64_t{128},
+                                  .help = "Columns whose mask is chosen together.",
+                                  .min = 1,
+                                  .max = 1e6}}},
+                    {.run = sparsegpt, .changes_weights = true});
 
 }  // namespace
 }  // namespace palmette::prune

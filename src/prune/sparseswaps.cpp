@@ -47,7 +47,11 @@ const bool kRegistered = register_solver(
      .summary = "Improves a mask by the best exchange of a kept and a dropped weight, again and again.",
      .paper = "Zimmer et al. 2025, arXiv:2512.10922",
      .options = {{.name = "swaps", .default_value = int64_t{1000}, .help = "Most swaps in a row.", .max = 1e6},
-                 {.name = "tolerance", .default_value = 1e-5, .help = "Least gain of a swap, as a share of the row's loss.", .min = 1e-7, .max = 1}}},
+                 {.name = "tolerance",
+                  .default_value = 1e-5,
+                  .help = "Least gain of a swap, as a share of the row's loss.",
+                  .min = 1e-7,
+                  .max = 1}}},
     {.run = sparseswaps, .refines = true, .usual_scope = Scope::kRow});
 
 }  // namespace

@@ -29,10 +29,12 @@ void Splitting::factor(double rho) {
 void Splitting::step(const at::Tensor& mask, double rho) {
   if (!solver_ || rho != requested_rho_) factor(rho);
   const double dual = dual_scale_.value_or(rho_);
-  ops::blend_into(change_, {.mask = mask, .kept = rho_, .dropped = -dual, .x = proposal_, .y_scale = -rho_, .y = target_});
+  ops::blend_into(change_,
+                  {.mask = mask, .kept = rho_, .dropped = -dual, .x = proposal_, .y_scale = -rho_, .y = target_});
   solver_->solve(change_);
-  ops::blend_into(proposal_,
-                  {.mask = mask, .kept = 0, .dropped = dual / rho_, .x = proposal_, .y_scale = 1, .y = target_, .z = change_});
+  ops::blend_into(
+      proposal_,
+      {.mask = mask, .kept = 0, .dropped = dual / rho_, .x = proposal_, .y_scale = 1, .y = target_, .z = change_});
   dual_scale_ = rho_;
 }
 

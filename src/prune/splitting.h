@@ -24,7 +24,7 @@ class Splitting {
   /// One step. A + rho I is factored again when rho has changed.
   void step(const at::Tensor& mask, double rho);
 
-  [[nodiscard]] const at::Tensor& proposal() const { return proposal_; }       ///< T
+  [[nodiscard]] const at::Tensor& proposal() const { return proposal_; }        ///< T
   [[nodiscard]] at::Tensor unconstrained() const { return target_ + change_; }  ///< B
 
  private:

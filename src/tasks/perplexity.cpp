@@ -16,7 +16,8 @@ constexpr int64_t kGroupFloats = int64_t{16} << 20;  // Activations that share o
 constexpr int64_t kBatchTokens = 512;                // Small enough for a block's intermediates to stay in cache.
 
 /// The summed loss of predicting `targets` from the output layer's inputs.
-double head_loss(const LanguageModel& model, const at::Tensor& states, const at::Tensor& targets, const std::function<void(double)>& advance) {
+double head_loss(const LanguageModel& model, const at::Tensor& states, const at::Tensor& targets,
+                 const std::function<void(double)>& advance) {
   const int64_t vocabulary = model.config().vocabulary;
   const at::Tensor normaliser = at::full({states.size(0)}, -INFINITY, states.options());
   const at::Tensor chosen = at::zeros_like(normaliser);
@@ -38,14 +39,15 @@ double head_loss(const LanguageModel& model, const at::Tensor& states, const at:
 
 }  // namespace
 
-double perplexity(const LanguageModel& model, const at::Tensor& windows, const EventSink& sink, const std::string& activity) {
+double perplexity(const LanguageModel& model, const at::Tensor& windows, const EventSink& sink,
+                  const std::string& activity) {
   const c10::NoGradGuard no_grad;
   const models::DecoderConfig& c = model.config();
   const int64_t count = windows.size(0);
   const int64_t length = windows.size(1);
-  double block_work = 0;  // Work is counted in weights times windows.
-  for (const models::LinearSpec& spec : linear_specs(c)) block_work += static_cast<double>(spec.outputs * spec.inputs);
-  const double work = block_work * static_cast<double>(c.layers) + static_cast<double>(c.vocabulary * c.embedding_width);
+  const auto block_work = static_cast<double>(block_weights(c));  // Work is counted in weights times windows.
+  const double work =
+      block_work * static_cast<double>(c.layers) + static_cast<double>(c.vocabulary * c.embedding_width);
   Progress progress(sink, activity, work * static_cast<double>(count));
 
   double loss = 0;

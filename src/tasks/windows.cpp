@@ -16,11 +16,14 @@ TextWindows cut(const TextSource& source, const io::CorpusOptions& options) {
   const std::string text = io::read_corpus(source.path, options);
   const io::TokenIds ids = source.tokenizer.encode(text);
   const int64_t count = std::ssize(ids) / source.length;
-  require(count > 0, "too little text: {} has {} tokens, and one window takes {}. Give more text or a smaller --window.",
+  require(count > 0,
+          "too little text: {} has {} tokens, and one window takes {}. Give more text or a smaller --window.",
           source.path.string(), ids.size(), source.length);
-  require(std::ranges::max(ids) < source.vocabulary, "the tokenizer gives the token {}, but the model has only {}. They do not belong together.",
+  require(std::ranges::max(ids) < source.vocabulary,
+          "the tokenizer gives the token {}, but the model has only {}. They do not belong together.",
           std::ranges::max(ids), source.vocabulary);
-  return {.ids = at::tensor(ids).slice(0, 0, count * source.length).view({count, source.length}), .sha256 = io::sha256(text)};
+  return {.ids = at::tensor(ids).slice(0, 0, count * source.length).view({count, source.length}),
+          .sha256 = io::sha256(text)};
 }
 
 }  // namespace
@@ -45,9 +48,11 @@ TextWindows calibration_windows(const TextSource& text, int64_t count, uint64_t 
   const int64_t bytes = std::clamp(kBytesPerToken * count * text.length, kLeastBytes, io::CorpusOptions().max_bytes);
   TextWindows windows = cut(text, {.field = text.field, .max_bytes = bytes, .prefix_is_enough = true});
   const int64_t available = windows.ids.size(0);
-  require(available >= count,
-          "too little text: {} gives {} windows of {} tokens, and this run needs {}, the held-out ones included. Give more "
-          "text, or lower --samples or --window.", text.path.string(), available, text.length, count);
+  require(
+      available >= count,
+      "too little text: {} gives {} windows of {} tokens, and this run needs {}, the held-out ones included. Give more "
+      "text, or lower --samples or --window.",
+      text.path.string(), available, text.length, count);
   windows.ids = windows.ids.index_select(0, at::tensor(Random(seed).permutation(available)).slice(0, 0, count));
   return windows;
 }
@@ -62,7 +67,13 @@ at::Tensor written_windows(const models::LanguageModel& model, int64_t count, in
   std::generate_n(uniforms.data_ptr<double>(), uniforms.numel(), [&] { return random.uniform(); });
   for (int64_t i = 0; i < count; ++i) windows[i][0] = c.start_token >= 0 ? c.start_token : random.below(c.vocabulary);
 
-  const int64_t weight_bytes = std::min(memory_bytes / 2, 4 * (model.parameters() + c.vocabulary * c.embedding_width));
+  const int64_t weight_bytes = std::min(memory_bytes / 2, models::Decoder::weight_bytes(c));
+  if (weight_bytes < models::Decoder::weight_bytes(c)) {
+    emit(sink, Event::Kind::kNote,
+         fmt::format("to stay within --memory, weights are read again for every token of calibration text. A "
+                     "--calibration file or --memory {:.1f} is much faster.",
+                     0.05 + 2e-9 * static_cast<double>(models::Decoder::weight_bytes(c))));
+  }
   const int64_t fitting = (memory_bytes - weight_bytes) / models::Decoder::cache_bytes(c, length);
   const int64_t batch = ops::divide_up(count, ops::divide_up(count, std::clamp<int64_t>(fitting, 1, kLargestBatch)));
   models::Decoder decoder(model, weight_bytes);

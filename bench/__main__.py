@@ -1,0 +1,26 @@
+import argparse
+import re
+from pathlib import Path
+
+from . import prune
+from .harness import Results
+
+SUITES = {"prune": prune}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="./run bench", description="Finished cases are kept, so a run can go on.")
+    parser.add_argument("name", nargs="?", choices=SUITES, help="a suite; by default all")
+    parser.add_argument("--only", default="", metavar="REGEX", help="run just the cases that match")
+    parser.add_argument("--again", action="store_true", help="also run the chosen cases that have a result")
+    parser.add_argument("--authors", type=Path, metavar="DIR", help="models pruned by the authors' code")
+    arguments = parser.parse_args()
+    for name in [arguments.name] if arguments.name else SUITES:
+        results = Results(name)
+        for case, measure in SUITES[name].cases(results.folder, arguments.authors):
+            if re.search(arguments.only, case) and (arguments.again or case not in results.values):
+                results.record(case, measure)
+        print(SUITES[name].tables(results.values))
+
+
+main()

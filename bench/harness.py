@@ -1,0 +1,50 @@
+"""Running the command, and keeping results between runs."""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+Measurement = dict[str, float]
+Case = tuple[str, Callable[[], Measurement]]
+
+
+def shared(name: str) -> Path:
+    path = Path(os.environ["PALMETTE_SHARED"]) / name
+    if not path.exists():
+        sys.exit(f"bench: {path} is missing; set PALMETTE_SHARED to the folder that holds {name}")
+    return path
+
+
+def command(*words: object) -> dict[str, Any]:
+    """The JSON result of `palmette`, with the process's peak resident memory as `peak_bytes`."""
+    process = subprocess.Popen(["palmette", *map(str, words), "--json", "--quiet"], stdout=subprocess.PIPE)
+    assert process.stdout is not None
+    output = process.stdout.read()
+    _, status, usage = os.wait4(process.pid, 0)
+    if status != 0:
+        sys.exit(f"bench: palmette {words[0]} failed")
+    return {**json.loads(output), "peak_bytes": 1024 * usage.ru_maxrss}
+
+
+def table(header: list[str], rows: Iterable[list[str]]) -> str:
+    return "".join("| " + " | ".join(row) + " |\n" for row in [header, ["---"] * len(header), *rows])
+
+
+class Results:
+    def __init__(self, suite: str) -> None:
+        self.folder = Path(os.environ["PALMETTE_CACHE"]) / "bench" / suite
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self.path = self.folder / "results.json"
+        self.values: dict[str, Measurement] = json.loads(self.path.read_text()) if self.path.exists() else {}
+
+    def record(self, case: str, measure: Callable[[], Measurement]) -> None:
+        print(f"{case} ...", end=" ", file=sys.stderr, flush=True)
+        self.values[case] = measure()
+        print({key: round(value, 4) for key, value in self.values[case].items()}, file=sys.stderr)
+        temporary = self.path.with_suffix(".tmp")
+        temporary.write_text(json.dumps(self.values, indent=1))
+        temporary.replace(self.path)

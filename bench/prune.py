@@ -1,0 +1,120 @@
+"""The pruning suite. docs/benchmarks.md describes its cases."""
+
+import json
+import shutil
+import statistics
+import subprocess
+import sys
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+from .harness import Case, Measurement, command, shared, table
+
+GPT2, DISTILGPT2 = "openai-community/gpt2", "distilbert/distilgpt2"
+METHODS = ["default", "alps", "admm", "sparsegpt", "sparseswaps", "sparsefw", "ria", "wanda", "magnitude"]
+PATTERNS = ["0.5", "0.6", "0.7", "2:4"]
+HEADLINES = ["0.6", "2:4"]
+
+
+def in_pytorch(*words: object) -> Measurement:
+    measured: Measurement = json.loads(
+        subprocess.check_output([sys.executable, "-m", "bench.pytorch_peers", *map(str, words)])
+    )
+    return measured
+
+
+class Suite:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.c4 = ["--calibration", shared("data/text/c4_sample.jsonl")]
+        # The published protocol joins the data set's rows, which keep their line ends, by two more.
+        self.wikitext = folder / "wikitext.txt"
+        with shared("data/text/wiki.test.raw").open(encoding="utf-8") as lines:
+            self.wikitext.write_text("\n\n".join(line if line.strip() else "" for line in lines), encoding="utf-8")
+
+    def score(self, model: object, windows: int | None = 40) -> Measurement:
+        scored = command(
+            "eval", model, "--text", self.wikitext, "--window", 512, *(["--windows", windows] if windows else [])
+        )
+        return {key: scored[key] for key in ("perplexity", "windows", "seconds")}
+
+    def prune(self, model: str, name: str, options: list[object], keep: bool = False) -> Measurement:
+        output = self.folder / name
+        record = command("prune", model, "-o", output, "--force", *options)
+        layers, stages = record["layers"], record["stage_seconds"]
+        measured = {
+            "perplexity": self.score(output)["perplexity"],
+            "seconds": record["seconds"] - stages["scoring"],  # The authors' runs are timed without scoring too.
+            "error_cut": 1 - statistics.mean(layer["error"] / layer["wanda_error"] for layer in layers),
+            **{f"{stage}_seconds": seconds for stage, seconds in stages.items()},
+        }
+        if not keep:
+            shutil.rmtree(output)
+        return measured
+
+    def method(self, method: str, pattern: str) -> Measurement:
+        choice = [] if method == "default" else ["--method", method, "--no-recover"]
+        options = ["--pattern" if ":" in pattern else "--sparsity", pattern, *choice, *self.c4]
+        return self.prune(GPT2, f"{method}-{pattern}", list(options), keep=method == "default" and pattern in HEADLINES)
+
+    def authors(self, folder: Path) -> Measurement:
+        timing = json.loads((folder / "timing.json").read_text())
+        return self.score(folder) | {key: timing[key] for key in ("seconds", "solve_seconds")}
+
+    def scoring_speed(self) -> Measurement:
+        peer = min(
+            (in_pytorch("score", GPT2, self.wikitext, 40, batch) for batch in (1, 4)), key=lambda m: m["seconds"]
+        )
+        return self.score(GPT2) | {f"transformers_{key}": value for key, value in peer.items()}
+
+    def memory(self, blocks: int, windows: int) -> Measurement:
+        """The default method with fewer iterations, which take time but no memory."""
+        model, output = self.folder / "billion", self.folder / "billion-pruned"
+        if not (model / "tokenizer.json").exists():
+            in_pytorch("make_billion", model)
+        brief = ["--set", "alps.steps=4", "--set", "alps.polish=1", "--set", "recover.epochs=1"]
+        scoring = ["--eval", self.wikitext, "--eval-windows", 1]
+        chosen = [word for block in range(blocks) for word in ("--include", f"layers.{block}")]
+        record = command(
+            "prune", model, "-o", output, "--force", "--samples", windows, *self.c4, *chosen, *brief, *scoring
+        )
+        shutil.rmtree(output)
+        return {"peak_gb": record["peak_bytes"] / 1e9, "float32_gb": 4 * record["model"]["parameters"] / 1e9}
+
+
+def cases(folder: Path, authors: Path | None) -> Iterator[Case]:
+    suite = Suite(folder)
+    theirs = sorted(path.parent for path in authors.glob("*/timing.json")) if authors else []
+    yield "eval", suite.scoring_speed
+    yield "swaps", partial(in_pytorch, "swaps", GPT2)
+    for path in theirs:
+        yield f"authors/{path.name}", partial(suite.authors, path)
+    for pattern in PATTERNS:
+        for method in METHODS:
+            yield f"gpt2/{method}-{pattern}", partial(suite.method, method, pattern)
+    yield "distilgpt2/dense", partial(suite.score, DISTILGPT2)
+    yield "distilgpt2/own-text", partial(suite.prune, DISTILGPT2, "own-text", ["--sparsity", 0.6], keep=True)
+    yield "distilgpt2/c4", partial(suite.prune, DISTILGPT2, "c4", ["--sparsity", 0.6, *suite.c4])
+    for blocks, windows in ((1, 32), (1, 4), (3, 4)):
+        yield f"memory/{blocks}-blocks-{windows}-windows", partial(suite.memory, blocks, windows)
+    yield "whole/dense", partial(suite.score, GPT2, None)
+    for pattern in HEADLINES:
+        yield f"whole/default-{pattern}", partial(suite.score, folder / f"default-{pattern}", None)
+    for path in theirs:
+        if not path.name.startswith("wanda"):
+            yield f"whole/authors-{path.name}", partial(suite.score, path, None)
+
+
+def tables(results: dict[str, Measurement]) -> str:
+    def cell(case: str) -> str:
+        return "{perplexity:.2f} ({seconds:.0f} s)".format(**results[case]) if case in results else "not run"
+
+    def shown(measured: Measurement) -> str:
+        return ", ".join(f"{key} {value:.4g}" for key, value in measured.items())
+
+    rows = [[method, *(cell(f"gpt2/{method}-{pattern}") for pattern in PATTERNS)] for method in METHODS]
+    for method in ("alps", "sparsegpt", "wanda"):
+        rows.append([f"authors' {method}", *(cell(f"authors/{method}-{pattern}") for pattern in PATTERNS)])
+    every_case = ([case, shown(measured)] for case, measured in results.items())
+    return table(["GPT-2", *PATTERNS], rows) + "\n" + table(["Case", "Measured"], every_case)

@@ -1,0 +1,80 @@
+#include "io/corpus.h"
+
+#include "support.h"
+
+namespace palmette::testing {
+namespace {
+
+using namespace std::string_literals;
+
+std::string parse(const std::string& name, const std::string& bytes, const std::string& field = "",
+                  bool partial = false) {
+  return io::parse_corpus(bytes, name, field, partial);
+}
+
+template <class Text>
+std::string wide(const Text& text, bool big_endian) {
+  std::string bytes;
+  for (const auto unit : text) {
+    for (size_t i = 0; i < sizeof(unit); ++i)
+      bytes += static_cast<char>(unit >> 8 * (big_endian ? sizeof(unit) - 1 - i : i));
+  }
+  return bytes;
+}
+
+TEST(Corpus, EveryEncodingAndLineEndGivesTheCleanText) {
+  const std::string clean = "caf\u00e9 au lait \U0001F333\nnext line\n";
+  EXPECT_EQ(parse("a.txt", "\uFEFFcaf\u00e9 au lait \U0001F333\r\nnext line\r"), clean);
+  for (const bool big_endian : {false, true}) {
+    EXPECT_EQ(parse("a.txt", wide(u"\uFEFFcaf\u00e9 au lait \U0001F333\r\nnext line\r\n"s, big_endian)), clean);
+    EXPECT_EQ(parse("a.txt", wide(u"caf\u00e9 au lait \U0001F333\nnext line\n"s, big_endian)), clean);
+    EXPECT_EQ(parse("a.txt", wide(U"\uFEFFcaf\u00e9 au lait \U0001F333\nnext line\n"s, big_endian)), clean);
+  }
+}
+
+TEST(Corpus, RecordsReadAlikeHoweverTheyWereSaved) {
+  for (const auto& [name, bytes] : std::vector<std::pair<std::string, std::string>>{
+           {"a.jsonl",
+            "{\"text\": \"one, \\\"1\\\"\", \"id\": 1}\r\n\r\n{\"text\": null}\n{\"Text\": \"two\\n2\", \"id\": 2}"},
+           {"no-extension", "{\"body\": \"one, \\\"1\\\"\"}\n{\"body\": \"two\\n2\"}\n"},
+           {"a.json.gz", "[{\"text\": \"one, \\\"1\\\"\"},\n \"two\\n2\"]"},
+           {"a.csv", "id,text\n1,\"one, \"\"1\"\"\"\n2,\"two\n2\"\n"},
+           {"A.CSV", "My export;;\r\n;;\r\n TEXT ;id;\r\n\"one, \"\"1\"\"\";1;\r\n;;\r\n\"two\r\n2\";2;\r\n"},
+           {"a.csv", "sep=|\nid|text\n1|one, \"1\"\n2|\"two\n2\""},
+           {"a.tsv", "id\ttext\n1\tone, \"1\"\n\n2\t\"two\n2\"\n"},
+           {"a.csv", "sentence\n\"one, \"\"1\"\"\"\n\"two\n2\"\n"}}) {
+    EXPECT_EQ(parse(name, bytes), "one, \"1\"\n\ntwo\n2") << bytes;
+  }
+  EXPECT_EQ(parse("a.csv", "text,body\na,b\n", "body"), "b");
+  EXPECT_EQ(parse("a.jsonl", R"({"text": "a", "body": "b"})", "body"), "b");
+}
+
+TEST(Corpus, ThePrefixOfALargeFileEndsAtAWholeRecordOrCharacter) {
+  EXPECT_EQ(parse("a.jsonl", "{\"text\": \"a\"}\n{\"text\": \"b", "", true), "a");
+  EXPECT_EQ(parse("a.csv", "text,id\na,1\n\"b\nc", "", true), "a");
+  EXPECT_EQ(parse("a.txt", "ab\xE2\x82", "", true), "ab");
+}
+
+TEST(Corpus, WhatIsAmbiguousOrBrokenIsRefusedWithItsPlace) {
+  for (const auto& [name, bytes, words] : std::vector<std::tuple<std::string, std::string, std::string>>{
+           {"a.txt", "fine\ncaf\xE9 au lait", "a.txt, line 2: the byte 0xE9 is not UTF-8"},
+           {"a.txt", "a long enough run of ordinary text\0"s, "binary file"},
+           {"a.txt",
+            "\xFF\xFE"
+            "a\0b"s,
+            "middle of a UTF-16 character"},
+           {"a.parquet", "PAR1", ".parquet files are not read"},
+           {"a.jsonl", "{\"text\": \"a\"}\n\n{\"text\": ", "line 3 is not valid JSON"},
+           {"a.jsonl", R"({"q": "a", "r": "b"})", "--text-field"},
+           {"a.jsonl", R"({"text": 3})", "not a string"},
+           {"a.json", std::string(100000, '['), "deeper than 64"},
+           {"a.csv", "q,r\n1,2\n", "has no column 'text'"},
+           {"a.csv", "text,Text\n1,2\n", "two columns"},
+           {"a.csv", "id,text\n1,a\n2,b, c\n", "line 3: 3 cells under a header of 2"},
+           {"a.csv", "id,text\n1,\"a\n2,b\n", "line 2: a quote opens and never closes"}}) {
+    EXPECT_THAT([&] { return parse(name, bytes); }, refused_with(words));
+  }
+}
+
+}  // namespace
+}  // namespace palmette::testing

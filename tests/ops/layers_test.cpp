@@ -1,0 +1,62 @@
+#include "ops/layers.h"
+
+#include <torch/csrc/autograd/autograd.h>
+
+#include "support.h"
+
+namespace palmette::testing {
+namespace {
+
+using Layers = OnEveryTarget;
+INSTANTIATE_TEST_SUITE_P(Targets, Layers, Layers::targets(), Layers::name);
+
+void expect_same_function(const at::Tensor& tuned, const at::Tensor& twin, const std::vector<at::Tensor>& inputs) {
+  EXPECT_TRUE(close(tuned, twin, 1e-5));
+  const at::Tensor upstream = at::randn_like(twin);
+  const auto expected = torch::autograd::grad({twin}, inputs, {upstream});
+  const auto actual = torch::autograd::grad({tuned}, inputs, {upstream});
+  for (size_t i = 0; i < inputs.size(); ++i) EXPECT_TRUE(close(actual[i], expected[i], 1e-5)) << "input " << i;
+}
+
+TEST_P(Layers, LinearMatchesATenForwardAndBackward) {
+  const at::Tensor x = at::randn({37, 29}).requires_grad_();
+  const at::Tensor weight = at::randn({53, 29}).requires_grad_();
+  const at::Tensor bias = at::randn({53}).requires_grad_();
+  expect_same_function(ops::linear(x, weight, bias), at::linear(x, weight, bias), {x, weight, bias});
+  expect_same_function(ops::linear(x.detach(), weight, {}), at::linear(x.detach(), weight), {weight});
+}
+
+TEST_P(Layers, ActivationsMatchATenForwardAndBackward) {
+  for (const auto activation : {ops::Activation::kGeluTanh, ops::Activation::kSilu}) {
+    for (const int64_t size : {3, 16, 40001}) {
+      const at::Tensor x = (3 * at::randn({size})).requires_grad_();
+      expect_same_function(ops::activate(x, activation), ops::activate_reference(x, activation), {x});
+    }
+    const at::Tensor extreme = at::tensor({-1e6F, -200.0F, 0.0F, 200.0F});
+    EXPECT_TRUE(close(ops::activate(extreme.clone(), activation), ops::activate_reference(extreme, activation), 1e-6));
+  }
+}
+
+TEST_P(Layers, AttentionMatchesATenWithGroupsWindowsAndEarlierKeys) {
+  for (const int64_t width : {6, 64}) {
+    for (const auto& [queries, keys] : {std::pair(1, 1), {1, 77}, {5, 31}, {25, 25}, {290, 290}}) {
+      for (const int64_t window : {1, 9, 1000}) {
+        SCOPED_TRACE(fmt::format("width {}, {} of {}, window {}", width, queries, keys, window));
+        const at::Tensor q = 2 * at::randn({2, queries, 4, width});
+        const at::Tensor k = at::randn({2, 2, keys, width}).transpose(1, 2);
+        const at::Tensor v = at::randn({2, keys, 2, width});
+        EXPECT_TRUE(close(ops::attention(q, k, v, 0.3, window), ops::attention_reference(q, k, v, 0.3, window), 2e-5));
+      }
+    }
+  }
+}
+
+TEST_P(Layers, LogSumExpMatchesATenFarFromZero) {
+  for (const int64_t width : {1, 8, 1031}) {
+    const at::Tensor x = 30 * at::randn({5, width}) - 300;
+    EXPECT_TRUE(close(ops::log_sum_exp(x.clone()), at::logsumexp(x, 1), 1e-6));
+  }
+}
+
+}  // namespace
+}  // namespace palmette::testing

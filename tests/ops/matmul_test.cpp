@@ -1,0 +1,76 @@
+#include "ops/matmul.h"
+
+#include "ops/cholesky.h"
+#include "support.h"
+
+namespace palmette::testing {
+namespace {
+
+using Matmul = OnEveryTarget;
+INSTANTIATE_TEST_SUITE_P(Targets, Matmul, Matmul::targets(), Matmul::name);
+
+constexpr double kSumRounding = 1e-5;  // Sums of several hundred float32 products.
+
+at::Tensor exact(const at::Tensor& a, const at::Tensor& b) { return a.to(at::kDouble).mm(b.to(at::kDouble)); }
+
+TEST_P(Matmul, MatchesFloat64AtRaggedSizesAndInEveryLayout) {
+  for (const int64_t rows : {1, 5, 6, 73, 535}) {
+    for (const int64_t depth : {1, 7, 256, 531}) {
+      for (const int64_t columns : {1, 15, 65, 401}) {
+        SCOPED_TRACE(fmt::format("{} x {} x {}", rows, depth, columns));
+        const at::Tensor a = at::randn({rows, depth}) + 1;
+        const at::Tensor b = at::randn({depth, columns}) + 1;
+        const at::Tensor expected = exact(a, b);
+        EXPECT_TRUE(close(ops::matmul(a, b), expected, kSumRounding));
+        EXPECT_TRUE(close(ops::matmul(a.t().contiguous().t(), b.t().contiguous().t()), expected, kSumRounding));
+      }
+    }
+  }
+}
+
+TEST_P(Matmul, ScalesAddsAndStaysInsideItsSlice) {
+  const at::Tensor a = at::randn({80, 600}).slice(1, 3, 303);
+  const at::Tensor b = at::randn({300, 42}).slice(1, 0, std::nullopt, 2);
+  const at::Tensor bias = at::randn({21});
+  EXPECT_TRUE(close(ops::matmul(a, ops::PackedMatrix(b), bias), exact(a, b) + bias, kSumRounding));
+
+  const at::Tensor out = at::randn({80, 40});
+  const at::Tensor expected = out.to(at::kDouble);
+  expected.slice(1, 5, 26).sub_(exact(a, b), 2);
+  ops::matmul_into(out.slice(1, 5, 26), a, ops::PackedMatrix(b), {.alpha = -2, .accumulate = true});
+  EXPECT_TRUE(close(out, expected, kSumRounding));
+}
+
+TEST_P(Matmul, GramSumIsExactlySymmetricAndMatchesTheFullProduct) {
+  for (const int64_t width : {1, 19, 411}) {
+    const at::Tensor x = at::randn({350, width});
+    ops::GramSum sum;
+    for (const at::Tensor& batch : x.split(300)) sum.add(batch);
+    const at::Tensor gram = sum.finish();
+    EXPECT_TRUE(gram.equal(gram.t()));
+    EXPECT_TRUE(close(gram, exact(x.t(), x), kSumRounding));
+  }
+}
+
+TEST_P(Matmul, CholeskyFactorsAndSolvesAsLapackDoes) {
+  for (const int64_t size : {1, 96, 97, 250}) {
+    const at::Tensor x = at::randn({size + 3, size});
+    const at::Tensor matrix = x.t().mm(x);
+    const at::Tensor expected = at::linalg_cholesky(matrix.to(at::kDouble) + 5 * at::eye(size));
+    const at::Tensor lower = ops::cholesky(matrix, 5).value_or(at::zeros({}));
+    ASSERT_TRUE(close(lower, expected, 1e-4));  // The condition number is about 200.
+    const at::Tensor rows = at::randn({201, size});
+    const at::Tensor solution = at::cholesky_solve(rows.t().to(at::kDouble), expected).t();
+    ops::CholeskySolver(lower).solve(rows);
+    EXPECT_TRUE(close(rows, solution, 1e-4));
+  }
+}
+
+TEST_P(Matmul, CholeskyRefusesAnIndefiniteMatrix) {
+  const at::Tensor matrix = at::eye(200);
+  matrix[150][150] = -1;
+  EXPECT_FALSE(ops::cholesky(matrix, 0.5).has_value());
+}
+
+}  // namespace
+}  // namespace palmette::testing

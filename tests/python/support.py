@@ -1,0 +1,119 @@
+"""Small models, texts and a way to run the command."""
+
+import json
+import os
+import random
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from huggingface_hub import snapshot_download
+from safetensors.torch import load_file
+from tokenizers import Tokenizer, models, pre_tokenizers, trainers
+
+ROOT = Path(__file__).parents[2]
+VOCABULARY = 320
+SHAPE = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 64,
+    "bos_token_id": 0,
+    "eos_token_id": 0,
+}
+LLAMA_SHAPE = {"intermediate_size": 48, "num_key_value_heads": 2}
+
+
+def shared(name):
+    path = Path(os.environ.get("PALMETTE_SHARED", ROOT.parent / "shared")) / name
+    if not path.exists():
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"the shared file {name} is missing")
+    return path
+
+
+def hub_model(name):
+    try:
+        return snapshot_download(name, allow_patterns=["config.json", "tokenizer*.json", "model.safetensors"])
+    except Exception as error:
+        pytest.skip(f"the hub does not serve {name}: {error}")
+
+
+def prose(sentences, seed=0):
+    choose = random.Random(seed).choice
+    nouns = ["pear", "apple", "gardener", "wall", "branch", "wire", "frost", "caf\u00e9"]
+    verbs = ["trains", "follows", "shades", "bends", "outgrows"]
+    return "".join(f"The {choose(nouns)} {choose(verbs)} a {choose(nouns)}.{choose('  \n')}" for _ in range(sentences))
+
+
+def random_model(family, **changes):
+    extra = {"gpt2": {}, "opt": {"ffn_dim": 48, "word_embed_proj_dim": 32}}.get(family, LLAMA_SHAPE)
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **{**SHAPE, **extra, **changes})
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    with torch.no_grad():  # Fresh models have zero biases and unit gains, which would hide mistakes.
+        for parameter in model.parameters():
+            parameter.add_(0.15 * torch.randn_like(parameter))
+    return model
+
+
+def save(model, folder, **options):
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCABULARY,
+        special_tokens=["<s>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator([prose(200)], trainer)
+    model.save_pretrained(folder, **options)
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    return folder
+
+
+def load(folder):
+    model, problems = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, output_loading_info=True
+    )
+    assert not problems["missing_keys"] and not problems["mismatched_keys"]
+    return model.eval()
+
+
+def tensors(folder):
+    return {name: value for path in Path(folder).glob("*.safetensors") for name, value in load_file(path).items()}
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps({**json.loads(path.read_text()), **changes}))
+
+
+def windows_of(folder, text, length):
+    ids = Tokenizer.from_file(str(Path(folder) / "tokenizer.json")).encode(text).ids
+    return torch.tensor(ids[: len(ids) // length * length]).view(-1, length)
+
+
+@torch.no_grad()
+def perplexity(model, windows):
+    return model(windows, labels=windows).loss.exp().item()
+
+
+def run(*words, env=None, **options):
+    command = ["palmette", *map(str, words)]
+    return subprocess.run(
+        command, capture_output=True, text=True, env={**os.environ, **(env or {})}, timeout=600, **options
+    )
+
+
+def result(*words, **options):
+    done = run(*words, "--json", **options)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def refusal(*words, status=2, **options):
+    done = run(*words, **options)
+    assert (done.returncode, done.stdout) == (status, ""), done.stderr
+    return done.stderr

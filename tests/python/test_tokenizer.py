@@ -1,0 +1,147 @@
+"""Token ids against transformers reading the same tokenizer.json."""
+
+import json
+import random
+
+import pytest
+from palmette import _core
+from support import shared
+from transformers import PreTrainedTokenizerFast
+
+QWEN_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+BYTES = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+PIECES = [
+    *" \t\n\r\x00\x04\x1c\x7f\x85\xa0\xad\u180e\u200b\u200d\u2028\u2581\u3000\ufeff\ufffd\U0010ffff",
+    *[
+        "  ",
+        "\r\n",
+        "'s",
+        "'LL",
+        "'\u017f",
+        "Hello",
+        " world",
+        "_",
+        "2024",
+        "1234567",
+        "\xb2\xbd\u2167\u0663",
+        "...",
+        "a" * 70,
+    ],
+    *[
+        "e\u0301",
+        "\u212b",
+        "\u1112\u1161\u11ab",
+        "\ufb01",
+        "\u0130\xdf",
+        "\u6f22\u5b57",
+        "\u0645\u0631\u062d\u0628\u0627",
+    ],
+    *[
+        "\u0915\u094d\u0937\u093f",
+        "\u0e2a\u0e27\u0e31\u0e2a",
+        "\U0001f469\u200d\U0001f33e",
+        "\U0001d518",
+        "\U0001f1f3\U0001f1f1",
+    ],
+    *[
+        "<s>",
+        "</s>",
+        "<unk>",
+        "<|endoftext|>",
+        "<|im_start|>",
+        "<image>",
+        "<0x0A>",
+        "<left>",
+        "<right>",
+        "wholeword",
+        "<|",
+    ],
+]
+
+
+def split_then_bytes(pattern):
+    split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+    return {"type": "Sequence", "pretokenizers": [split, BYTES]}
+
+
+def metaspace(scheme, split):
+    return {
+        "normalizer": None,
+        "pre_tokenizer": {"type": "Metaspace", "replacement": "\u2581", "prepend_scheme": scheme, "split": split},
+    }
+
+
+def added(first_id):
+    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized", "special"], False)
+    kinds = [("<left>", "lstrip"), ("<right>", "rstrip"), ("wholeword", "single_word"), ("Hello world", "normalized")]
+    return [flags | {"id": first_id + i, "content": content, flag: True} for i, (content, flag) in enumerate(kinds)]
+
+
+START = {
+    "type": "TemplateProcessing",
+    "single": [{"SpecialToken": {"id": "start", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}],
+    "pair": [],
+    "special_tokens": {"start": {"id": "start", "ids": [50256], "tokens": ["<|endoftext|>"]}},
+}
+# A real file, and the parts that turn it into another family's.
+STYLES = {
+    "gpt2": ("gpt2", {}),
+    "smollm": ("smolvlm-256m", {}),
+    "llama2": ("tinyllama", {}),
+    "opt": ("gpt2", {"post_processor": START}),
+    "mistral": ("tinyllama", metaspace("first", False)),
+    "metaspace-split": ("tinyllama", metaspace("always", True)),
+    "qwen": ("gpt2", {"normalizer": {"type": "NFC"}, "pre_tokenizer": split_then_bytes(QWEN_PATTERN)}),
+    "llama3": (
+        "gpt2",
+        {
+            "pre_tokenizer": split_then_bytes(QWEN_PATTERN.replace(r"|\p{N}|", r"|\p{N}{1,3}|")),
+            "post_processor": {"type": "Sequence", "processors": [BYTES, START]},
+            "model": {"ignore_merges": True},
+        },
+    ),
+    "prefix-space": ("gpt2", {"pre_tokenizer": BYTES | {"add_prefix_space": True, "use_regex": True}}),
+    "added-tokens": ("gpt2", {"added_tokens": added(50257)}),
+    "unknown-token": ("tinyllama", {"model": {"byte_fallback": False}}),
+}
+
+
+def write_tokenizer(folder, base, changes):
+    file = json.loads(shared(f"data/tokenizers/{base}/tokenizer.json").read_text(encoding="utf-8"))
+    file |= changes | {"model": file["model"] | changes.get("model", {})}
+    (folder / "tokenizer.json").write_text(json.dumps(file))
+    return str(folder / "tokenizer.json")
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_ids_match_on_wikitext_and_awkward_unicode(style, tmp_path):
+    base, changes = STYLES[style]
+    reference = PreTrainedTokenizerFast(tokenizer_file=write_tokenizer(tmp_path, base, changes))
+    generator = random.Random(0)
+    wikitext = shared("data/text/wiki.test.raw").read_text(encoding="utf-8")
+    texts = ["", *PIECES, *("".join(generator.choices(PIECES, k=8)) for _ in range(1500)), " " * 20000 + "x"]
+    texts.append(wikitext[:100000] if changes else wikitext)
+    for text, ids, expected in zip(
+        texts, _core.tokenize(str(tmp_path), texts), reference(texts).input_ids, strict=True
+    ):
+        same = ids == expected
+        assert same, ascii(text[:200])
+
+
+@pytest.mark.parametrize(
+    ("changes", "name"),
+    [
+        ({"model": {"type": "Unigram"}}, "Unigram"),
+        ({"model": {"end_of_word_suffix": "</w>"}}, "end_of_word_suffix"),
+        ({"normalizer": {"type": "Sequence", "normalizers": [{"type": "Precompiled"}]}}, "Precompiled"),
+        ({"pre_tokenizer": {"type": "Punctuation"}}, "Punctuation"),
+        ({"pre_tokenizer": {"type": "Split", "pattern": {"String": " "}, "behavior": "Removed"}}, "Removed"),
+        ({"post_processor": {"type": "BertProcessing"}}, "BertProcessing"),
+    ],
+)
+def test_other_parts_are_refused_by_name(changes, name, tmp_path):
+    write_tokenizer(tmp_path, "gpt2", changes)
+    with pytest.raises(ValueError, match=f"'{name}' is not supported"):
+        _core.tokenize(str(tmp_path), ["a"])
