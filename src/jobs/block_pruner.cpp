@@ -138,14 +138,14 @@ class BlockPruner::BlockRun {
     record.wanda_error = energy(problem.weight.masked_fill(wanda_mask, 0)) / whole;
   }
 
-  /// Of the outputs of the query, key and value layers that are pruned.
+  /// Of the outputs of the query, key and value layers that are pruned and have a bias.
   [[nodiscard]] std::map<size_t, prune::Moments> attention_moments(const io::WindowFile& inputs) const {
     constexpr int64_t kTokens = 4096;
     std::map<size_t, prune::Moments> moments;
     for (int64_t i = 0; i < plan_.samples && i * plan_.window < kTokens; ++i) {
       const at::Tensor x = block_.attention_input(inputs.read(i));
       for (const size_t layer : plan_.layers[index_]) {
-        if (plan_.specs[layer].input == models::kAttentionIn) moments[layer].add(block_.linears[layer](x));
+        if (plan_.specs[layer].input == models::kAttentionIn && plan_.specs[layer].biased) moments[layer].add(block_.linears[layer](x));
       }
     }
     return moments;

@@ -25,7 +25,7 @@ const bool kRegistered = register_method(
                   .max = 1},
                  {.name = "spread",
                   .default_value = true,
-                  .help = "Then give queries, keys and values their dense spread back.",
+                  .help = "Then give biased queries, keys and values their dense variance back.",
                   .max = 1}}});
 
 /// Squared error in which no few channels or tokens dominate: each token is taken relative to its own size, as the next

@@ -53,7 +53,7 @@ const bool kRegistered = register_solver(
                   .max = 1},
                  {.name = "steps", .default_value = int64_t{2000}, .help = "Most iterations.", .max = 1e7},
                  {.name = "gap",
-                  .default_value = 0.01,
+                  .default_value = 0.02,
                   .help = "Stop when the duality gap is this share of the loss.",
                   .max = 1}}},
     {.run = sparsefw, .refines = true, .usual_scope = Scope::kRow});

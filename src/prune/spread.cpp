@@ -11,16 +11,11 @@ void Moments::add(const at::Tensor& batch) {
   tokens_ += x.size(0);
 }
 
-at::Tensor Moments::spread(bool centred) const {
-  return squares_ / tokens_ - (centred ? mean().square() : at::zeros_like(sum_));
-}
-
 void restore_spread(const at::Tensor& weight, const at::Tensor& bias, const Moments& pruned, const Moments& dense) {
   constexpr double kLargestGain = 1.25;  // A row that has lost more than this is mostly noise.
-  const bool centred = bias.defined();
-  const at::Tensor gain = (dense.spread(centred) / pruned.spread(centred)).sqrt().nan_to_num(1).clamp(1, kLargestGain);
+  const at::Tensor gain = (dense.variance() / pruned.variance()).sqrt().nan_to_num(1).clamp(1, kLargestGain);
   weight.mul_(gain.to(weight.scalar_type()).unsqueeze(1));
-  if (centred) bias.add_((pruned.mean() - bias) * (1 - gain));
+  bias.add_((pruned.mean() - bias) * (1 - gain));
 }
 
 }  // namespace palmette::prune

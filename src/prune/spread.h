@@ -11,8 +11,7 @@ class Moments {
  public:
   void add(const at::Tensor& batch);
   [[nodiscard]] at::Tensor mean() const { return sum_.div(tokens_); }
-  /// The mean square about the mean, or about zero.
-  [[nodiscard]] at::Tensor spread(bool centred) const;
+  [[nodiscard]] at::Tensor variance() const { return squares_.div(tokens_).sub(mean().square()); }
 
  private:
   at::Tensor sum_;
@@ -20,8 +19,8 @@ class Moments {
   int64_t tokens_ = 0;
 };
 
-/// Scales each row of a linear layer, by 1 to 1.25, so that its output varies as much as the dense layer's did. With a
-/// bias, which then keeps the mean in place, that is the variance; without, the mean square.
+/// Scales each row of a linear layer, by 1 to 1.25, so that its output varies as much as the dense layer's did. The bias
+/// keeps the mean in place; without one, scaling does no good.
 void restore_spread(const at::Tensor& weight, const at::Tensor& bias, const Moments& pruned, const Moments& dense);
 
 }  // namespace palmette::prune

@@ -33,24 +33,21 @@ TEST(Owl, KeepsTheWeightedMeanAndStaysInRange) {
   EXPECT_THAT(prune::allocate_by_outliers({0.1, 0.2}, {1, 1}, 0.6, Options("owl", {{"owl.lambda", "0"}})), Each(0.6));
 }
 
-TEST(Spread, RestoresTheVarianceAboutTheSameMeanOrElseTheMeanSquare) {
+TEST(Spread, RestoresTheVarianceWithinLimitsAboutTheSameMean) {
   at::manual_seed(2);
   const at::Tensor x = at::randn({300, 12}) + 1;
   const at::Tensor dense = at::randn({5, 12});
-  const auto moments = [&](const at::Tensor& weight, const at::Tensor& bias) {
+  const at::Tensor bias = at::randn({5});
+  const auto moments = [&](const at::Tensor& weight) {
     prune::Moments sums;
     for (const at::Tensor& batch : x.split(128)) sums.add(at::linear(batch, weight, bias));
     return sums;
   };
-  for (const at::Tensor& bias : {at::randn({5}), at::Tensor()}) {
-    const at::Tensor weight = dense * at::tensor({0.9F, 0.85F, 0.1F, 0.0F, 2.0F}).unsqueeze(1);
-    const at::Tensor mean = at::linear(x, weight, bias).mean(0);
-    prune::restore_spread(weight, bias, moments(weight, bias), moments(dense, bias));
-    EXPECT_TRUE(close(weight, dense * at::tensor({1.0F, 1.0F, 0.125F, 0.0F, 2.0F}).unsqueeze(1), 1e-5));
-    if (bias.defined()) {
-      EXPECT_TRUE(close(at::linear(x, weight, bias).mean(0), mean, 1e-5));
-    }
-  }
+  const at::Tensor weight = dense * at::tensor({0.9F, 0.85F, 0.1F, 0.0F, 2.0F}).unsqueeze(1);
+  const at::Tensor mean = at::linear(x, weight, bias).mean(0);
+  prune::restore_spread(weight, bias, moments(weight), moments(dense));
+  EXPECT_TRUE(close(weight, dense * at::tensor({1.0F, 1.0F, 0.125F, 0.0F, 2.0F}).unsqueeze(1), 1e-5));
+  EXPECT_TRUE(close(at::linear(x, weight, bias).mean(0), mean, 1e-5));
 }
 
 /// A block tanh(x W^T) whose inputs are correlated, so that kept weights can stand in for dropped ones.
