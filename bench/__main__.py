@@ -21,6 +21,8 @@ def main() -> None:
             if re.search(arguments.only, case) and (arguments.again or case not in results.values):
                 results.record(case, measure)
         print(SUITES[name].tables(results.values))
+        if stale := results.stale():
+            print("Measured with an earlier build (--again repeats them):", ", ".join(stale))
 
 
 main()

@@ -2,8 +2,10 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -41,9 +43,14 @@ class Results:
         self.path = self.folder / "results.json"
         self.values: dict[str, Measurement] = json.loads(self.path.read_text()) if self.path.exists() else {}
 
+    def stale(self) -> list[str]:
+        """The cases that were measured before the command was last built."""
+        built = Path(shutil.which("palmette") or "").stat().st_mtime
+        return [case for case, measured in self.values.items() if measured.get("measured_at", 0) < built]
+
     def record(self, case: str, measure: Callable[[], Measurement]) -> None:
         print(f"{case} ...", end=" ", file=sys.stderr, flush=True)
-        self.values[case] = measure()
+        self.values[case] = measure() | {"measured_at": time.time()}
         print({key: round(value, 4) for key, value in self.values[case].items()}, file=sys.stderr)
         temporary = self.path.with_suffix(".tmp")
         temporary.write_text(json.dumps(self.values, indent=1))

@@ -12,7 +12,19 @@ from pathlib import Path
 from .harness import Case, Measurement, command, shared, table
 
 GPT2, DISTILGPT2 = "openai-community/gpt2", "distilbert/distilgpt2"
-METHODS = ["default", "alps", "admm", "sparsegpt", "sparseswaps", "sparsefw", "ria", "wanda", "magnitude"]
+METHODS = [
+    "default",
+    "alps",
+    "admm",
+    "sparsegpt",
+    "sparseswaps",
+    "sparsefw",
+    "refit",
+    "owl",
+    "ria",
+    "wanda",
+    "magnitude",
+]
 PATTERNS = ["0.5", "0.6", "0.7", "2:4"]
 HEADLINES = ["0.6", "2:4"]
 
@@ -54,7 +66,8 @@ class Suite:
         return measured
 
     def method(self, method: str, pattern: str) -> Measurement:
-        choice = [] if method == "default" else ["--method", method, "--no-recover"]
+        special = {"default": [], "owl": ["--method", "wanda", "--allocation", "owl"]}
+        choice = special.get(method, ["--method", method, "--no-recover"])
         options = ["--pattern" if ":" in pattern else "--sparsity", pattern, *choice, *self.c4]
         return self.prune(GPT2, f"{method}-{pattern}", list(options), keep=method == "default" and pattern in HEADLINES)
 
@@ -92,7 +105,8 @@ def cases(folder: Path, authors: Path | None) -> Iterator[Case]:
         yield f"authors/{path.name}", partial(suite.authors, path)
     for pattern in PATTERNS:
         for method in METHODS:
-            yield f"gpt2/{method}-{pattern}", partial(suite.method, method, pattern)
+            if method != "owl" or ":" not in pattern:
+                yield f"gpt2/{method}-{pattern}", partial(suite.method, method, pattern)
     yield "distilgpt2/dense", partial(suite.score, DISTILGPT2)
     yield "distilgpt2/own-text", partial(suite.prune, DISTILGPT2, "own-text", ["--sparsity", 0.6], keep=True)
     yield "distilgpt2/c4", partial(suite.prune, DISTILGPT2, "c4", ["--sparsity", 0.6, *suite.c4])
@@ -111,7 +125,7 @@ def tables(results: dict[str, Measurement]) -> str:
         return "{perplexity:.2f} ({seconds:.0f} s)".format(**results[case]) if case in results else "not run"
 
     def shown(measured: Measurement) -> str:
-        return ", ".join(f"{key} {value:.4g}" for key, value in measured.items())
+        return ", ".join(f"{key} {value:.4g}" for key, value in measured.items() if key != "measured_at")
 
     rows = [[method, *(cell(f"gpt2/{method}-{pattern}") for pattern in PATTERNS)] for method in METHODS]
     for method in ("alps", "sparsegpt", "wanda"):

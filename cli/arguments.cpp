@@ -26,7 +26,10 @@ void add_prune(CLI::App& root, Arguments& arguments, std::vector<std::string>& s
   CLI::App& app = *root.add_subcommand("prune", "Prune a language model into a new folder");
   PruneOptions& o = arguments.prune;
   const auto add = [&](const char* name, const char* type, auto& value, const char* help) {
-    return app.add_option(name, value, help)->type_name(type)->allow_extra_args(false);
+    const auto not_empty = [](const std::string& text) -> std::string {
+      return text.empty() ? "its value is empty" : "";
+    };
+    return app.add_option(name, value, help)->type_name(type)->allow_extra_args(false)->check(not_empty);
   };
   add("MODEL", "", o.model, kModelHelp)->required();
   add("-o,--output", "DIR", o.output, "The folder to write")->required();
@@ -43,7 +46,7 @@ void add_prune(CLI::App& root, Arguments& arguments, std::vector<std::string>& s
   add("--set", "KEY=VALUE", settings, "A method's option, such as recover.epochs=4; may be repeated");
   app.option_defaults()->group("Data");
   add("--calibration", "FILE", o.calibration, "Text, JSON Lines or CSV, gzipped or not [the model writes its own]");
-  add("--text-field", "NAME", o.text_field, "The calibration file's field or column [text]");
+  add("--text-field", "NAME", o.text_field, "The text's field or column, in --calibration and --eval [text]");
   add("--samples", "N", o.samples, "Calibration windows [64]");
   add("--held-out", "N", o.held_out, "Further windows, for checking [4]");
   add("--window", "T", o.window, kWindowHelp);

@@ -70,8 +70,8 @@ std::string format_pruning(const PruneResult& result, const std::filesystem::pat
   return aligned(
              {{"", "dense", "pruned"},
               {"perplexity", fmt::format("{:.2f}", result.dense_perplexity), fmt::format("{:.2f}", result.perplexity)},
-              {"nonzero weights", fmt::format("{:.3g}M", millions),
-               fmt::format("{:.3g}M", millions * (1 - record["model_sparsity"].get<double>()))}}) +
+              {"nonzero weights", fmt::format("{:.1f}M", millions),
+               fmt::format("{:.1f}M", millions * (1 - record["model_sparsity"].get<double>()))}}) +
          "\n" +
          aligned({{"scored on", jobs::scored_text(record)},
                   {"sparsity", fmt::format("{:.2f}% of {} layers", 100 * result.sparsity, record["layers"].size())},

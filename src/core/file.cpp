@@ -110,13 +110,14 @@ void write_file_atomically(const fs::path& path, std::string_view contents) {
   }
 }
 
-void copy_contents(const fs::path& from, const fs::path& to) {
+void copy_contents(const fs::path& from, const fs::path& to, Progress& progress) {
   constexpr int64_t kChunk = int64_t{16} << 20;
   const File source(from, File::Mode::kRead);
   const File target(to, File::Mode::kReplace);
   for (int64_t offset = 0, size = source.size(); offset < size; offset += kChunk) {
     const int64_t bytes = std::min(kChunk, size - offset);
     target.write(offset, source.map(offset, bytes).get(), bytes);
+    progress.advance(static_cast<double>(bytes));
   }
   target.sync();
 }

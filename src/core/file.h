@@ -6,6 +6,8 @@
 #include <string>
 #include <string_view>
 
+#include "core/progress.h"
+
 namespace palmette {
 
 namespace fs = std::filesystem;
@@ -46,8 +48,8 @@ std::string read_file(const fs::path& path, int64_t limit);
 /// A reader sees the old contents or the new, also after a crash.
 void write_file_atomically(const fs::path& path, std::string_view contents);
 
-/// Copies a file's contents but not its permissions, and flushes the copy to disk.
-void copy_contents(const fs::path& from, const fs::path& to);
+/// Copies a file's contents but not its permissions, and flushes the copy to disk. Progress is in bytes.
+void copy_contents(const fs::path& from, const fs::path& to, Progress& progress);
 
 /// Refuses a folder whose disk lacks room for `purpose`.
 void require_space(const fs::path& folder, int64_t bytes, std::string_view purpose);

@@ -83,24 +83,34 @@ std::vector<std::string> read_records(std::string_view text, const std::string& 
   return texts;
 }
 
+/// In lower case, and without ".gz".
+std::string format_of(const std::string& name) {
+  const fs::path path = lower_case(name);
+  return (path.extension() == ".gz" ? path.stem() : path).extension();
+}
+
+bool is_table(const std::string& format) { return format == ".csv" || format == ".tsv"; }
+
+bool is_json(const std::string& format) { return format == ".jsonl" || format == ".ndjson" || format == ".json"; }
+
 }  // namespace
 
+bool has_fields(const fs::path& path) { return is_table(format_of(path)) || is_json(format_of(path)); }
+
 std::string parse_corpus(std::string bytes, const std::string& name, const std::string& field, bool partial) {
-  fs::path stem = lower_case(name);
-  if (stem.extension() == ".gz") stem.replace_extension();
-  const std::string extension = stem.extension();
+  const std::string extension = format_of(name);
   for (const char* binary : {".parquet", ".arrow", ".zip", ".zst", ".xz", ".bz2", ".xlsx", ".docx", ".pdf"}) {
     require(extension != binary, "{}: {} files are not read. Export the text as plain text, JSON Lines or CSV.", name,
             binary);
   }
   std::string text = decode_text(std::move(bytes), name, partial);
-  if (extension == ".csv" || extension == ".tsv")
-    return fmt::to_string(fmt::join(read_column(text, field, name, partial), "\n\n"));
-  if (extension == ".jsonl" || extension == ".ndjson" || extension == ".json" ||
-      (first_line(text).starts_with('{') && Json::accept(first_line(text)))) {
+  if (is_table(extension)) {
+    return fmt::to_string(fmt::join(read_column(text, extension == ".tsv" ? '\t' : ',', field, name, partial), "\n\n"));
+  }
+  if (is_json(extension) || (first_line(text).starts_with('{') && Json::accept(first_line(text)))) {
     return fmt::to_string(fmt::join(read_records(text, field, name, partial), "\n\n"));
   }
-  require(field.empty(), "--text-field would have no effect: {} is plain text, not .jsonl or .csv", name);
+
   return text;
 }
 

@@ -16,7 +16,10 @@ struct CorpusOptions {
 /// The text of a plain, JSON Lines, JSON or CSV file, gzipped or not. Records are joined by an empty line.
 std::string read_corpus(const fs::path& path, const CorpusOptions& options);
 
-/// The same from a file's bytes. Its name tells the format; if `partial`, the bytes are only the file's start.
+/// Whether the file's name says that it holds records.
+bool has_fields(const fs::path& path);
+
+/// As read_corpus, from a file's bytes. Its name tells the format; if `partial`, the bytes are only the file's start.
 std::string parse_corpus(std::string bytes, const std::string& name, const std::string& field, bool partial);
 
 }  // namespace palmette::io

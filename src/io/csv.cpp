@@ -84,16 +84,22 @@ struct Header {
 };
 
 /// The earliest row that names the column, under the separator that gives that row the most cells.
-std::optional<Header> find_header(std::string_view text, const std::string& name, const std::string& origin) {
+std::optional<Header> find_header(std::string_view text, char usual_separator, const std::string& name,
+                                  const std::string& origin) {
   const auto matches = [&](const std::string& cell) { return lower_case(trimmed(cell)) == lower_case(name); };
   std::optional<Header> best;
-  for (const char separator : kSeparators) {
+  for (const char separator : usual_separator + std::string(kSeparators)) {
     RowReader reader(text, separator);
+    size_t widest_title = 0;
     for (size_t i = 0; i < kRowsBeforeHeader; ++i) {
       const auto row = reader.next();
       if (!row) break;
       const auto found = std::ranges::find_if(*row, matches);
-      if (found == row->end()) continue;
+      if (found == row->end()) {
+        widest_title = std::max(widest_title, row->size());
+        continue;
+      }
+      if (widest_title > 1 && widest_title >= row->size()) break;  // That was the header, and this is data.
       require(std::ranges::count_if(*row, matches) == 1, "{}, line {}: two columns are called '{}'", origin,
               reader.line(), name);
       if (!best || reader.line() < best->rest.line() ||
@@ -106,7 +112,7 @@ std::optional<Header> find_header(std::string_view text, const std::string& name
   return best;
 }
 
-Header only_column(std::string_view text, const std::string& name, const std::string& origin) {
+Header only_column(std::string_view text, char usual_separator, const std::string& name, const std::string& origin) {
   Row widest;
   for (const char separator : kSeparators) {
     Row row = RowReader(text, separator).next().value_or(Row());
@@ -116,17 +122,17 @@ Header only_column(std::string_view text, const std::string& name, const std::st
   require(name.empty() && widest.size() == 1,
           "{} has no column '{}'; its first row is {:.200}. Name the column with --text-field.", origin,
           name.empty() ? "text" : name, fmt::format("{}", widest));
-  Header header{.rest = RowReader(text, ','), .names = widest, .column = 0};
+  Header header{.rest = RowReader(text, usual_separator), .names = widest, .column = 0};
   header.rest.next();
   return header;
 }
 
 }  // namespace
 
-std::vector<std::string> read_column(std::string_view text, const std::string& name, const std::string& origin,
-                                     bool partial) {
-  const auto named = find_header(text, name.empty() ? "text" : name, origin);
-  Header header = named ? *named : only_column(text, name, origin);
+std::vector<std::string> read_column(std::string_view text, char usual_separator, const std::string& name,
+                                     const std::string& origin, bool partial) {
+  const auto named = find_header(text, usual_separator, name.empty() ? "text" : name, origin);
+  Header header = named ? *named : only_column(text, usual_separator, name, origin);
   std::vector<std::string> cells;
   while (auto row = header.rest.next()) {
     if (partial && header.rest.at_end()) break;

@@ -88,15 +88,19 @@ void HubRepository::resolve(const std::string& revision) {
     return;
   }
   if (is_hex(cached, 40)) {
-    emit(sink_, Event::Kind::kWarning,
-         fmt::format("using the cached copy of {}: {} gave: {}", id_, endpoint_, reason(response)));
     commit_ = cached;
-    offline_ = true;
+    fall_back_to_cache(response);
     return;
   }
   refuse_if_denied(response);
   require(response.status != 404, "there is no folder '{}', and no such model on the hub", id_);
   refuse("{} answered without a commit for {}. Check HF_ENDPOINT and any proxy.", endpoint_, id_);
+}
+
+void HubRepository::fall_back_to_cache(const HttpResponse& response) {
+  emit(sink_, Event::Kind::kWarning,
+       fmt::format("using the cached copy of {}: {} gave: {}", id_, endpoint_, reason(response)));
+  offline_ = true;
 }
 
 std::string HubRepository::url_of(const std::string& revision, const std::string& file) const {
@@ -140,13 +144,16 @@ void HubRepository::refuse_if_denied(const HttpResponse& response) const {
 }
 
 std::optional<HubRepository::Remote> HubRepository::describe(const std::string& file) {
-  const fs::path absent = folder_ / ".no_exist" / commit_ / file;
-  if (offline_ || fs::exists(absent)) return std::nullopt;
+  if (offline_ || known_absent(file)) return std::nullopt;
   Remote remote{.url = url_of(commit_, file)};
   const HttpResponse response = head(remote.url);
+  if (is_transient(response) && fs::exists(snapshot())) {
+    fall_back_to_cache(response);
+    return std::nullopt;
+  }
   refuse_if_denied(response);
   if (response.status == 404) {
-    if (response.header("x-error-code") == "EntryNotFound") try_to_write(absent, "");
+    if (response.header("x-error-code") == "EntryNotFound") try_to_write(absence_marker(file), "");
     return std::nullopt;
   }
   remote.etag = response.header(response.headers.contains("x-linked-etag") ? "x-linked-etag" : "etag");

@@ -27,6 +27,9 @@ class HubRepository {
 
   bool has(const std::string& file) { return describe(file).has_value(); }
 
+  /// Whether the cache records that the commit lacks the file.
+  [[nodiscard]] bool known_absent(const std::string& file) const { return fs::exists(absence_marker(file)); }
+
  private:
   struct Remote {
     std::string url;
@@ -35,6 +38,10 @@ class HubRepository {
   };
 
   void resolve(const std::string& revision);
+  void fall_back_to_cache(const HttpResponse& response);
+  [[nodiscard]] fs::path absence_marker(const std::string& file) const {
+    return folder_ / ".no_exist" / commit_ / file;
+  }
   [[nodiscard]] HttpResponse head(std::string& url) const;
   void refuse_if_denied(const HttpResponse& response) const;
   std::optional<Remote> describe(const std::string& file);

@@ -1,10 +1,11 @@
 #include "io/model_source.h"
 
+#include "core/progress.h"
 #include "core/require.h"
 
 namespace palmette::io {
 
-ModelSource::ModelSource(const std::string& name, const EventSink& sink) : name_(name), folder_(name) {
+ModelSource::ModelSource(const std::string& name, const EventSink& sink) : name_(name), folder_(name), sink_(sink) {
   std::error_code unknown;
   if (fs::is_directory(folder_, unknown)) return;
   require(!fs::exists(folder_, unknown), "{} is a file. Give the model's folder, which holds config.json.", name);
@@ -38,6 +39,11 @@ std::vector<fs::path> ModelSource::companions() {
         "added_tokens.json", "vocab.json", "merges.txt", "tokenizer.model", "chat_template.jinja", "chat_template.json",
         "LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE"}) {
     if (const auto path = find(file)) paths.push_back(*path);
+  }
+  for (const char* file : {"generation_config.json", "tokenizer_config.json"}) {
+    if (!hub_ || !hub_->offline() || hub_->known_absent(file) || has(file)) continue;
+    emit(sink_, Event::Kind::kWarning,
+         fmt::format("{} of {} is not in the cache and the hub is offline, so the output will lack it", file, name_));
   }
   return paths;
 }

@@ -35,6 +35,7 @@ class ModelSource {
  private:
   std::string name_;
   fs::path folder_;
+  EventSink sink_;
   std::optional<HubRepository> hub_;
 };
 

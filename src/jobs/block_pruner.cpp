@@ -145,7 +145,8 @@ class BlockPruner::BlockRun {
     for (int64_t i = 0; i < plan_.samples && i * plan_.window < kTokens; ++i) {
       const at::Tensor x = block_.attention_input(inputs.read(i));
       for (const size_t layer : plan_.layers[index_]) {
-        if (plan_.specs[layer].input == models::kAttentionIn && plan_.specs[layer].biased) moments[layer].add(block_.linears[layer](x));
+        if (plan_.specs[layer].input == models::kAttentionIn && plan_.specs[layer].biased)
+          moments[layer].add(block_.linears[layer](x));
       }
     }
     return moments;

@@ -27,16 +27,18 @@ struct Texts {
 
 Texts read_texts(const PruneOptions& options, const PrunePlan& plan, io::ModelSource& source, int64_t vocabulary) {
   const io::Tokenizer tokenizer = io::Tokenizer::load(source);
-  const auto text = [&](const fs::path& path, const std::string& field) {
-    return tasks::TextSource{
-        .path = path, .field = field, .tokenizer = tokenizer, .vocabulary = vocabulary, .length = plan.window};
+  const auto text = [&](const fs::path& path) {
+    return tasks::TextSource{.path = path,
+                             .field = options.text_field,
+                             .tokenizer = tokenizer,
+                             .vocabulary = vocabulary,
+                             .length = plan.window};
   };
   Texts texts;
   if (!options.calibration.empty()) {
-    texts.calibration =
-        tasks::calibration_windows(text(options.calibration, options.text_field), plan.windows(), plan.seed);
+    texts.calibration = tasks::calibration_windows(text(options.calibration), plan.windows(), plan.seed);
   }
-  if (!options.eval.empty()) texts.eval = tasks::scoring_windows(text(options.eval, ""), options.eval_windows);
+  if (!options.eval.empty()) texts.eval = tasks::scoring_windows(text(options.eval), options.eval_windows);
   return texts;
 }
 
@@ -85,11 +87,10 @@ class PruneRun {
 
  private:
   [[nodiscard]] io::Json identity() const {
-    io::Json identity = plan_.describe(options_);
-    identity["model"] = stamp_of(source_, model_.weights());
-    identity["calibration"] =
+    const std::string calibration =
         texts_.calibration.ids.defined() ? hash_of(texts_.calibration.ids) : "written by the model";
-    return identity;
+    return {{"settings", plan_.describe(options_)},
+            {"hashes", {{"model", stamp_of(source_, model_.weights())}, {"calibration", calibration}}}};
   }
 
   void charge(const char* stage) { state_.stage_seconds[stage] += clock_.lap(); }
@@ -103,10 +104,11 @@ class PruneRun {
   void copy_model() {
     std::vector<fs::path> files = source_.companions();
     files.insert(files.end(), model_.weights().files().begin(), model_.weights().files().end());
-    int64_t bytes = pruner_.scratch_bytes();
+    int64_t bytes = 0;
     for (const fs::path& file : files) bytes += static_cast<int64_t>(fs::file_size(file));
-    require_space(workspace_.folder(), bytes, "the pruned model with its activations");
-    for (const fs::path& file : files) copy_contents(file, workspace_.staged() / file.filename());
+    require_space(workspace_.folder(), bytes + pruner_.scratch_bytes(), "the pruned model with its activations");
+    Progress progress(sink_, "copying the model", static_cast<double>(bytes));
+    for (const fs::path& file : files) copy_contents(file, workspace_.staged() / file.filename(), progress);
   }
 
   void warn_if_singular() const {
@@ -236,7 +238,7 @@ PruneResult prune_model(const PruneOptions& options, const EventSink& sink) {
   const fs::path output = jobs::checked_output(options.output, {source.folder()}, options.force);
   plan.fit_to(config, options);
   jobs::Texts texts = jobs::read_texts(options, plan, source, config.vocabulary);
-  const models::LanguageModel model(source, device);
+  const models::LanguageModel model(source, device, sink);
   return jobs::PruneRun(options, plan, output, source, model, std::move(texts), sink, clock).run();
 }
 

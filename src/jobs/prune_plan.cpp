@@ -4,6 +4,7 @@
 #include <fnmatch.h>
 
 #include "core/text.h"
+#include "io/corpus.h"
 #include "models/language_model.h"
 #include "tasks/windows.h"
 
@@ -51,8 +52,8 @@ PrunePlan::PrunePlan(const PruneOptions& options)
   require(samples >= 1 && samples <= kMostWindows, "--samples is {}, outside [1, {}]", samples, kMostWindows);
   require(held_out >= 1 && held_out <= kMostWindows, "--held-out is {}, outside [1, {}]", held_out, kMostWindows);
   require(!options.eval_windows || !options.eval.empty(), "--eval-windows would have no effect without --eval");
-  require(options.text_field.empty() || !options.calibration.empty(),
-          "--text-field would have no effect without --calibration");
+  require(options.text_field.empty() || io::has_fields(options.calibration) || io::has_fields(options.eval),
+          "--text-field would have no effect: it needs a .jsonl, .json, .csv or .tsv file as --calibration or --eval");
   if (options.recover.value_or(chain.changes_weights())) recovery.emplace("recover", options.settings);
   if (options.allocation == "owl") {
     require(pattern.scope != prune::Scope::kGroups,
@@ -74,6 +75,8 @@ std::vector<std::string> PrunePlan::active_methods() const {
 
 void PrunePlan::fit_to(const models::DecoderConfig& config, const PruneOptions& options) {
   window = tasks::window_length(config, options.window);
+  require(config.attention_in_bias || !options.settings.contains("recover.spread"),
+          "'recover.spread' would have no effect: this model's attention has no biases");
   specs = linear_specs(config);
   layers.resize(config.layers);
   std::vector<std::string> names;

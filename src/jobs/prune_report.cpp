@@ -67,13 +67,13 @@ std::string recovery(const Layers& layers, const std::vector<RecoveryRecord>& bl
   if (blocks.empty()) return "";
   html::Chart chart = by_block(layers, true);
   const std::vector<std::optional<double>> none(chart.categories.size());
-  chart.series = {{.name = "after recovery", .values = none}, {.name = "before", .values = none, .muted = true}};
+  chart.series = {{.name = "after the fit", .values = none}, {.name = "before", .values = none, .muted = true}};
   for (const RecoveryRecord& block : blocks) {
     chart.series[0].values[block.block] = 100 * block.loss_after;
     chart.series[1].values[block.block] = 100 * block.loss_before;
   }
   return "<h2>Block recovery</h2><p>Error against the dense model after each block, on held-out windows. It includes "
-         "what the earlier blocks hand on.</p>" +
+         "what the earlier blocks hand on, and is taken before attention's spread is restored.</p>" +
          html::column_chart(chart);
 }
 

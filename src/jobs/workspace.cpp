@@ -1,5 +1,6 @@
 #include "jobs/workspace.h"
 
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "core/text.h"
@@ -18,6 +19,29 @@ fs::path resolved(const fs::path& path) {
 
 bool holds(const fs::path& folder, const fs::path& path) {
   return std::ranges::mismatch(folder, path).in1 == folder.end();
+}
+
+bool is_mount_point(const fs::path& folder) {
+  struct stat own{};
+  struct stat parent{};
+  return ::stat(folder.c_str(), &own) == 0 && ::stat(folder.parent_path().c_str(), &parent) == 0 &&
+         own.st_dev != parent.st_dev;
+}
+
+/// Names the first setting that differs. Hashes come last, since a changed setting often changes one too.
+void require_same(const io::Json& saved, const io::Json& wanted) {
+  for (const char* part : {"settings", "hashes"}) {
+    const io::Json before = io::member(saved, part).flatten();
+    const io::Json now = io::member(wanted, part).flatten();
+    io::Json keys = before;
+    keys.update(now);
+    for (const auto& item : keys.items()) {
+      const std::string& key = item.key();
+      if (io::member(before, key) == io::member(now, key)) continue;
+      refuse("its '{}' was {} and is now {}", key.substr(key.find('/') + 1), io::excerpt(io::member(before, key)),
+             io::excerpt(io::member(now, key)));
+    }
+  }
 }
 
 void require_replaceable(const fs::path& output, bool force) {
@@ -40,6 +64,9 @@ fs::path checked_output(const fs::path& output, const std::vector<fs::path>& inp
     require(precious.empty() || !holds(target, resolved(precious)),
             "the output folder {} is or holds the working or home folder. Name a new one.", output.string());
   }
+  require(!is_mount_point(target),
+          "the output {0} is a mount point, which cannot be replaced. Name a folder in it, such as {0}/pruned.",
+          target.string());
   require_replaceable(target, force);
   fs::path parent = target.parent_path();
   while (!fs::exists(parent)) parent = parent.parent_path();
@@ -74,12 +101,7 @@ void Workspace::load(bool force) {
   try {
     const io::Json saved = io::read_json(folder_ / kState);
     require(io::member(saved, "format_version") == kStateVersion, "it was written by a newer Palmette");
-    for (const auto& item : identity_.items()) {
-      const io::Json& before = io::member(io::member(saved, "identity"), item.key());
-      if (before != item.value()) {
-        refuse("its '{}' was {} and is now {}", item.key(), io::excerpt(before), io::excerpt(item.value()));
-      }
-    }
+    require_same(io::member(saved, "identity"), identity_);
     resumed_ = io::member(saved, "state");
   } catch (const InputError& reason) {
     require(force,

@@ -17,8 +17,8 @@ fs::path checked_output(const fs::path& output, const std::vector<fs::path>& inp
 /// job succeeds, or fails before its first checkpoint.
 class Workspace {
  public:
-  /// `identity` is an object of everything that the result depends on. A checkpoint with another is refused, or with
-  /// `force` discarded.
+  /// `identity` holds all that the result depends on, as "settings" and "hashes". A checkpoint with another is refused,
+  /// or with `force` discarded.
   Workspace(fs::path output, io::Json identity, bool force);
   Workspace(const Workspace&) = delete;
   Workspace& operator=(const Workspace&) = delete;

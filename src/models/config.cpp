@@ -114,7 +114,7 @@ void parse_windows(const Json& json, DecoderConfig& c) {
   const Json& types = io::member(json, "layer_types");
   for (int64_t i = 0; i < c.layers; ++i) {
     bool sliding = !qwen || i >= value_or<int64_t>(json, "max_window_layers", 28);
-    if (qwen && !types.is_null()) {
+    if (!types.is_null()) {
       const std::string type = types.at(i);
       sliding = type == "sliding_attention";
       require(sliding || type == "full_attention", "the layer type '{}' is not supported", type);

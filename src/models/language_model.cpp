@@ -2,6 +2,8 @@
 
 #include <ATen/ATen.h>
 
+#include "core/progress.h"
+
 namespace palmette::models {
 
 DecoderConfig read_config(io::ModelSource& source) {
@@ -14,7 +16,7 @@ std::string module_name(const DecoderConfig& config, int64_t block, const std::s
   return fmt::format("{}{}.{}.{}", config.names.base, config.names.blocks, block, module);
 }
 
-LanguageModel::LanguageModel(io::ModelSource& source, at::Device device)
+LanguageModel::LanguageModel(io::ModelSource& source, at::Device device, const EventSink& sink)
     : config_(std::make_shared<DecoderConfig>(read_config(source))),
       weights_(source),
       device_(device),
@@ -24,7 +26,7 @@ LanguageModel::LanguageModel(io::ModelSource& source, at::Device device)
   // A tied file may hold either tensor. If it holds both, both are used, as in transformers.
   if (config_->tied && !weights_.contains(head_)) head_ = tokens_;
   if (config_->tied && !weights_.contains(tokens_)) tokens_ = head_;
-  verify();
+  verify_all(sink);
 }
 
 std::string LanguageModel::stored_name(const std::string& name) const {
@@ -42,9 +44,10 @@ void LanguageModel::verify_norm(const std::string& module, int64_t width) {
   if (config_->affine_norm && !config_->rms_norm) verify(module + ".bias", {width});
 }
 
-void LanguageModel::verify() {
+void LanguageModel::verify_all(const EventSink& sink) {
   const DecoderConfig& c = *config_;
   const ModuleNames& n = c.names;
+  Progress progress(sink, "checking the weights", static_cast<double>(c.layers));
   verify(tokens_, {c.vocabulary, c.embedding_width});
   if (head_ != tokens_) verify(head_, {c.vocabulary, c.embedding_width});
   if (!n.positions.empty()) verify(n.base + n.positions + ".weight", {c.context + c.position_offset, c.hidden});
@@ -61,6 +64,7 @@ void LanguageModel::verify() {
       if (spec.biased) verify(module + ".bias", {spec.outputs});
     }
     for (const std::string& norm : {n.attention_norm, n.mlp_norm}) verify_norm(module_name(c, i, norm), c.hidden);
+    progress.advance();
     if (n.query_norm.empty()) continue;
     for (const std::string& norm : {n.query_norm, n.key_norm}) verify_norm(module_name(c, i, norm), c.head_width);
   }

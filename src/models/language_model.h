@@ -24,7 +24,7 @@ class LanguageModel {
   static constexpr int64_t kHeadSlice = 3072;
 
   /// Checks that every tensor is there, has its shape and is finite.
-  LanguageModel(io::ModelSource& source, at::Device device);
+  LanguageModel(io::ModelSource& source, at::Device device, const EventSink& sink = {});
 
   [[nodiscard]] const DecoderConfig& config() const { return *config_; }
   [[nodiscard]] const io::Weights& weights() const { return weights_; }
@@ -42,7 +42,7 @@ class LanguageModel {
   [[nodiscard]] std::string stored_name(const std::string& name) const;
 
  private:
-  void verify();
+  void verify_all(const EventSink& sink);
   void verify(const std::string& name, const std::vector<int64_t>& shape);
   void verify_norm(const std::string& module, int64_t width);
   [[nodiscard]] at::Tensor load(const std::string& name, bool transposed = false) const;

@@ -67,6 +67,7 @@ class CoupledRows {
     std::vector<double> vertex_slopes(count);
     int64_t step = 0;
     for (; step < problem_.steps; ++step) {
+      if (count > 1) problem_.heartbeat();
       each_row([&](int64_t i) { sums[i] = rows_[i].descent(scores.data() + i * entries_); });
       double loss = frozen_loss_;
       double slope = 0;

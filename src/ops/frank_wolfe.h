@@ -2,6 +2,8 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <functional>
+
 namespace palmette::ops {
 
 /// Minimise tr((W - W M) G (W - W M)^T) over 0 <= M <= 1, with M = 1 on `frozen`, where each run of `group` entries in
@@ -14,6 +16,7 @@ struct MaskRelaxation {
   int64_t group;  ///< A divisor of the width, or the whole matrix.
   int64_t steps;
   double tolerance;  ///< Stop when the loss is within this share of the best lower bound, row by row if rows are apart.
+  std::function<void()> heartbeat = [] {};  ///< Called at each step if the rows are coupled.
 };
 
 struct RelaxedMask {

@@ -21,7 +21,8 @@ at::Tensor improve(const LayerProblem& problem, const Options& options, const at
                                                     .frozen = frozen,
                                                     .group = group,
                                                     .steps = options.integer("steps"),
-                                                    .tolerance = options.real("gap")});
+                                                    .tolerance = options.real("gap"),
+                                                    .heartbeat = problem.heartbeat});
   const at::Tensor rounded = ops::largest_in_groups(relaxed.mask + frozen, group, start.view({-1, group}).sum(1));
   const auto loss = [&](const at::Tensor& mask) {
     return row_losses(problem, problem.weight * mask).view({start.numel() / part, -1}).sum(1, true);

@@ -19,8 +19,8 @@ class Moments {
   int64_t tokens_ = 0;
 };
 
-/// Scales each row of a linear layer, by 1 to 1.25, so that its output varies as much as the dense layer's did. The bias
-/// keeps the mean in place; without one, scaling does no good.
+/// Scales each row of a linear layer, by 1 to 1.25, so that its output varies as much as the dense layer's did. The
+/// bias keeps the mean in place; without one, scaling does no good.
 void restore_spread(const at::Tensor& weight, const at::Tensor& bias, const Moments& pruned, const Moments& dense);
 
 }  // namespace palmette::prune

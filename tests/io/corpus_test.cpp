@@ -42,6 +42,7 @@ TEST(Corpus, RecordsReadAlikeHoweverTheyWereSaved) {
            {"A.CSV", "My export;;\r\n;;\r\n TEXT ;id;\r\n\"one, \"\"1\"\"\";1;\r\n;;\r\n\"two\r\n2\";2;\r\n"},
            {"a.csv", "sep=|\nid|text\n1|one, \"1\"\n2|\"two\n2\""},
            {"a.tsv", "id\ttext\n1\tone, \"1\"\n\n2\t\"two\n2\"\n"},
+           {"a.tsv", "text\none, \"1\"\n\"two\n2\"\n"},
            {"a.csv", "sentence\n\"one, \"\"1\"\"\"\n\"two\n2\"\n"}}) {
     EXPECT_EQ(parse(name, bytes), "one, \"1\"\n\ntwo\n2") << bytes;
   }
@@ -69,6 +70,7 @@ TEST(Corpus, WhatIsAmbiguousOrBrokenIsRefusedWithItsPlace) {
            {"a.jsonl", R"({"text": 3})", "not a string"},
            {"a.json", std::string(100000, '['), "deeper than 64"},
            {"a.csv", "q,r\n1,2\n", "has no column 'text'"},
+           {"a.csv", "id,type,content\n1,text,a\n2,image,b\n", "has no column 'text'"},
            {"a.csv", "text,Text\n1,2\n", "two columns"},
            {"a.csv", "id,text\n1,a\n2,b, c\n", "line 3: 3 cells under a header of 2"},
            {"a.csv", "id,text\n1,\"a\n2,b\n", "line 2: a quote opens and never closes"}}) {

@@ -44,6 +44,8 @@ def assert_refused(model, words, *options, **run_options):
         ("--eval nowhere.txt", "cannot read nowhere.txt"),
         ("--device cuda:63", "not available"),
         ("--threads 0", "--threads"),
+        ("--text-field body", "would have no effect"),
+        ("--set recover.spread=false", "has no biases"),
     ],
 )
 def test_options(options, words, model):
@@ -51,6 +53,7 @@ def test_options(options, words, model):
 
 
 def test_texts(model, text, tmp_path):
+    assert_refused(model, "its value is empty", "--calibration", "")
     assert_refused(model, "too little text", "--calibration", text, "--samples", 5000)
     for contents, words in [
         (b"", "holds no text"),

@@ -133,6 +133,12 @@ def test_we_read_what_python_cached_online_offline_and_cut_off(hub, tmp_path, sc
     assert cut_off.returncode == 0 and "using the cached copy" in cut_off.stderr
 
 
+def test_pruning_from_a_partial_cache_says_what_is_left_out(hub, score, closed_port, tmp_path, data):
+    result(*score)
+    done = run("prune", f"{NAME}@{COMMIT}", "-o", tmp_path / "out", *data, env={"HF_ENDPOINT": closed_port})
+    assert done.returncode == 0 and "tokenizer_config.json of orchard/pear@" in done.stderr
+
+
 def test_retries_and_resumes_within_and_across_runs(hub, score):
     hub.faults = ["cut", 503, "cut", 403]
     assert "stopped at byte 2000" in refusal(*score, status=1)

@@ -29,6 +29,10 @@ CASES = {
     "linear-rope": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 500.0}}),
     "mistral-window": ("mistral", {"sliding_window": 5}),
     "mistral-no-window": ("mistral", {"sliding_window": None}),
+    "mistral-layer-types": (
+        "ministral",
+        {"sliding_window": 5, "head_dim": 8, "layer_types": ["full_attention", "sliding_attention"]},
+    ),
     "qwen2-yarn": ("qwen2", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0} | TRAINED_CONTEXT}),
     "qwen2-window": ("qwen2", {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1}),
     "qwen3": ("qwen3", {"head_dim": 16}),
@@ -50,6 +54,8 @@ def test_logits_match_with_and_without_the_cache(case, tmp_path):
     family, changes = CASES[case]
     model = random_model(family, **changes)
     model.save_pretrained(tmp_path)
+    if family == "ministral":  # What transformers makes of a Mistral config with layer_types.
+        edit_json(tmp_path / "config.json", model_type="mistral")
     assert_same_logits(tmp_path, model, chunks=(1, 10, 30))
 
 

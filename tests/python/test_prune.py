@@ -180,6 +180,7 @@ def test_a_stopped_run_goes_on_to_the_same_bits(stop, trained, tmp_path, data):
     assert not out.exists()
 
     assert "its 'sparsity' was 0.5 and is now 0.6" in refusal(*command, "-o", out, "--sparsity", 0.6)
+    assert "recover.rate' was 0.01 and is now 0.5" in refusal(*command, "-o", out, "--set", "recover.rate=0.5")
     assert "resuming an earlier run after" in run(*command, "-o", out).stderr
     whole = result(*command, "-o", tmp_path / "whole")
     assert (out / "model.safetensors").read_bytes() == (tmp_path / "whole" / "model.safetensors").read_bytes()

@@ -1,0 +1,22 @@
+"""What a release wrote must open in every later one."""
+
+import json
+import os
+import shutil
+
+import pytest
+from support import ROOT, result
+
+FIXTURE = ROOT / "tests" / "fixtures" / "prune-v1"
+
+
+def test_a_version_1_work_folder_resumes_to_a_record_with_the_version_1_fields(tmp_path):
+    folder = shutil.copytree(FIXTURE, tmp_path / "copy")
+    os.utime(folder / "model" / "model.safetensors", (10**9, 10**9))  # The run's identity includes this time.
+    record = result("prune", "model", "-o", "out", "--window", 16, "--samples", 4, "--held-out", 1, cwd=folder)
+    state = json.loads((FIXTURE / "out.partial" / "state.json").read_text())["state"]
+    assert state["blocks_done"] == 1
+    assert record["layers"][: len(state["layers"])] == state["layers"]  # With their times: they were not done again.
+    expected = json.loads((FIXTURE / "palmette.json").read_text())
+    assert record["perplexity"] == pytest.approx(expected["perplexity"], rel=0.02)
+    assert record.keys() >= expected.keys() and record["layers"][-1].keys() >= expected["layers"][-1].keys()
