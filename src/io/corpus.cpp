@@ -34,7 +34,7 @@ std::string read_bytes(const fs::path& path, int64_t limit) {
   return bytes;
 }
 
-const Json& text_field(const Json& record, const std::string& field) {
+Json text_field(const Json& record, const std::string& field) {
   if (record.is_string() && field.empty()) return record;
   if (!record.is_object()) refuse("expected an object and found {}", excerpt(record));
   const std::string wanted = field.empty() ? "text" : field;
@@ -51,7 +51,7 @@ const Json& text_field(const Json& record, const std::string& field) {
 void add_record(const Json& record, const std::string& field, const std::string& place,
                 std::vector<std::string>& texts) {
   reading(place, [&] {
-    const Json& value = text_field(record, field);
+    const Json value = text_field(record, field);
     if (value.is_null()) return;
     if (!value.is_string()) refuse("the text is {}, not a string", excerpt(value));
     if (!trimmed(value.get_ref<const std::string&>()).empty()) texts.push_back(value);

@@ -32,7 +32,7 @@ class RowReader {
       do {
         require(row.size() < kMostColumns, "a row has more than {} cells", kMostColumns);
         row.push_back(cell());
-      } while (position_ < text_.size() && text_[position_++] == separator_);
+      } while (take_delimiter() == separator_);
       while (!row.empty() && is_blank(row.back())) row.pop_back();
       if (!row.empty()) return row;
     }
@@ -44,6 +44,8 @@ class RowReader {
   [[nodiscard]] size_t line() const { return 1 + std::ranges::count(text_.substr(0, start_), '\n'); }
 
  private:
+  char take_delimiter() { return at_end() ? '\n' : text_[position_++]; }
+
   [[nodiscard]] size_t cell_end(size_t from) const {
     while (from < text_.size() && text_[from] != separator_ && text_[from] != '\n') ++from;
     return from;
@@ -55,7 +57,9 @@ class RowReader {
     if (text_.substr(first).starts_with('"')) {
       std::string value;
       for (position_ = first + 1; position_ < text_.size(); ++position_) {
-        if (text_[position_] == '"' && !text_.substr(++position_).starts_with('"')) {
+        const bool quote = text_[position_] == '"';
+        if (quote) ++position_;
+        if (quote && !text_.substr(position_).starts_with('"')) {
           const size_t closed = position_;
           position_ = cell_end(closed);
           if (trimmed(text_.substr(closed, position_ - closed)).empty()) return value;

@@ -15,7 +15,8 @@ std::string translate(const std::string& pattern) {
   std::string result;
   for (size_t i = 0; i < pattern.size(); ++i) {
     result += pattern[i];
-    if (pattern[i] != '\\' || ++i == pattern.size()) continue;
+    if (pattern[i] != '\\' || i + 1 == pattern.size()) continue;
+    ++i;
     if (pattern[i] == 's' || pattern[i] == 'S') {
       result += pattern[i] == 's' ? "p{White_Space}" : "P{White_Space}";
     } else {

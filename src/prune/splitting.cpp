@@ -23,7 +23,7 @@ void Splitting::restart() {
 void Splitting::factor(double rho) {
   solver_.reset();
   requested_rho_ = rho_ = rho;
-  solver_.emplace(factor_with_damping(curvature_, rho_, notes_));
+  solver_ = std::make_unique<ops::CholeskySolver>(factor_with_damping(curvature_, rho_, notes_));
 }
 
 void Splitting::step(const at::Tensor& mask, double rho) {

@@ -2,6 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -38,7 +39,7 @@ class Splitting {
   std::optional<double> dual_scale_;  // V = dual_scale (1 - M) T; unset until the first step, which takes its own rho.
   double requested_rho_ = 0;
   double rho_ = 0;
-  std::optional<ops::CholeskySolver> solver_;
+  std::unique_ptr<ops::CholeskySolver> solver_;
 };
 
 }  // namespace palmette::prune
