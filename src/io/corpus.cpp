@@ -34,6 +34,25 @@ std::string read_bytes(const fs::path& path, int64_t limit) {
   return bytes;
 }
 
+/// Python writes NaN and Infinity into JSON, most often for a missing value in a field that is not read here.
+Json parse_records(std::string_view text, const std::string& origin) {
+  std::string strict;
+  bool quoted = false;
+  while (!text.empty()) {
+    size_t length = quoted && text[0] == '\\' ? 2 : 1;
+    std::string_view piece = text.substr(0, length);
+    for (const std::string_view word : {"NaN", "Infinity", "-Infinity"}) {
+      if (quoted || !text.starts_with(word)) continue;
+      piece = "null";
+      length = word.size();
+    }
+    quoted = quoted != (piece == "\"");
+    strict += piece;
+    text.remove_prefix(std::min(length, text.size()));
+  }
+  return parse_json(strict, origin);
+}
+
 Json text_field(const Json& record, const std::string& field) {
   if (record.is_string() && field.empty()) return record;
   if (!record.is_object()) refuse("expected an object and found {}", excerpt(record));
@@ -65,7 +84,7 @@ std::vector<std::string> read_records(std::string_view text, const std::string& 
   std::vector<std::string> texts;
   if (trimmed(text).starts_with('[') || first_line(text) == "{") {
     require(!partial, "{} is too large to read as one JSON value. Save it as JSON Lines.", name);
-    Json records = parse_json(text, name);
+    Json records = parse_records(text, name);
     if (!records.is_array()) records = Json::array({records});
     for (size_t i = 0; i < records.size(); ++i)
       add_record(records[i], field, fmt::format("{}, record {}", name, i + 1), texts);
@@ -78,7 +97,7 @@ std::vector<std::string> read_records(std::string_view text, const std::string& 
     ++number;
     if (line.empty()) continue;
     const std::string place = fmt::format("{}, line {}", name, number);
-    add_record(parse_json(line, place), field, place, texts);
+    add_record(parse_records(line, place), field, place, texts);
   }
   return texts;
 }

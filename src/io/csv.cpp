@@ -100,7 +100,7 @@ std::optional<Header> find_header(std::string_view text, char usual_separator, c
       if (!row) break;
       const auto found = std::ranges::find_if(*row, matches);
       if (found == row->end()) {
-        widest_title = std::max(widest_title, row->size());
+        widest_title = std::max(widest_title, row->size() - std::ranges::count_if(*row, is_blank));
         continue;
       }
       if (widest_title > 1 && widest_title >= row->size()) break;  // That was the header, and this is data.

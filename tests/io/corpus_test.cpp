@@ -46,6 +46,8 @@ TEST(Corpus, RecordsReadAlikeHoweverTheyWereSaved) {
            {"a.csv", "sentence\n\"one, \"\"1\"\"\"\n\"two\n2\"\n"}}) {
     EXPECT_EQ(parse(name, bytes), "one, \"1\"\n\ntwo\n2") << bytes;
   }
+  EXPECT_EQ(parse("a.jsonl", R"({"text": "\"NaN\\", "score": NaN, "low": -Infinity})"), "\"NaN\\");
+  EXPECT_EQ(parse("a.csv", "Details,,Values\nid,text,score\n1,a,2\n"), "a");
   EXPECT_EQ(parse("a.csv", "text,body\na,b\n", "body"), "b");
   EXPECT_EQ(parse("a.jsonl", R"({"text": "a", "body": "b"})", "body"), "b");
 }
