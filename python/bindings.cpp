@@ -2,11 +2,14 @@
 #include <ATen/ATen.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
+#include <pybind11/stl/filesystem.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include "io/tokenizer.h"
 #include "models/decoder.h"
 #include "palmette/core/version.h"
+#include "palmette/jobs/evaluate.h"
+#include "palmette/jobs/prune.h"
 #include "palmette/prune/layer.h"
 #include "prune/sparseswaps.h"
 
@@ -22,6 +25,55 @@ auto prune_layer_parts(const at::Tensor& weight, const at::Tensor& gram, const s
       prune_layer(weight, gram, {.method = method, .sparsity = sparsity, .pattern = pattern, .settings = settings},
                   mask.value_or(at::Tensor()));
   return std::tuple(layer.weight, layer.mask, layer.notes);
+}
+
+/// Turns a job's warnings into Python's, and lets Ctrl-C stop it.
+void tell_python(const Event& event) {
+  const py::gil_scoped_acquire gil;
+  const bool warning = event.kind == Event::Kind::kWarning;
+  if (PyErr_CheckSignals() != 0 || (warning && PyErr_WarnFormat(PyExc_UserWarning, 2, "%s", event.text.c_str()) != 0)) {
+    throw py::error_already_set();
+  }
+}
+
+void bind_jobs(py::module_& module) {
+  const py::call_guard<py::gil_scoped_release> without_gil;
+  py::class_<PruneOptions>(module, "PruneOptions")
+      .def(py::init())
+      .def_readwrite("model", &PruneOptions::model)
+      .def_readwrite("output", &PruneOptions::output)
+      .def_readwrite("sparsity", &PruneOptions::sparsity)
+      .def_readwrite("pattern", &PruneOptions::pattern)
+      .def_readwrite("method", &PruneOptions::method)
+      .def_readwrite("recover", &PruneOptions::recover)
+      .def_readwrite("allocation", &PruneOptions::allocation)
+      .def_readwrite("include", &PruneOptions::include)
+      .def_readwrite("skip", &PruneOptions::skip)
+      .def_readwrite("settings", &PruneOptions::settings)
+      .def_readwrite("calibration", &PruneOptions::calibration)
+      .def_readwrite("text_field", &PruneOptions::text_field)
+      .def_readwrite("samples", &PruneOptions::samples)
+      .def_readwrite("held_out", &PruneOptions::held_out)
+      .def_readwrite("window", &PruneOptions::window)
+      .def_readwrite("eval", &PruneOptions::eval)
+      .def_readwrite("eval_windows", &PruneOptions::eval_windows)
+      .def_readwrite("memory", &PruneOptions::memory)
+      .def_readwrite("seed", &PruneOptions::seed)
+      .def_readwrite("device", &PruneOptions::device)
+      .def_readwrite("force", &PruneOptions::force);
+  py::class_<EvaluateOptions>(module, "EvaluateOptions")
+      .def(py::init())
+      .def_readwrite("model", &EvaluateOptions::model)
+      .def_readwrite("text", &EvaluateOptions::text)
+      .def_readwrite("text_field", &EvaluateOptions::text_field)
+      .def_readwrite("window", &EvaluateOptions::window)
+      .def_readwrite("windows", &EvaluateOptions::windows)
+      .def_readwrite("device", &EvaluateOptions::device);
+  module.def("prune_model", [](const PruneOptions& options) { return prune_model(options, tell_python).record; }, without_gil);
+  module.def("evaluate", [](const EvaluateOptions& options) {
+    const EvaluateResult result = evaluate(options, tell_python);
+    return std::tuple(result.perplexity, result.windows, result.window, result.text_sha256, result.seconds);
+  }, without_gil);
 }
 
 py::list describe_methods() {
@@ -71,6 +123,7 @@ PYBIND11_MODULE(_core, module) {
   module.def("version", palmette::version);
   module.def("methods", palmette::describe_methods);
   module.def("prune_layer", palmette::prune_layer_parts, without_gil);
+  palmette::bind_jobs(module);
   module.def("tokenize", palmette::tokenize, without_gil);
   module.def("decode_logits", palmette::decode_logits, without_gil);
   module.def("swap_rows", palmette::swap_rows, without_gil);

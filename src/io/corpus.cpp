@@ -34,25 +34,6 @@ std::string read_bytes(const fs::path& path, int64_t limit) {
   return bytes;
 }
 
-/// Python writes NaN and Infinity into JSON, most often for a missing value in a field that is not read here.
-Json parse_records(std::string_view text, const std::string& origin) {
-  std::string strict;
-  bool quoted = false;
-  while (!text.empty()) {
-    size_t length = quoted && text[0] == '\\' ? 2 : 1;
-    std::string_view piece = text.substr(0, length);
-    for (const std::string_view word : {"NaN", "Infinity", "-Infinity"}) {
-      if (quoted || !text.starts_with(word)) continue;
-      piece = "null";
-      length = word.size();
-    }
-    quoted = quoted != (piece == "\"");
-    strict += piece;
-    text.remove_prefix(std::min(length, text.size()));
-  }
-  return parse_json(strict, origin);
-}
-
 Json text_field(const Json& record, const std::string& field) {
   if (record.is_string() && field.empty()) return record;
   if (!record.is_object()) refuse("expected an object and found {}", excerpt(record));
@@ -84,7 +65,7 @@ std::vector<std::string> read_records(std::string_view text, const std::string& 
   std::vector<std::string> texts;
   if (trimmed(text).starts_with('[') || first_line(text) == "{") {
     require(!partial, "{} is too large to read as one JSON value. Save it as JSON Lines.", name);
-    Json records = parse_records(text, name);
+    Json records = parse_python_json(text, name);
     if (!records.is_array()) records = Json::array({records});
     for (size_t i = 0; i < records.size(); ++i)
       add_record(records[i], field, fmt::format("{}, record {}", name, i + 1), texts);
@@ -97,7 +78,7 @@ std::vector<std::string> read_records(std::string_view text, const std::string& 
     ++number;
     if (line.empty()) continue;
     const std::string place = fmt::format("{}, line {}", name, number);
-    add_record(parse_records(line, place), field, place, texts);
+    add_record(parse_python_json(line, place), field, place, texts);
   }
   return texts;
 }
@@ -108,39 +89,44 @@ std::string format_of(const std::string& name) {
   return (path.extension() == ".gz" ? path.stem() : path).extension();
 }
 
-bool is_table(const std::string& format) { return format == ".csv" || format == ".tsv"; }
+bool starts_with_record(std::string_view text) {
+  try {
+    return first_line(text).starts_with('{') && parse_python_json(first_line(text), "").is_object();
+  } catch (const InputError&) {
+    return false;
+  }
+}
 
-bool is_json(const std::string& format) { return format == ".jsonl" || format == ".ndjson" || format == ".json"; }
+Corpus joined(const std::vector<std::string>& records) {
+  return {.text = fmt::to_string(fmt::join(records, "\n\n")), .has_fields = true};
+}
 
 }  // namespace
 
-bool has_fields(const fs::path& path) { return is_table(format_of(path)) || is_json(format_of(path)); }
-
-std::string parse_corpus(std::string bytes, const std::string& name, const std::string& field, bool partial) {
+Corpus parse_corpus(std::string bytes, const std::string& name, const std::string& field, bool partial) {
   const std::string extension = format_of(name);
   for (const char* binary : {".parquet", ".arrow", ".zip", ".zst", ".xz", ".bz2", ".xlsx", ".docx", ".pdf"}) {
     require(extension != binary, "{}: {} files are not read. Export the text as plain text, JSON Lines or CSV.", name,
             binary);
   }
   std::string text = decode_text(std::move(bytes), name, partial);
-  if (is_table(extension)) {
-    return fmt::to_string(fmt::join(read_column(text, extension == ".tsv" ? '\t' : ',', field, name, partial), "\n\n"));
+  if (extension == ".csv" || extension == ".tsv") {
+    return joined(read_column(text, extension == ".tsv" ? '\t' : ',', field, name, partial));
   }
-  if (is_json(extension) || (first_line(text).starts_with('{') && Json::accept(first_line(text)))) {
-    return fmt::to_string(fmt::join(read_records(text, field, name, partial), "\n\n"));
+  if (extension == ".jsonl" || extension == ".ndjson" || extension == ".json" || starts_with_record(text)) {
+    return joined(read_records(text, field, name, partial));
   }
-
-  return text;
+  return {.text = std::move(text)};
 }
 
-std::string read_corpus(const fs::path& path, const CorpusOptions& options) {
+Corpus read_corpus(const fs::path& path, const CorpusOptions& options) {
   std::string bytes = read_bytes(path, options.max_bytes);
   const bool partial = std::ssize(bytes) > options.max_bytes;
   require(!partial || options.prefix_is_enough, "{} holds more than the limit of {} MiB of text. Use a part of it.",
           path.string(), options.max_bytes >> 20);
-  std::string text = parse_corpus(std::move(bytes), path.string(), options.field, partial);
-  require(!trimmed(text).empty(), "{} holds no text", path.string());
-  return text;
+  Corpus corpus = parse_corpus(std::move(bytes), path.string(), options.field, partial);
+  require(!trimmed(corpus.text).empty(), "{} holds no text", path.string());
+  return corpus;
 }
 
 }  // namespace palmette::io

@@ -13,13 +13,15 @@ struct CorpusOptions {
   bool prefix_is_enough = false;           ///< Read the start of a larger file instead of refusing it.
 };
 
-/// The text of a plain, JSON Lines, JSON or CSV file, gzipped or not. Records are joined by an empty line.
-std::string read_corpus(const fs::path& path, const CorpusOptions& options);
+struct Corpus {
+  std::string text;
+  bool has_fields = false;  ///< If not, the field that was asked for played no part.
+};
 
-/// Whether the file's name says that it holds records.
-bool has_fields(const fs::path& path);
+/// The text of a plain, JSON Lines, JSON or CSV file, gzipped or not. Records are joined by an empty line.
+Corpus read_corpus(const fs::path& path, const CorpusOptions& options);
 
 /// As read_corpus, from a file's bytes. Its name tells the format; if `partial`, the bytes are only the file's start.
-std::string parse_corpus(std::string bytes, const std::string& name, const std::string& field, bool partial);
+Corpus parse_corpus(std::string bytes, const std::string& name, const std::string& field, bool partial);
 
 }  // namespace palmette::io

@@ -1,12 +1,18 @@
 #include "io/json.h"
 
+#include <array>
+
 #include "io/encoding.h"
 
 namespace palmette::io {
 namespace {
 
-void require_shallow(std::string_view text, const std::string& origin) {
+constexpr std::array<std::string_view, 3> kNonFinite = {"NaN", "Infinity", "-Infinity"};
+
+/// Refuses deep nesting, and returns the places of the words of kNonFinite outside strings.
+std::vector<std::string_view> scan(std::string_view text, const std::string& origin) {
   constexpr int64_t kDeepest = 64;
+  std::vector<std::string_view> found;
   int64_t depth = 0;
   bool quoted = false;
   for (size_t i = 0; i < text.size(); ++i) {
@@ -19,20 +25,38 @@ void require_shallow(std::string_view text, const std::string& origin) {
       require(++depth <= kDeepest, "{} nests deeper than {} levels", origin, kDeepest);
     } else if (c == ']' || c == '}') {
       --depth;
+    } else {
+      const auto* word = std::ranges::find_if(kNonFinite, [&](auto w) { return text.substr(i).starts_with(w); });
+      if (word != kNonFinite.end()) i += found.emplace_back(text.substr(i, word->size())).size() - 1;
     }
   }
+  return found;
 }
 
-}  // namespace
-
-Json parse_json(std::string_view text, const std::string& origin) {
-  require_shallow(text, origin);
+Json parse_scanned(std::string_view text, const std::string& origin) {
   try {
     return Json::parse(text);
   } catch (const Json::exception& error) {
     const std::string_view reason = error.what();
     refuse("{} is not valid JSON: {:.200}", origin, reason.substr(reason.find("] ") + 2));
   }
+}
+
+}  // namespace
+
+Json parse_json(std::string_view text, const std::string& origin) {
+  scan(text, origin);
+  return parse_scanned(text, origin);
+}
+
+Json parse_python_json(std::string_view text, const std::string& origin) {
+  std::string strict;
+  const char* rest = text.begin();
+  for (const std::string_view word : scan(text, origin)) {
+    strict.append(rest, word.begin()).append("null");
+    rest = word.end();
+  }
+  return parse_scanned(strict.append(rest, text.end()), origin);
 }
 
 Json read_json(const fs::path& path) {

@@ -14,6 +14,9 @@ using Json = nlohmann::json;
 /// Refuses text that is not JSON or nests deeper than 64 levels. `origin` names the source in errors.
 Json parse_json(std::string_view text, const std::string& origin);
 
+/// As parse_json, but the NaN and Infinity that Python writes, most often for a missing value, are read as null.
+Json parse_python_json(std::string_view text, const std::string& origin);
+
 /// A JSON object from a file of at most 256 MiB, in any encoding that decode_text reads.
 Json read_json(const fs::path& path);
 

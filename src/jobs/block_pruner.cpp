@@ -142,11 +142,10 @@ class BlockPruner::BlockRun {
   [[nodiscard]] std::map<size_t, prune::Moments> attention_moments(const io::WindowFile& inputs) const {
     constexpr int64_t kTokens = 4096;
     std::map<size_t, prune::Moments> moments;
-    for (int64_t i = 0; i < plan_.samples && i * plan_.window < kTokens; ++i) {
-      const at::Tensor x = block_.attention_input(inputs.read(i));
-      for (const size_t layer : plan_.layers[index_]) {
-        if (plan_.specs[layer].input == models::kAttentionIn && plan_.specs[layer].biased)
-          moments[layer].add(block_.linears[layer](x));
+    for (const size_t layer : plan_.layers[index_]) {
+      if (plan_.specs[layer].input != models::kAttentionIn || !plan_.specs[layer].biased) continue;
+      for (int64_t i = 0; i < plan_.samples && i * plan_.window < kTokens; ++i) {
+        moments[layer].add(block_.linears[layer](block_.attention_input(inputs.read(i))));
       }
     }
     return moments;
@@ -166,6 +165,9 @@ class BlockPruner::BlockRun {
       problem.parameters.push_back({.name = name_of(layer) + ".weight", .value = linear.weight(), .mask = mask});
       if (linear.bias().defined())
         problem.parameters.push_back({.name = name_of(layer) + ".bias", .value = linear.bias()});
+    }
+    if (!options.flag("float32")) {
+      for (models::Linear& linear : block_.linears) linear.train_in(ops::fastest_product_type(owner_.model_.device()));
     }
     const prune::RecoverySummary summary = prune::recover_block(problem, options);
     owner_.state_.recovery.push_back(

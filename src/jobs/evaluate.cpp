@@ -2,7 +2,6 @@
 
 #include "core/device.h"
 #include "core/progress.h"
-#include "io/corpus.h"
 #include "tasks/perplexity.h"
 #include "tasks/windows.h"
 
@@ -11,8 +10,6 @@ namespace palmette {
 EvaluateResult evaluate(const EvaluateOptions& options, const EventSink& sink) {
   const Stopwatch clock;
   const at::Device device = usable_device(options.device);
-  require(options.text_field.empty() || io::has_fields(options.text),
-          "--text-field would have no effect: it needs a .jsonl, .json, .csv or .tsv file");
   io::ModelSource source(options.model, sink);
   const models::DecoderConfig config = models::read_config(source);
   const int64_t length = tasks::window_length(config, options.window);
@@ -22,6 +19,7 @@ EvaluateResult evaluate(const EvaluateOptions& options, const EventSink& sink) {
                                                           .vocabulary = config.vocabulary,
                                                           .length = length},
                                                          options.windows);
+  tasks::require_field_applies(options.text_field, {text});
   const double perplexity = tasks::perplexity(models::LanguageModel(source, device, sink), text.ids, sink, "scoring");
   return {.perplexity = perplexity,
           .windows = text.ids.size(0),

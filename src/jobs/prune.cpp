@@ -39,6 +39,7 @@ Texts read_texts(const PruneOptions& options, const PrunePlan& plan, io::ModelSo
     texts.calibration = tasks::calibration_windows(text(options.calibration), plan.windows(), plan.seed);
   }
   if (!options.eval.empty()) texts.eval = tasks::scoring_windows(text(options.eval), options.eval_windows);
+  tasks::require_field_applies(options.text_field, {texts.calibration, texts.eval});
   return texts;
 }
 

@@ -4,7 +4,6 @@
 #include <fnmatch.h>
 
 #include "core/text.h"
-#include "io/corpus.h"
 #include "models/language_model.h"
 #include "tasks/windows.h"
 
@@ -52,8 +51,6 @@ PrunePlan::PrunePlan(const PruneOptions& options)
   require(samples >= 1 && samples <= kMostWindows, "--samples is {}, outside [1, {}]", samples, kMostWindows);
   require(held_out >= 1 && held_out <= kMostWindows, "--held-out is {}, outside [1, {}]", held_out, kMostWindows);
   require(!options.eval_windows || !options.eval.empty(), "--eval-windows would have no effect without --eval");
-  require(options.text_field.empty() || io::has_fields(options.calibration) || io::has_fields(options.eval),
-          "--text-field would have no effect: it needs a .jsonl, .json, .csv or .tsv file as --calibration or --eval");
   if (options.recover.value_or(chain.changes_weights())) recovery.emplace("recover", options.settings);
   if (options.allocation == "owl") {
     require(pattern.scope != prune::Scope::kGroups,

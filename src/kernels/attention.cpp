@@ -30,55 +30,98 @@ void attend_last(const AttentionHead& h) {
   add_rows(values, h.width, h.out);
 }
 
-void attend_many(const AttentionHead& h) {
-  thread_local hwy::AlignedVector<float> key_store;
-  thread_local hwy::AlignedVector<float> value_store;
-  thread_local std::vector<float> scores;
-  key_store.resize(packed_size(h.width, h.keys));
-  value_store.resize(packed_size(h.keys, h.width));
-  const int64_t stride = h.keys + 16;  // Keeps the rows out of each other's cache sets.
-  scores.resize(kQueryBlock * stride);
-  const Packed keys{.data = key_store.data(), .depth = h.width, .columns = h.keys};
-  const Packed values{.data = value_store.data(), .depth = h.keys, .columns = h.width};
-  pack(h.k, 1, h.k_stride, 0, h.keys, keys);
-  pack(h.v, h.v_stride, 1, 0, h.width, values);
+using Buffer = hwy::AlignedVector<float>;
 
+/// Packs B[k, n] = source[k * depth_stride + n * column_stride] into `store`.
+Packed packed_in(Buffer& store, const float* source, int64_t depth, int64_t depth_stride, int64_t columns,
+                 int64_t column_stride) {
+  store.resize(packed_size(depth, columns));
+  const Packed packed{.data = store.data(), .depth = depth, .columns = columns};
+  pack(source, depth_stride, column_stride, 0, columns, packed);
+  return packed;
+}
+
+/// Some consecutive queries, and a [rows, visible] matrix for each use of them.
+struct QueryBlock {
+  QueryBlock(const AttentionHead& h, int64_t first_query, int64_t most_rows)
+      : first(first_query),
+        rows(std::min(most_rows, h.queries - first)),
+        visible(h.keys - h.queries + first + rows),
+        stride(((h.keys / 16 + 1) | 1) * 16) {}
+
+  int64_t first;
+  int64_t rows;
+  int64_t visible;
+  int64_t stride;  ///< An odd number of cache lines, which keeps the rows out of each other's cache sets.
+};
+
+/// to = x transposed[:, :visible], for the block's rows of x.
+void against_keys(const QueryBlock& block, const float* x, int64_t x_stride, const Packed& transposed, float scale,
+                  Buffer& to) {
+  to.resize(block.rows * block.stride);
+  gemm({.a = x + block.first * x_stride,
+        .a_stride = x_stride,
+        .b = transposed,
+        .to = {{{.c = to.data(), .alpha = scale}}},
+        .c_stride = block.stride,
+        .rows = block.rows,
+        .depth = transposed.depth,
+        .end = block.visible});
+}
+
+/// The block's rows of `to` = weights x[:visible].
+void over_keys(const QueryBlock& block, const Buffer& weights, const Packed& x, float* to, int64_t to_stride) {
+  gemm({.a = weights.data(),
+        .a_stride = block.stride,
+        .b = x,
+        .to = {{{.c = to + block.first * to_stride}}},
+        .c_stride = to_stride,
+        .rows = block.rows,
+        .depth = block.visible,
+        .end = x.columns});
+}
+
+/// to[:visible] += weights^T x, for the block's rows of x.
+void add_over_queries(const QueryBlock& block, const Buffer& weights, const float* x, int64_t x_stride, int64_t width,
+                      float* to, int64_t to_stride) {
+  thread_local Buffer transposed;
+  thread_local Buffer store;
+  transposed.resize(block.visible * block.rows);
+  transpose(weights.data(), block.stride, block.rows, block.visible, transposed.data(), block.rows);
+  gemm({.a = transposed.data(),
+        .a_stride = block.rows,
+        .b = packed_in(store, x + block.first * x_stride, block.rows, x_stride, width, 1),
+        .to = {{{.c = to, .accumulate = true}}},
+        .c_stride = to_stride,
+        .rows = block.visible,
+        .depth = block.rows,
+        .end = width});
+}
+
+/// Turns the scores of the block's row i into softmax weights times the sum that it returns.
+float weigh(const QueryBlock& block, int64_t i, int64_t window, Buffer& scores) {
+  float* row = scores.data() + i * block.stride;
+  const int64_t end = block.visible - block.rows + i + 1;
+  const int64_t begin = std::max<int64_t>(0, end - window);
+  std::fill(row, row + begin, 0.0F);
+  std::fill(row + end, row + block.visible, 0.0F);
+  return exponentiate(row + begin, end - begin).sum;
+}
+
+void attend_many(const AttentionHead& h) {
+  thread_local Buffer key_store, value_store, weights;
+  const Packed keys = packed_in(key_store, h.k, h.width, 1, h.keys, h.k_stride);
+  const Packed values = packed_in(value_store, h.v, h.keys, h.v_stride, h.width, 1);
   for (int64_t query = 0; query < h.queries; query += kQueryBlock) {
-    const int64_t rows = std::min(kQueryBlock, h.queries - query);
-    const int64_t position = h.keys - h.queries + query;
-    const int64_t visible = position + rows;
-    gemm({.a = h.q + query * h.q_stride,
-          .a_stride = h.q_stride,
-          .b = keys,
-          .c = scores.data(),
-          .c_stride = stride,
-          .rows = rows,
-          .depth = h.width,
-          .begin = 0,
-          .end = visible,
-          .alpha = h.scale});
+    const QueryBlock block(h, query, kQueryBlock);
+    against_keys(block, h.q, h.q_stride, keys, h.scale, weights);
     std::array<float, kQueryBlock> sums{};
-    for (int64_t i = 0; i < rows; ++i) {
-      float* row = scores.data() + i * stride;
-      const int64_t end = position + i + 1;
-      const int64_t begin = std::max<int64_t>(0, end - h.window);
-      std::fill(row, row + begin, 0.0F);
-      sums[i] = exponentiate(row + begin, end - begin).sum;
-      std::fill(row + end, row + visible, 0.0F);
-    }
-    float* out = h.out + query * h.out_stride;
-    gemm({.a = scores.data(),
-          .a_stride = stride,
-          .b = values,
-          .c = out,
-          .c_stride = h.out_stride,
-          .rows = rows,
-          .depth = visible,
-          .begin = 0,
-          .end = h.width});
-    for (int64_t i = 0; i < rows; ++i) {
+    for (int64_t i = 0; i < block.rows; ++i) sums[i] = weigh(block, i, h.window, weights);
+    over_keys(block, weights, values, h.out, h.out_stride);
+    for (int64_t i = 0; i < block.rows; ++i) {
       const float normaliser = 1 / sums[i];
-      for (int64_t j = 0; j < h.width; ++j) out[i * h.out_stride + j] *= normaliser;
+      float* out = h.out + (query + i) * h.out_stride;
+      for (int64_t j = 0; j < h.width; ++j) out[j] *= normaliser;
     }
   }
 }
@@ -86,5 +129,29 @@ void attend_many(const AttentionHead& h) {
 }  // namespace
 
 void attend(const AttentionHead& head) { head.queries == 1 ? attend_last(head) : attend_many(head); }
+
+// With P the weights and S the scores: dV = P^T dO, dP = dO V^T, dS = P (dP - sum of P dP), dQ = dS K, dK = dS^T Q.
+void attend_backward(const AttentionHead& h, const AttentionGradients& gradients) {
+  constexpr int64_t kRows = 2 * kQueryBlock;  // Also the depth of two of the products.
+  thread_local Buffer key_store, key_row_store, value_store, weights, slopes;
+  const Packed keys = packed_in(key_store, h.k, h.width, 1, h.keys, h.k_stride);
+  const Packed key_rows = packed_in(key_row_store, h.k, h.keys, h.k_stride, h.width, 1);
+  const Packed values = packed_in(value_store, h.v, h.width, 1, h.keys, h.v_stride);
+  for (int64_t key = 0; key < h.keys; ++key) {
+    for (float* sums : {gradients.k, gradients.v}) std::fill_n(sums + key * gradients.stride, h.width, 0.0F);
+  }
+  for (int64_t query = 0; query < h.queries; query += kRows) {
+    const QueryBlock block(h, query, kRows);
+    against_keys(block, h.q, h.q_stride, keys, h.scale, weights);
+    against_keys(block, h.out, h.out_stride, values, h.scale, slopes);
+    for (int64_t i = 0; i < block.rows; ++i) {
+      const float sum = weigh(block, i, h.window, weights);
+      softmax_backward(&weights[i * block.stride], sum, &slopes[i * block.stride], block.visible);
+    }
+    over_keys(block, slopes, key_rows, gradients.q, gradients.stride);
+    add_over_queries(block, slopes, h.q, h.q_stride, h.width, gradients.k, gradients.stride);
+    add_over_queries(block, weights, h.out, h.out_stride, h.width, gradients.v, gradients.stride);
+  }
+}
 
 }  // namespace palmette::kernels

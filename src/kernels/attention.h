@@ -24,4 +24,15 @@ struct AttentionHead {
 
 void attend(const AttentionHead& head);
 
+/// The gradients of a head's q, k and v, each with `stride` between positions.
+struct AttentionGradients {
+  float* q;
+  float* k;
+  float* v;
+  int64_t stride;
+};
+
+/// Reads head.out as the gradient of the output. The weights are computed again rather than stored.
+void attend_backward(const AttentionHead& head, const AttentionGradients& gradients);
+
 }  // namespace palmette::kernels

@@ -13,6 +13,9 @@ struct ExpSum {
 /// x <- exp(x - max x). Returns the maximum and the sum of the results.
 ExpSum exponentiate(float* x, int64_t size);
 
+/// Given what exponentiate left in `x` and its sum: x <- the softmax p, and gradient <- p (gradient - p . gradient).
+void softmax_backward(float* x, float sum, float* gradient, int64_t size);
+
 /// f(x) = x sigmoid(linear x + cubic x^3), which covers SiLU and the tanh form of GELU.
 struct SigmoidGate {
   float linear;

@@ -97,99 +97,100 @@ void pack_simd(const float* source, int64_t depth_stride, int64_t column_stride,
   }
 }
 
-/// One register tile: c = alpha a b + base.
-struct Micro {
-  const float* a;
-  int64_t a_stride;
-  const float* b;
-  int64_t depth;
-  float* c;
-  int64_t c_stride;
-  int64_t width;
-  float alpha;
-  const float* base;  ///< Null for zero.
-  int64_t base_stride;
-  const float* ahead;  ///< Prefetched during the loop, ahead_step floats at a time.
-  int64_t ahead_step;
+/// Where a register tile lies in the product.
+struct Place {
+  int64_t row;
+  int64_t first_depth;
+  int64_t column;
+  const float* later_panel;  ///< The passes over this tile's panel of B each fetch a share of that one.
 };
 
-template <int kRows, bool kPrefetch>
-HWY_NOINLINE void multiply_micro(const Micro& m) {
+template <int kRows>
+using Sums = std::array<std::array<hn::Vec<Tag>, kVectors>, kRows>;
+
+template <int kRows>
+HWY_INLINE void store(const Sums<kRows>& sums, const GemmTile& t, const Destination& to, const Place& at) {
   const Tag d;
-  std::array<std::array<hn::Vec<Tag>, kVectors>, kRows> sums;
+  const auto alpha = hn::Set(d, to.alpha);
+  const int64_t width = t.end - at.column;
+  const int64_t stride = t.c_stride;
+  float* corner = to.c + at.row * stride + at.column;
+  const bool adding = to.accumulate || at.first_depth > 0;
+  const float* bias = to.bias != nullptr ? to.bias + at.column : nullptr;
   HWY_UNROLL(6)
   for (int i = 0; i < kRows; ++i) {
-    sums[i].fill(hn::Zero(d));
-    for (int64_t j = 0; j < kPanel; j += 16) __builtin_prefetch(m.c + i * m.c_stride + j);
-  }
-  const float* b = m.b;
-  HWY_UNROLL(4)
-  for (int64_t k = 0; k < m.depth; ++k, b += kPanel) {
-    if constexpr (kPrefetch) __builtin_prefetch(m.ahead + k * m.ahead_step, 0, 2);
-    HWY_UNROLL(6)
-    for (int i = 0; i < kRows; ++i) {
-      const auto a = hn::Set(d, m.a[i * m.a_stride + k]);
-      HWY_UNROLL(4)
-      for (int j = 0; j < kVectors; ++j) sums[i][j] = hn::MulAdd(a, hn::Load(d, b + j * kLanes), sums[i][j]);
-    }
-  }
-  const auto alpha = hn::Set(d, m.alpha);
-  HWY_UNROLL(6)
-  for (int i = 0; i < kRows; ++i) {
+    float* c = corner + i * stride;
+    const float* base = adding ? c : bias;
     HWY_UNROLL(4)
     for (int j = 0; j < kVectors; ++j) {
       const int64_t offset = j * kLanes;
-      float* c = m.c + i * m.c_stride + offset;
-      if (HWY_LIKELY(offset + kLanes <= m.width)) {
-        const auto base = m.base != nullptr ? hn::LoadU(d, m.base + i * m.base_stride + offset) : hn::Zero(d);
-        hn::StoreU(hn::MulAdd(sums[i][j], alpha, base), d, c);
-      } else if (offset < m.width) {
-        const auto count = static_cast<size_t>(m.width - offset);
-        const auto base = m.base != nullptr ? hn::LoadN(d, m.base + i * m.base_stride + offset, count) : hn::Zero(d);
-        hn::StoreN(hn::MulAdd(sums[i][j], alpha, base), d, c, count);
+      if (HWY_LIKELY(offset + kLanes <= width)) {
+        const auto before = base != nullptr ? hn::LoadU(d, base + offset) : hn::Zero(d);
+        hn::StoreU(hn::MulAdd(sums[i][j], alpha, before), d, c + offset);
+      } else if (offset < width) {
+        const auto count = static_cast<size_t>(width - offset);
+        const auto before = base != nullptr ? hn::LoadN(d, base + offset, count) : hn::Zero(d);
+        hn::StoreN(hn::MulAdd(sums[i][j], alpha, before), d, c + offset, count);
       }
     }
   }
 }
 
-template <bool kPrefetch>
-HWY_INLINE void multiply_at(const GemmTile& t, int64_t row, int64_t first_depth, int64_t column) {
-  constexpr std::array kByRows = {&multiply_micro<1, kPrefetch>, &multiply_micro<2, kPrefetch>,
-                                  &multiply_micro<3, kPrefetch>, &multiply_micro<4, kPrefetch>,
-                                  &multiply_micro<5, kPrefetch>, &multiply_micro<6, kPrefetch>};
-  const int64_t rows = std::min(kTileRows, t.rows - row);
-  if (column >= row + rows + t.diagonal) return;
-  Micro m{.a = t.a + row * t.a_stride + first_depth,
-          .a_stride = t.a_stride,
-          .b = panel_at(t.b, first_depth, column),
-          .depth = std::min(kDepthBlock, t.depth - first_depth),
-          .c = t.c + row * t.c_stride + column,
-          .c_stride = t.c_stride,
-          .width = t.end - column,
-          .alpha = t.alpha};
-  if (t.accumulate || first_depth > 0) {
-    m.base = m.c;
-    m.base_stride = t.c_stride;
-  } else if (t.bias != nullptr) {
-    m.base = t.bias + column;
+template <int kRows>
+HWY_NOINLINE void multiply_micro(const GemmTile& t, const Place& at) {
+  const Tag d;
+  const int64_t depth = std::min(kDepthBlock, t.depth - at.first_depth);
+  const float* a = t.a + at.row * t.a_stride + at.first_depth;
+  const float* b = panel_at(t.b, at.first_depth, at.column);
+  const int64_t passes = (t.rows + kTileRows - 1) / kTileRows;
+  const int64_t ahead_step = (kPanel + passes - 1) / passes;
+  const float* ahead = at.later_panel + depth * std::min(ahead_step * (at.row / kTileRows), kPanel - ahead_step);
+  for (const Destination& to : t.to) {
+    for (int i = 0; to.c != nullptr && i < kRows; ++i) {
+      for (int64_t j = 0; j < kPanel; j += 16) __builtin_prefetch(to.c + (at.row + i) * t.c_stride + at.column + j);
+    }
   }
-  if constexpr (kPrefetch) {  // Each pass over this panel fetches its share of the next one.
-    const int64_t passes = (t.rows + kTileRows - 1) / kTileRows;
-    m.ahead_step = (kPanel + passes - 1) / passes;
-    m.ahead = m.b + m.depth * (kPanel + m.ahead_step * (row / kTileRows));
+  Sums<kRows> sums;
+  HWY_UNROLL(6)
+  for (auto& row : sums) row.fill(hn::Zero(d));
+  HWY_UNROLL(4)
+  for (int64_t k = 0; k < depth; ++k, b += kPanel) {
+    __builtin_prefetch(ahead + k * ahead_step, 0, 2);
+    HWY_UNROLL(6)
+    for (int i = 0; i < kRows; ++i) {
+      const auto x = hn::Set(d, a[i * t.a_stride + k]);
+      HWY_UNROLL(4)
+      for (int j = 0; j < kVectors; ++j) sums[i][j] = hn::MulAdd(x, hn::Load(d, b + j * kLanes), sums[i][j]);
+    }
   }
-  kByRows[rows - 1](m);
+  for (const Destination& to : t.to) {
+    if (to.c != nullptr) store<kRows>(sums, t, to, at);
+  }
+}
+
+HWY_INLINE void multiply_at(const GemmTile& t, const Place& at) {
+  static constexpr std::array kByRows = {&multiply_micro<1>, &multiply_micro<2>,
+                                  &multiply_micro<3>, &multiply_micro<4>,
+                                  &multiply_micro<5>, &multiply_micro<6>};
+  const int64_t rows = std::min(kTileRows, t.rows - at.row);
+  if (at.column < at.row + rows + t.diagonal) kByRows[rows - 1](t, at);
 }
 
 void gemm_simd(const GemmTile& t) {
   for (int64_t k = 0; k < t.depth; k += kDepthBlock) {
     if (t.rows <= kFewRows) {
       for (int64_t column = t.begin; column < t.end; column += kPanel) {
-        for (int64_t row = 0; row < t.rows; row += kTileRows) multiply_at<true>(t, row, k, column);
+        const float* later = panel_at(t.b, k, column + kPanel);
+        for (int64_t row = 0; row < t.rows; row += kTileRows) multiply_at(t, {row, k, column, later});
       }
-    } else {
-      for (int64_t row = 0; row < t.rows; row += kTileRows) {
-        for (int64_t column = t.begin; column < t.end; column += kPanel) multiply_at<false>(t, row, k, column);
+      continue;
+    }
+    const bool last = k + kDepthBlock >= t.depth;
+    const Packed& next = last && t.upcoming != nullptr ? *t.upcoming : t.b;
+    const int64_t next_depth = last ? 0 : k + kDepthBlock;
+    for (int64_t row = 0; row < t.rows; row += kTileRows) {
+      for (int64_t column = t.begin; column < t.end; column += kPanel) {
+        multiply_at(t, {row, k, column, panel_at(next, next_depth, column)});
       }
     }
   }
@@ -213,6 +214,8 @@ void pack(const float* source, int64_t depth_stride, int64_t column_stride, int6
           const Packed& packed) {
   HWY_DYNAMIC_DISPATCH(pack_simd)(source, depth_stride, column_stride, begin, end, packed);
 }
+
+bool has_bfloat16_products() { return (hwy::SupportedTargets() & (HWY_AVX3_ZEN4 | HWY_AVX3_SPR)) != 0; }
 
 void gemm(const GemmTile& tile) { HWY_DYNAMIC_DISPATCH(gemm_simd)(tile); }
 

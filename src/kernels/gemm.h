@@ -2,13 +2,14 @@
 // factor is read in place. Every function runs on the calling thread.
 #pragma once
 
+#include <array>
 #include <cstdint>
 
 namespace palmette::kernels {
 
 inline constexpr int64_t kTileRows = 6;       ///< Rows of the register tile.
-inline constexpr int64_t kTileColumns = 192;  ///< With kDepthBlock, the part of B that stays in the L2 cache.
-inline constexpr int64_t kDepthBlock = 256;
+inline constexpr int64_t kTileColumns = 128;  ///< With kDepthBlock, the part of B that stays in the L2 cache.
+inline constexpr int64_t kDepthBlock = 512;
 
 /// A [depth, columns] matrix stored as [depth block][panel][depth][panel columns], zero padded to whole panels.
 struct Packed {
@@ -24,24 +25,33 @@ int64_t packed_size(int64_t depth, int64_t columns);
 void pack(const float* source, int64_t depth_stride, int64_t column_stride, int64_t begin, int64_t end,
           const Packed& packed);
 
-/// C[:, begin:end] = alpha A B[:depth, begin:end] + (C, or bias, or 0), for row-major A and C.
+/// C = alpha (the product) + (C, or bias, or 0).
+struct Destination {
+  float* c = nullptr;
+  float alpha = 1;
+  bool accumulate = false;
+  const float* bias = nullptr;
+};
+
+/// The columns [begin, end) of A B[:depth], for row-major A and C.
 struct GemmTile {
   const float* a;
   int64_t a_stride;
   Packed b;
-  float* c;
+  std::array<Destination, 2> to;  ///< The second may be left empty.
   int64_t c_stride;
   int64_t rows;
   int64_t depth;
   int64_t begin;  ///< A multiple of kTileColumns.
   int64_t end;
-  float alpha = 1;
-  bool accumulate = false;
-  const float* bias = nullptr;
   int64_t diagonal = INT32_MAX;  ///< Entries with column > row + diagonal may be left as they are.
+  const Packed* upcoming = nullptr;  ///< If the same columns of another B come next, they are fetched meanwhile.
 };
 
 void gemm(const GemmTile& tile);
+
+/// Whether the processor has AVX-512's bfloat16 dot product, which does twice the work of a float32 one.
+bool has_bfloat16_products();
 
 /// target[j, i] = source[i, j] for a [rows, columns] source.
 void transpose(const float* source, int64_t source_stride, int64_t rows, int64_t columns, float* target,

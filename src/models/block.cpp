@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 
 #include "models/rotary.h"
+#include "ops/attention.h"
 #include "ops/layers.h"
 
 namespace palmette::models {

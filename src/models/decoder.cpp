@@ -22,7 +22,7 @@ Decoder::Decoder(const LanguageModel& model, int64_t resident_bytes) : model_(mo
   }
   for (int64_t token = 0; token < c.vocabulary && resident_bytes >= slice_bytes(c);
        token += LanguageModel::kHeadSlice) {
-    head_slices_.push_back(model.load_head_slice(token));
+    head_slices_.emplace_back(model.load_head_slice(token)).freeze();
     resident_bytes -= slice_bytes(c);
   }
 }

@@ -117,9 +117,7 @@ at::Tensor LanguageModel::finish(const at::Tensor& x) const {
 }
 
 Linear LanguageModel::load_head_slice(int64_t first_token) const {
-  Linear slice(weights_.view(head_, first_token, first_token + kHeadSlice).to(device_, at::kFloat), {});
-  slice.freeze();
-  return slice;
+  return {weights_.view(head_, first_token, first_token + kHeadSlice).to(device_, at::kFloat), {}};
 }
 
 }  // namespace palmette::models

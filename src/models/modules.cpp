@@ -7,20 +7,26 @@
 
 namespace palmette::models {
 
-const ops::PackedMatrix& Linear::packed() const {
-  if (packed_ && (!weight_.defined() || packed_version_ == weight_._version())) return *packed_;
+template <class Layout>
+const Layout& Linear::packed() const {
+  const Layout* kept = std::get_if<Layout>(&packed_);
+  if (kept != nullptr && (!weight_.defined() || packed_version_ == weight_._version())) return *kept;
   packed_version_ = weight_._version();
-  return packed_.emplace(weight_.detach().t());
+  return packed_.emplace<Layout>(weight_.detach().t());
 }
 
 at::Tensor Linear::operator()(const at::Tensor& x) const {
-  if (!c10::GradMode::is_enabled() || !weight_.defined()) return ops::matmul(x, packed(), bias_);
-  packed_.reset();
-  return ops::linear(x, weight_, bias_);
+  const bool frozen = !weight_.defined();
+  if (!frozen && c10::GradMode::is_enabled()) {
+    packed_ = {};
+    return ops::linear(x, weight_, bias_, training_type_);
+  }
+  if (!frozen && ops::StrassenMatrix::pays(weight_, x.size(0))) return packed<ops::StrassenMatrix>().multiply(x, bias_);
+  return ops::matmul(x, packed<ops::PackedMatrix>(), bias_);
 }
 
 void Linear::freeze() {
-  packed();
+  packed<ops::PackedMatrix>();
   weight_.reset();
 }
 

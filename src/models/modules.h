@@ -2,10 +2,11 @@
 
 #include <ATen/core/Tensor.h>
 
-#include <optional>
-#include <string>
+
+#include <variant>
 
 #include "ops/matmul.h"
+#include "ops/strassen.h"
 
 namespace palmette::models {
 
@@ -20,15 +21,20 @@ class Linear {
   /// Keeps only the packed weight, which halves the memory. The layer can then only be run.
   void freeze();
 
+  /// The type in which passes that record gradients multiply. Inputs, outputs and gradients keep their own.
+  void train_in(at::ScalarType type) { training_type_ = type; }
+
   [[nodiscard]] const at::Tensor& weight() const { return weight_; }
   [[nodiscard]] const at::Tensor& bias() const { return bias_; }
 
  private:
-  const ops::PackedMatrix& packed() const;
+  template <class Layout>
+  const Layout& packed() const;
 
   at::Tensor weight_;
   at::Tensor bias_;
-  mutable std::optional<ops::PackedMatrix> packed_;
+  at::ScalarType training_type_ = at::kFloat;
+  mutable std::variant<std::monostate, ops::PackedMatrix, ops::StrassenMatrix> packed_;
   mutable int64_t packed_version_ = 0;
 };
 

@@ -6,8 +6,8 @@
 
 #include <numbers>
 
-#include "kernels/attention.h"
 #include "kernels/exponential.h"
+#include "kernels/gemm.h"
 #include "ops/matmul.h"
 #include "ops/parallel.h"
 
@@ -74,9 +74,15 @@ struct GateFunction : torch::autograd::Function<GateFunction> {
 
 }  // namespace
 
-at::Tensor linear(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias) {
-  if (!is_cpu_float(x)) return at::linear(x, weight, bias);
+at::Tensor linear(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias, at::ScalarType type) {
+  if (!x.is_cpu() || type != at::kFloat) {
+    return at::linear(x.to(type), weight.to(type), bias.defined() ? bias.to(type) : bias).to(x.scalar_type());
+  }
   return LinearFunction::apply(x, weight, bias.defined() ? std::optional(bias) : std::nullopt);
+}
+
+at::ScalarType fastest_product_type(at::Device device) {
+  return device.is_cpu() && at::hasMKLDNN() && kernels::has_bfloat16_products() ? at::kBFloat16 : at::kFloat;
 }
 
 at::Tensor activate_reference(const at::Tensor& x, Activation activation) {
@@ -89,47 +95,6 @@ at::Tensor activate(const at::Tensor& x, Activation activation) {
   const bool gated = activation == Activation::kSilu || activation == Activation::kGeluTanh;
   if (!gated || !is_cpu_float(x) || !x.is_contiguous()) return activate_reference(x, activation);
   return needs_gradient(x) ? GateFunction::apply(x, activation) : gate_into(x, x, activation);
-}
-
-at::Tensor attention_reference(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v, double scale,
-                               int64_t window) {
-  const int64_t queries = q.size(1);
-  const int64_t keys = k.size(1);
-  std::optional<at::Tensor> visible;
-  if (queries != keys || window < keys) {
-    visible = at::ones({queries, keys}, q.options().dtype(at::kBool))
-                  .tril(keys - queries)
-                  .triu(keys - queries - std::min(window, keys) + 1);
-  }
-  return at::scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), visible, 0,
-                                          /*is_causal=*/!visible, scale, /*enable_gqa=*/q.size(2) != k.size(2))
-      .transpose(1, 2);
-}
-
-at::Tensor attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v, double scale, int64_t window) {
-  const auto fits = [](const at::Tensor& x) { return is_cpu_float(x) && x.stride(3) == 1 && !needs_gradient(x); };
-  if (!fits(q) || !fits(k) || !fits(v)) return attention_reference(q, k, v, scale, window);
-  at::Tensor out = at::empty(q.sizes(), q.options());
-  const int64_t heads = q.size(2);
-  parallel_tasks(q.size(0) * heads, [&](int64_t index) {
-    const auto start = [&](const at::Tensor& x) {
-      return x.data_ptr<float>() + index / heads * x.stride(0) + index % heads / (heads / x.size(2)) * x.stride(2);
-    };
-    kernels::attend({.q = start(q),
-                     .q_stride = q.stride(1),
-                     .k = start(k),
-                     .k_stride = k.stride(1),
-                     .v = start(v),
-                     .v_stride = v.stride(1),
-                     .out = start(out),
-                     .out_stride = out.stride(1),
-                     .queries = q.size(1),
-                     .keys = k.size(1),
-                     .width = q.size(3),
-                     .window = window,
-                     .scale = static_cast<float>(scale)});
-  });
-  return out;
 }
 
 at::Tensor log_sum_exp(const at::Tensor& x) {

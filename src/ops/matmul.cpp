@@ -2,29 +2,12 @@
 
 #include <ATen/ATen.h>
 
-#include "kernels/gemm.h"
 #include "ops/parallel.h"
+#include "ops/tiles.h"
 
 namespace palmette::ops {
-namespace {
 
 using kernels::kTileColumns;
-using kernels::kTileRows;
-
-kernels::Packed layout(const PackedMatrix& b) {
-  return {.data = b.storage().data_ptr<float>(), .depth = b.depth(), .columns = b.columns()};
-}
-
-/// Tall tiles reuse a block of B for longer; several tiles a thread even out the load.
-int64_t rows_per_tile(int64_t rows, int64_t column_tiles) {
-  constexpr int64_t kTallest = 528;
-  constexpr int64_t kShortest = 96;
-  const int64_t threads = available_threads();
-  const int64_t wanted = threads == 1 ? 1 : std::min(divide_up(8 * threads, column_tiles), rows / kShortest);
-  return divide_up(divide_up(rows, std::max(wanted, divide_up(rows, kTallest))), kTileRows) * kTileRows;
-}
-
-}  // namespace
 
 PackedMatrix::PackedMatrix(const at::Tensor& matrix) : depth_(matrix.size(0)), columns_(matrix.size(1)) {
   if (!is_cpu_float(matrix)) {
@@ -53,30 +36,13 @@ void matmul_into(const at::Tensor& out, const at::Tensor& a, const PackedMatrix&
   TORCH_CHECK(b.depth() > 0 && (out.stride(1) == 1 || out.size(1) == 1), "matmul: unsupported layout");
   const at::Tensor left = a.stride(1) == 1 ? a : row_major(a);
   const at::Tensor bias = biased ? product.bias.contiguous() : at::Tensor();
-  const int64_t column_tiles = divide_up(b.columns(), kTileColumns);
-  const int64_t rows = a.size(0);
-  const int64_t height = rows_per_tile(rows, column_tiles);
-  const int64_t row_tiles = divide_up(rows, height);
-  const kernels::GemmTile whole{.a = left.const_data_ptr<float>(),
-                                .a_stride = left.stride(0),
-                                .b = layout(b),
-                                .c = out.data_ptr<float>(),
-                                .c_stride = out.stride(0),
-                                .depth = b.depth(),
-                                .alpha = product.alpha,
-                                .accumulate = product.accumulate,
-                                .bias = biased ? bias.const_data_ptr<float>() : nullptr};
-  parallel_tasks(row_tiles * column_tiles, [&](int64_t index) {
-    const int64_t first_row = index % row_tiles * height;
-    kernels::GemmTile tile = whole;
-    tile.a += first_row * tile.a_stride;
-    tile.c += first_row * tile.c_stride;
-    tile.rows = std::min(height, rows - first_row);
-    tile.begin = index / row_tiles * kTileColumns;
-    tile.end = std::min(b.columns(), tile.begin + kTileColumns);
-    if (product.lower) tile.diagonal = first_row;
-    kernels::gemm(tile);
-  });
+  kernels::GemmTile whole = whole_product(left, b, out.stride(0));
+  whole.to[0] = {.c = out.data_ptr<float>(),
+                 .alpha = product.alpha,
+                 .accumulate = product.accumulate,
+                 .bias = biased ? bias.const_data_ptr<float>() : nullptr};
+  if (product.lower) whole.diagonal = 0;
+  multiply_in_tiles({&whole, 1});
 }
 
 at::Tensor matmul(const at::Tensor& a, const PackedMatrix& b, const at::Tensor& bias) {
@@ -108,7 +74,8 @@ void GramSum::add(const at::Tensor& x) {
 
 at::Tensor GramSum::finish() {
   const at::Tensor lower = std::exchange(lower_, {}).tril_();
-  return lower.size(0) == 1 ? lower : lower.add_(row_major(lower.t()).triu_(1));  // For 1 x 1, row_major makes no copy.
+  lower.diagonal().div_(2);  // The sum counts it twice.
+  return row_major(lower.t()).add_(lower);
 }
 
 }  // namespace palmette::ops

@@ -13,7 +13,7 @@ namespace palmette::tasks {
 namespace {
 
 TextWindows cut(const TextSource& source, const io::CorpusOptions& options) {
-  const std::string text = io::read_corpus(source.path, options);
+  const auto [text, has_fields] = io::read_corpus(source.path, options);
   const io::TokenIds ids = source.tokenizer.encode(text);
   const int64_t count = std::ssize(ids) / source.length;
   require(count > 0,
@@ -23,10 +23,15 @@ TextWindows cut(const TextSource& source, const io::CorpusOptions& options) {
           "the tokenizer gives the token {}, but the model has only {}. They do not belong together.",
           std::ranges::max(ids), source.vocabulary);
   return {.ids = at::tensor(ids).slice(0, 0, count * source.length).view({count, source.length}),
-          .sha256 = io::sha256(text)};
+          .sha256 = io::sha256(text), .has_fields = has_fields};
 }
 
 }  // namespace
+
+void require_field_applies(const std::string& field, std::initializer_list<TextWindows> texts) {
+  require(field.empty() || std::ranges::any_of(texts, &TextWindows::has_fields),
+          "--text-field would have no effect: it needs a text in JSON Lines, JSON, CSV or TSV");
+}
 
 int64_t window_length(const models::DecoderConfig& config, std::optional<int64_t> wanted) {
   const int64_t length = wanted.value_or(std::min<int64_t>(512, config.context));

@@ -15,7 +15,11 @@ namespace palmette::tasks {
 struct TextWindows {
   at::Tensor ids;
   std::string sha256;  ///< Of the text that was read, as UTF-8 with LF line ends.
+  bool has_fields = false;
 };
+
+/// Refuses a field that none of the texts could have.
+void require_field_applies(const std::string& field, std::initializer_list<TextWindows> texts);
 
 /// The window asked for, checked against the model's context; by default 512, or the context if that is shorter.
 int64_t window_length(const models::DecoderConfig& config, std::optional<int64_t> wanted);

@@ -35,7 +35,7 @@ const std::vector<FuzzTarget>& fuzz_targets() {
        R"({"a":{"dtype":"F16","shape":[2,3],"data_offsets":[8,20]},"b":{"dtype":"I64","shape":[],"data_offsets":[0,8]}})"},
       {"text", [](const std::string& bytes) { corpus(bytes, "a.txt"); }, "\xFF\xFEh\0i\0\r\0\n\0\x3C\xD8\x33\xDF"s},
       {"jsonl", [](const std::string& bytes) { corpus(bytes, "a.jsonl"); },
-       "{\"text\":\"a\\n\",\"id\":[1]}\r\n\n{\"Text\":\"b\"}\n"},
+       "{\"text\":\"a\\n\",\"id\":[1,NaN,-Infinity]}\r\n\n{\"Text\":\"b\"}\n"},
       {"csv", [](const std::string& bytes) { corpus(bytes, "a.csv"); },
        "Title\nid;text\n1;\"a;\"\"b\"\"\nc\"\n;\n2; d\n"},
       {"tokenizer", tokenizer,

@@ -9,7 +9,7 @@ using namespace std::string_literals;
 
 std::string parse(const std::string& name, const std::string& bytes, const std::string& field = "",
                   bool partial = false) {
-  return io::parse_corpus(bytes, name, field, partial);
+  return io::parse_corpus(bytes, name, field, partial).text;
 }
 
 template <class Text>
@@ -47,6 +47,8 @@ TEST(Corpus, RecordsReadAlikeHoweverTheyWereSaved) {
     EXPECT_EQ(parse(name, bytes), "one, \"1\"\n\ntwo\n2") << bytes;
   }
   EXPECT_EQ(parse("a.jsonl", R"({"text": "\"NaN\\", "score": NaN, "low": -Infinity})"), "\"NaN\\");
+  EXPECT_EQ(parse("no-extension", R"({"score": NaN, "text": "a", "body": "b"})", "body"), "b");
+  EXPECT_EQ(parse("a.txt", "{not a record}"), "{not a record}");
   EXPECT_EQ(parse("a.csv", "Details,,Values\nid,text,score\n1,a,2\n"), "a");
   EXPECT_EQ(parse("a.csv", "text,body\na,b\n", "body"), "b");
   EXPECT_EQ(parse("a.jsonl", R"({"text": "a", "body": "b"})", "body"), "b");

@@ -2,6 +2,8 @@
 
 #include <torch/csrc/autograd/autograd.h>
 
+#include "kernels/exponential.h"
+#include "ops/attention.h"
 #include "support.h"
 
 namespace palmette::testing {
@@ -10,12 +12,12 @@ namespace {
 using Layers = OnEveryTarget;
 INSTANTIATE_TEST_SUITE_P(Targets, Layers, Layers::targets(), Layers::name);
 
-void expect_same_function(const at::Tensor& tuned, const at::Tensor& twin, const std::vector<at::Tensor>& inputs) {
-  EXPECT_TRUE(close(tuned, twin, 1e-5));
+void expect_same_function(const at::Tensor& tuned, const at::Tensor& twin, const std::vector<at::Tensor>& inputs, double tolerance = 1e-5) {
+  EXPECT_TRUE(close(tuned, twin, tolerance));
   const at::Tensor upstream = at::randn_like(twin);
   const auto expected = torch::autograd::grad({twin}, inputs, {upstream});
   const auto actual = torch::autograd::grad({tuned}, inputs, {upstream});
-  for (size_t i = 0; i < inputs.size(); ++i) EXPECT_TRUE(close(actual[i], expected[i], 1e-5)) << "input " << i;
+  for (size_t i = 0; i < inputs.size(); ++i) EXPECT_TRUE(close(actual[i], expected[i], tolerance)) << "input " << i;
 }
 
 TEST_P(Layers, LinearMatchesATenForwardAndBackward) {
@@ -24,6 +26,11 @@ TEST_P(Layers, LinearMatchesATenForwardAndBackward) {
   const at::Tensor bias = at::randn({53}).requires_grad_();
   expect_same_function(ops::linear(x, weight, bias), at::linear(x, weight, bias), {x, weight, bias});
   expect_same_function(ops::linear(x.detach(), weight, {}), at::linear(x.detach(), weight), {weight});
+
+  const at::Tensor rounded = ops::linear(x, weight, bias, at::kBFloat16);
+  EXPECT_EQ(rounded.scalar_type(), at::kFloat);
+  EXPECT_FALSE(close(rounded, at::linear(x, weight, bias), 1e-5));
+  expect_same_function(rounded, at::linear(x, weight, bias), {x, weight, bias}, 1e-2);
 }
 
 TEST_P(Layers, ActivationsMatchATenForwardAndBackward) {
@@ -49,6 +56,27 @@ TEST_P(Layers, AttentionMatchesATenWithGroupsWindowsAndEarlierKeys) {
       }
     }
   }
+}
+
+TEST_P(Layers, AttentionsGradientsMatchATen) {
+  for (const int64_t key_heads : {2, 4}) {
+    for (const auto& [queries, keys] : {std::pair(1, 77), {5, 31}, {49, 49}, {530, 530}}) {
+      for (const int64_t window : {9, 1000}) {
+        SCOPED_TRACE(fmt::format("{} key heads, {} of {}, window {}", key_heads, queries, keys, window));
+        const at::Tensor q = at::randn({2, queries, 4, 22}).requires_grad_();
+        const at::Tensor k = at::randn({2, key_heads, keys, 22}).transpose(1, 2).requires_grad_();
+        const at::Tensor v = at::randn({2, keys, key_heads, 22}).requires_grad_();
+        expect_same_function(ops::attention(q, k, v, 0.3, window), ops::attention_reference(q, k, v, 0.3, window), {q, k, v});
+      }
+    }
+  }
+}
+
+TEST_P(Layers, TheExponentialIsAccurateToAFewRoundings) {
+  const at::Tensor x = at::linspace(-39.9, 0, 100001);
+  const at::Tensor values = x.clone();
+  kernels::exponentiate(values.data_ptr<float>(), values.numel());
+  EXPECT_TRUE(close(values / x.to(at::kDouble).exp(), at::ones_like(x), 3e-7));
 }
 
 TEST_P(Layers, LogSumExpMatchesATenFarFromZero) {

@@ -1,6 +1,7 @@
 #include "ops/matmul.h"
 
 #include "ops/cholesky.h"
+#include "ops/strassen.h"
 #include "support.h"
 
 namespace palmette::testing {
@@ -15,7 +16,7 @@ at::Tensor exact(const at::Tensor& a, const at::Tensor& b) { return a.to(at::kDo
 
 TEST_P(Matmul, MatchesFloat64AtRaggedSizesAndInEveryLayout) {
   for (const int64_t rows : {1, 5, 6, 73, 535}) {
-    for (const int64_t depth : {1, 7, 256, 531}) {
+    for (const int64_t depth : {1, 7, 512, 531}) {
       for (const int64_t columns : {1, 15, 65, 401}) {
         SCOPED_TRACE(fmt::format("{} x {} x {}", rows, depth, columns));
         const at::Tensor a = at::randn({rows, depth}) + 1;
@@ -39,6 +40,20 @@ TEST_P(Matmul, ScalesAddsAndStaysInsideItsSlice) {
   expected.slice(1, 5, 26).sub_(exact(a, b), 2);
   ops::matmul_into(out.slice(1, 5, 26), a, ops::PackedMatrix(b), {.alpha = -2, .accumulate = true});
   EXPECT_TRUE(close(out, expected, kSumRounding));
+}
+
+TEST_P(Matmul, StrassenMatchesFloat64AtRaggedSizesAndInEveryLayout) {
+  for (const int64_t rows : {1, 2, 75, 402}) {
+    for (const auto& [depth, columns] : {std::pair{2, 2}, {14, 270}, {1062, 34}}) {
+      SCOPED_TRACE(fmt::format("{} x {} x {}", rows, depth, columns));
+      const at::Tensor a = at::randn({rows, depth}) + 1;
+      const at::Tensor b = at::randn({depth, columns}) + 1;
+      const at::Tensor bias = at::randn({columns});
+      EXPECT_TRUE(close(ops::StrassenMatrix(b).multiply(a, bias), exact(a, b) + bias, kSumRounding));
+      const ops::StrassenMatrix transposed(b.t().contiguous().t());
+      EXPECT_TRUE(close(transposed.multiply(a.t().contiguous().t(), {}), exact(a, b), kSumRounding));
+    }
+  }
 }
 
 TEST_P(Matmul, GramSumIsExactlySymmetricAndMatchesTheFullProduct) {

@@ -1,0 +1,59 @@
+#include "ops/tiles.h"
+
+#include "ops/parallel.h"
+
+namespace palmette::ops {
+namespace {
+
+using kernels::kTileColumns;
+using kernels::kTileRows;
+
+/// Tall tiles reuse a block of B for longer; several tiles a thread even out the load.
+int64_t rows_per_tile(int64_t rows, int64_t column_tiles) {
+  constexpr int64_t kTallest = 528;
+  constexpr int64_t kShortest = 96;
+  const int64_t threads = available_threads();
+  const int64_t wanted = threads == 1 ? 1 : std::min(divide_up(8 * threads, column_tiles), rows / kShortest);
+  return divide_up(divide_up(rows, std::max(wanted, divide_up(rows, kTallest))), kTileRows) * kTileRows;
+}
+
+}  // namespace
+
+kernels::Packed layout(const PackedMatrix& b) {
+  return {.data = b.storage().data_ptr<float>(), .depth = b.depth(), .columns = b.columns()};
+}
+
+kernels::GemmTile whole_product(const at::Tensor& a, const PackedMatrix& b, int64_t c_stride) {
+  return {.a = a.const_data_ptr<float>(),
+          .a_stride = a.stride(0),
+          .b = layout(b),
+          .c_stride = c_stride,
+          .rows = a.size(0),
+          .depth = b.depth(),
+          .end = b.columns()};
+}
+
+void multiply_in_tiles(std::span<const kernels::GemmTile> products) {
+  const int64_t rows = products[0].rows;
+  const int64_t column_tiles = divide_up(products[0].end, kTileColumns);
+  const int64_t height = rows_per_tile(rows, column_tiles);
+  const int64_t row_tiles = divide_up(rows, height);
+  parallel_tasks(row_tiles * column_tiles, [&](int64_t index) {
+    const int64_t first_row = index % row_tiles * height;
+    for (size_t i = 0; i < products.size(); ++i) {
+      kernels::GemmTile tile = products[i];
+      if (i + 1 < products.size()) tile.upcoming = &products[i + 1].b;
+      tile.a += first_row * tile.a_stride;
+      for (kernels::Destination& to : tile.to) {
+        if (to.c != nullptr) to.c += first_row * tile.c_stride;
+      }
+      tile.rows = std::min(height, rows - first_row);
+      tile.begin = index / row_tiles * kTileColumns;
+      tile.end = std::min(tile.end, tile.begin + kTileColumns);
+      tile.diagonal += first_row;
+      kernels::gemm(tile);
+    }
+  });
+}
+
+}  // namespace palmette::ops

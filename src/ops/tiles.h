@@ -1,0 +1,21 @@
+// Shares matrix products among the threads.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <span>
+
+#include "kernels/gemm.h"
+#include "ops/matmul.h"
+
+namespace palmette::ops {
+
+kernels::Packed layout(const PackedMatrix& b);
+
+/// All of a b, still without a destination. The rows of `a` are contiguous.
+kernels::GemmTile whole_product(const at::Tensor& a, const PackedMatrix& b, int64_t c_stride);
+
+/// The products have one shape. A thread takes the same tile of each in turn, so they may share destinations.
+void multiply_in_tiles(std::span<const kernels::GemmTile> products);
+
+}  // namespace palmette::ops

@@ -1,0 +1,57 @@
+"""The jobs through the Python module."""
+
+import os
+import signal
+import threading
+import time
+
+import palmette
+import pytest
+from support import result
+
+
+def test_python_and_the_command_write_the_same_model(trained, tmp_path, text, data):
+    flags = ["--sparsity", 0.6, "--allocation", "owl", "--skip", "o_proj", "--set", "recover.float32=true"]
+    expected = result("prune", trained, "-o", tmp_path / "command", *flags, *data)
+    record = palmette.prune_model(
+        trained,
+        tmp_path / "module",
+        sparsity=0.6,
+        allocation="owl",
+        skip=["o_proj"],
+        settings={"recover.float32": True},
+        calibration=text,
+        samples=16,
+        window=32,
+    )
+    assert record["settings"] == expected["settings"]
+    assert record["recovery"] == expected["recovery"]
+    assert len({(tmp_path / name / "model.safetensors").read_bytes() for name in ("command", "module")}) == 1
+
+    scored = palmette.evaluate(tmp_path / "module", text, window=32, windows=3)
+    by_command = result("eval", tmp_path / "module", "--text", text, "--window", 32, "--windows", 3)
+    assert scored | {"seconds": 0} == by_command | {"seconds": 0}
+
+
+def test_problems_are_pythons_own_errors_and_warnings(trained, tmp_path, text):
+    with pytest.raises(ValueError, match="Did you mean 'alps'"):
+        palmette.prune_model(trained, tmp_path / "out", method="alp")
+    with pytest.raises(TypeError, match="skip cannot be 'mlp'"):
+        palmette.prune_model(trained, tmp_path / "out", skip="mlp")
+    with pytest.warns(UserWarning, match="Gram matrix singular"):
+        palmette.prune_model(trained, tmp_path / "out", calibration=text, samples=1, window=8)
+
+
+def test_ctrl_c_stops_a_job_and_keeps_its_work(trained, tmp_path, text):
+    state = tmp_path / "out.partial" / "state.json"
+
+    def interrupt():
+        deadline = time.monotonic() + 60
+        while not state.exists() and time.monotonic() < deadline:
+            time.sleep(0.01)
+        os.kill(os.getpid(), signal.SIGINT)
+
+    threading.Thread(target=interrupt).start()
+    with pytest.raises(KeyboardInterrupt):
+        palmette.prune_model(trained, tmp_path / "out", calibration=text, window=32, settings={"recover.epochs": 1000})
+    assert state.exists() and not (tmp_path / "out").exists()
