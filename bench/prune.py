@@ -66,9 +66,15 @@ class Suite:
         return measured
 
     def method(self, method: str, pattern: str) -> Measurement:
-        special = {"default": [], "owl": ["--method", "wanda", "--allocation", "owl"]}
+        special = {
+            "default": [],
+            "owl": ["--method", "wanda", "--allocation", "owl"],
+            "magnitude": ["--method", "magnitude", "--samples", "1"],  # Its mask needs no data.
+        }
         choice = special.get(method, ["--method", method, "--no-recover"])
-        options = ["--pattern" if ":" in pattern else "--sparsity", pattern, *choice, *self.c4]
+        # Without recovery, held-out windows only measure the layers' errors, which are published at 60%.
+        held_out = [] if method == "default" or pattern == "0.6" else ["--held-out", 1]
+        options = ["--pattern" if ":" in pattern else "--sparsity", pattern, *choice, *held_out, *self.c4]
         return self.prune(GPT2, f"{method}-{pattern}", list(options), keep=method == "default" and pattern in HEADLINES)
 
     def authors(self, folder: Path) -> Measurement:

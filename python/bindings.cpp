@@ -69,11 +69,15 @@ void bind_jobs(py::module_& module) {
       .def_readwrite("window", &EvaluateOptions::window)
       .def_readwrite("windows", &EvaluateOptions::windows)
       .def_readwrite("device", &EvaluateOptions::device);
-  module.def("prune_model", [](const PruneOptions& options) { return prune_model(options, tell_python).record; }, without_gil);
-  module.def("evaluate", [](const EvaluateOptions& options) {
-    const EvaluateResult result = evaluate(options, tell_python);
-    return std::tuple(result.perplexity, result.windows, result.window, result.text_sha256, result.seconds);
-  }, without_gil);
+  module.def(
+      "prune_model", [](const PruneOptions& options) { return prune_model(options, tell_python).record; }, without_gil);
+  module.def(
+      "evaluate",
+      [](const EvaluateOptions& options) {
+        const EvaluateResult result = evaluate(options, tell_python);
+        return std::tuple(result.perplexity, result.windows, result.window, result.text_sha256, result.seconds);
+      },
+      without_gil);
 }
 
 py::list describe_methods() {

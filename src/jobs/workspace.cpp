@@ -29,6 +29,7 @@ bool is_mount_point(const fs::path& folder) {
 }
 
 /// Names the first setting that differs. Hashes come last, since a changed setting often changes one too.
+/// An option that the saved run's version did not have is no difference.
 void require_same(const io::Json& saved, const io::Json& wanted) {
   for (const char* part : {"settings", "hashes"}) {
     const io::Json before = io::member(saved, part).flatten();
@@ -37,7 +38,8 @@ void require_same(const io::Json& saved, const io::Json& wanted) {
     keys.update(now);
     for (const auto& item : keys.items()) {
       const std::string& key = item.key();
-      if (io::member(before, key) == io::member(now, key)) continue;
+      const bool newer_option = key.starts_with("/options/") && !before.contains(key);
+      if (newer_option || io::member(before, key) == io::member(now, key)) continue;
       refuse("its '{}' was {} and is now {}", key.substr(key.find('/') + 1), io::excerpt(io::member(before, key)),
              io::excerpt(io::member(now, key)));
     }

@@ -13,8 +13,6 @@
 #include <hwy/contrib/algo/transform-inl.h>
 #include <hwy/contrib/dot/dot-inl.h>
 
-
-
 HWY_BEFORE_NAMESPACE();
 namespace palmette::kernels::HWY_NAMESPACE {
 namespace {
@@ -38,7 +36,8 @@ HWY_INLINE hn::Vec<Tag> bounded_exp(hn::Vec<Tag> x) {
   const auto r = hn::NegMulAdd(n, hn::Set(d, static_cast<float>(std::numbers::ln2 - kShortLn2)),
                                hn::NegMulAdd(n, hn::Set(d, kShortLn2), x));
   auto series = hn::Set(d, 1.0F / 720);
-  for (const float term : {1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F}) series = hn::MulAdd(series, r, hn::Set(d, term));
+  for (const float term : {1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F})
+    series = hn::MulAdd(series, r, hn::Set(d, term));
   return hn::BitCast(d, hn::Add(hn::BitCast(integers, series), hn::ShiftLeft<23>(hn::BitCast(integers, shifted))));
 }
 
@@ -69,7 +68,8 @@ void softmax_backward_simd(float* x, float sum, float* gradient, int64_t size) {
   using Vector = hn::Vec<Tag>;
   const float mean = hn::Dot::Compute<0>(d, x, gradient, size) / sum;
   hn::Transform(d, x, size, [&](Tag, Vector v) HWY_ATTR { return hn::Mul(v, hn::Set(d, 1 / sum)); });
-  hn::Transform1(d, gradient, size, x, [&](Tag, Vector g, Vector p) HWY_ATTR { return hn::Mul(p, hn::Sub(g, hn::Set(d, mean))); });
+  hn::Transform1(d, gradient, size, x,
+                 [&](Tag, Vector g, Vector p) HWY_ATTR { return hn::Mul(p, hn::Sub(g, hn::Set(d, mean))); });
 }
 
 HWY_INLINE hn::Vec<Tag> sigmoid_of(SigmoidGate f, hn::Vec<Tag> x) {
@@ -120,7 +120,9 @@ HWY_EXPORT(gate_backward_simd);
 
 ExpSum exponentiate(float* x, int64_t size) { return HWY_DYNAMIC_DISPATCH(exponentiate_simd)(x, size); }
 
-void softmax_backward(float* x, float sum, float* gradient, int64_t size) { HWY_DYNAMIC_DISPATCH(softmax_backward_simd)(x, sum, gradient, size); }
+void softmax_backward(float* x, float sum, float* gradient, int64_t size) {
+  HWY_DYNAMIC_DISPATCH(softmax_backward_simd)(x, sum, gradient, size);
+}
 
 void gate(SigmoidGate f, const float* x, float* out, int64_t size) { HWY_DYNAMIC_DISPATCH(gate_simd)(f, x, out, size); }
 

@@ -169,9 +169,8 @@ HWY_NOINLINE void multiply_micro(const GemmTile& t, const Place& at) {
 }
 
 HWY_INLINE void multiply_at(const GemmTile& t, const Place& at) {
-  static constexpr std::array kByRows = {&multiply_micro<1>, &multiply_micro<2>,
-                                  &multiply_micro<3>, &multiply_micro<4>,
-                                  &multiply_micro<5>, &multiply_micro<6>};
+  static constexpr std::array kByRows = {&multiply_micro<1>, &multiply_micro<2>, &multiply_micro<3>,
+                                         &multiply_micro<4>, &multiply_micro<5>, &multiply_micro<6>};
   const int64_t rows = std::min(kTileRows, t.rows - at.row);
   if (at.column < at.row + rows + t.diagonal) kByRows[rows - 1](t, at);
 }

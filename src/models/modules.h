@@ -2,7 +2,6 @@
 
 #include <ATen/core/Tensor.h>
 
-
 #include <variant>
 
 #include "ops/matmul.h"

@@ -55,15 +55,21 @@ struct AttentionFunction : torch::autograd::Function<AttentionFunction> {
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
     const variable_list saved = context->get_saved_variables();
-    const Heads heads{saved[0], saved[1], saved[2], gradients[0].contiguous(),
-                      context->saved_data["scale"].toDouble(), context->saved_data["window"].toInt()};
+    const Heads heads{saved[0],
+                      saved[1],
+                      saved[2],
+                      gradients[0].contiguous(),
+                      context->saved_data["scale"].toDouble(),
+                      context->saved_data["window"].toInt()};
     // Query heads that share a key head each get their own gradient for it, so that no two threads write to one.
     const auto for_each_query_head = [&](const at::Tensor& x) {
       return at::empty({x.size(0), x.size(1), heads.q.size(2), x.size(3)}, x.options());
     };
-    const at::Tensor q = for_each_query_head(heads.q), k = for_each_query_head(heads.k), v = for_each_query_head(heads.v);
+    const at::Tensor q = for_each_query_head(heads.q), k = for_each_query_head(heads.k),
+                     v = for_each_query_head(heads.v);
     parallel_tasks(heads.count(), [&](int64_t i) {
-      kernels::attend_backward(heads[i], {.q = heads.start(q, i), .k = heads.start(k, i), .v = heads.start(v, i), .stride = q.stride(1)});
+      kernels::attend_backward(
+          heads[i], {.q = heads.start(q, i), .k = heads.start(k, i), .v = heads.start(v, i), .stride = q.stride(1)});
     });
     const auto summed = [key_heads = heads.k.size(2)](const at::Tensor& x) {
       return x.size(2) == key_heads ? x : x.unflatten(2, {key_heads, -1}).sum(3);

@@ -14,6 +14,19 @@ int64_t block_size(int64_t size) { return size > 1024 ? 192 : 96; }
 
 }  // namespace
 
+at::Tensor principal_submatrix(const at::Tensor& matrix, const at::Tensor& indices) {
+  if (!is_cpu_float(matrix)) return matrix.index_select(0, indices).index_select(1, indices);
+  const int64_t size = indices.numel();
+  at::Tensor out = at::zeros({size, size}, matrix.options());
+  const auto index = indices.accessor<int64_t, 1>();
+  for (int64_t i = 0; i < size; ++i) {
+    const float* from = matrix.const_data_ptr<float>() + index[i] * matrix.size(1);
+    float* to = out.data_ptr<float>() + i * size;
+    for (int64_t j = 0; j <= i; ++j) to[j] = from[index[j]];
+  }
+  return out;
+}
+
 at::Tensor invert_lower(const at::Tensor& lower) {
   return at::linalg_solve_triangular(lower, at::eye(lower.size(0), lower.options()), /*upper=*/false);
 }

@@ -14,6 +14,9 @@ namespace palmette::ops {
 /// The lower factor of matrix + shift I; nothing if that is not positive definite. Reads only the lower triangle.
 std::optional<at::Tensor> cholesky(const at::Tensor& matrix, double shift);
 
+/// matrix[indices][:, indices] for a contiguous matrix. Only its lower triangle is sure to be set.
+at::Tensor principal_submatrix(const at::Tensor& matrix, const at::Tensor& indices);
+
 /// The inverse of a small lower triangular matrix.
 at::Tensor invert_lower(const at::Tensor& lower);
 

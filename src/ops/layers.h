@@ -7,9 +7,10 @@
 
 namespace palmette::ops {
 
-/// x weight^T + bias for x [rows, in], multiplied in `type` and returned in that of x. `bias` may be undefined. The twin
-/// is at::linear.
-at::Tensor linear(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias, at::ScalarType type = at::kFloat);
+/// x weight^T + bias for x [rows, in], multiplied in `type` and returned in that of x. `bias` may be undefined. The
+/// twin is at::linear.
+at::Tensor linear(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias,
+                  at::ScalarType type = at::kFloat);
 
 /// bfloat16 on a CPU that multiplies it natively, otherwise float32.
 at::ScalarType fastest_product_type(at::Device device);

@@ -23,8 +23,11 @@ const bool kRegistered = register_method(
                   .default_value = 0.01,
                   .help = "Peak learning rate, relative to the size of each tensor's entries.",
                   .max = 1},
-                 {.name = "float32", .default_value = false, .help = "Multiply in float32 even on a processor where bfloat16 is faster.", .max = 1},
-{.name = "spread",
+                 {.name = "float32",
+                  .default_value = false,
+                  .help = "Multiply in float32 even on a processor where bfloat16 is faster.",
+                  .max = 1},
+                 {.name = "spread",
                   .default_value = true,
                   .help = "Then give biased queries, keys and values their dense variance back.",
                   .max = 1}}});

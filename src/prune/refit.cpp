@@ -2,6 +2,7 @@
 //   v_S = w_S + H_SS^-1 (H z)_S,   H = G + damping I.
 #include <ATen/ATen.h>
 
+#include "ops/cholesky.h"
 #include "ops/matmul.h"
 #include "ops/parallel.h"
 #include "prune/damping.h"
@@ -22,9 +23,8 @@ void refit(const LayerProblem& problem, const Options& options, PrunedLayer& lay
     if (kept.numel() == 0) return;
     double row_shift = shift;
     std::vector<std::string> rounding_notes;
-    const at::Tensor rows = problem.gram.index_select(0, kept);
     const at::Tensor lower =
-        factor_with_damping(rows.gather(1, kept.expand({kept.numel(), -1})), row_shift, rounding_notes);
+        factor_with_damping(ops::principal_submatrix(problem.gram, kept), row_shift, rounding_notes);
     const at::Tensor half = at::linalg_solve_triangular(lower, pull[row].index_select(0, kept).unsqueeze(1), false);
     layer.weight[row].index_add_(0, kept, at::linalg_solve_triangular(lower.t(), half, true).flatten());
   };

@@ -13,7 +13,7 @@ namespace {
 using models::LanguageModel;
 
 constexpr int64_t kGroupFloats = int64_t{16} << 20;  // Activations that share one reading of the weights.
-constexpr int64_t kBatchTokens = 1024;                // Small enough for a block's intermediates to stay in cache.
+constexpr int64_t kBatchTokens = 1024;               // Small enough for a block's intermediates to stay in cache.
 
 /// The summed loss of predicting `targets` from the output layer's inputs.
 double head_loss(const LanguageModel& model, const at::Tensor& states, const at::Tensor& targets,

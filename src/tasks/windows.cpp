@@ -23,7 +23,8 @@ TextWindows cut(const TextSource& source, const io::CorpusOptions& options) {
           "the tokenizer gives the token {}, but the model has only {}. They do not belong together.",
           std::ranges::max(ids), source.vocabulary);
   return {.ids = at::tensor(ids).slice(0, 0, count * source.length).view({count, source.length}),
-          .sha256 = io::sha256(text), .has_fields = has_fields};
+          .sha256 = io::sha256(text),
+          .has_fields = has_fields};
 }
 
 }  // namespace

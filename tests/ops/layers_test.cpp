@@ -12,7 +12,8 @@ namespace {
 using Layers = OnEveryTarget;
 INSTANTIATE_TEST_SUITE_P(Targets, Layers, Layers::targets(), Layers::name);
 
-void expect_same_function(const at::Tensor& tuned, const at::Tensor& twin, const std::vector<at::Tensor>& inputs, double tolerance = 1e-5) {
+void expect_same_function(const at::Tensor& tuned, const at::Tensor& twin, const std::vector<at::Tensor>& inputs,
+                          double tolerance = 1e-5) {
   EXPECT_TRUE(close(tuned, twin, tolerance));
   const at::Tensor upstream = at::randn_like(twin);
   const auto expected = torch::autograd::grad({twin}, inputs, {upstream});
@@ -66,7 +67,8 @@ TEST_P(Layers, AttentionsGradientsMatchATen) {
         const at::Tensor q = at::randn({2, queries, 4, 22}).requires_grad_();
         const at::Tensor k = at::randn({2, key_heads, keys, 22}).transpose(1, 2).requires_grad_();
         const at::Tensor v = at::randn({2, keys, key_heads, 22}).requires_grad_();
-        expect_same_function(ops::attention(q, k, v, 0.3, window), ops::attention_reference(q, k, v, 0.3, window), {q, k, v});
+        expect_same_function(ops::attention(q, k, v, 0.3, window), ops::attention_reference(q, k, v, 0.3, window),
+                             {q, k, v});
       }
     }
   }
