@@ -80,6 +80,15 @@ void bind_jobs(py::module_& module) {
       without_gil);
 }
 
+/// A message may quote part of a character from a bad file; PyErr_Format replaces such bytes rather than fail.
+void translate_input_error(std::exception_ptr thrown) {
+  try {
+    if (thrown) std::rethrow_exception(std::move(thrown));
+  } catch (const InputError& error) {
+    PyErr_Format(PyExc_ValueError, "%s", error.what());
+  }
+}
+
 py::list describe_methods() {
   using py::literals::operator""_a;
   py::list list;
@@ -124,6 +133,7 @@ int64_t swap_rows(const at::Tensor& weight, const at::Tensor& gram, const at::Te
 
 PYBIND11_MODULE(_core, module) {
   const py::call_guard<py::gil_scoped_release> without_gil;
+  py::register_local_exception_translator(palmette::translate_input_error);
   module.def("version", palmette::version);
   module.def("methods", palmette::describe_methods);
   module.def("prune_layer", palmette::prune_layer_parts, without_gil);

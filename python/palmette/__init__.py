@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -14,6 +14,7 @@ __all__ = ["PrunedLayer", "evaluate", "methods", "prune_layer", "prune_model"]
 __version__ = _core.version()
 
 _Path = str | os.PathLike[str]
+_Options = TypeVar("_Options")
 
 
 @dataclass(frozen=True)
@@ -102,7 +103,7 @@ def _as_text(settings: Mapping[str, float] | None) -> dict[str, str]:
     return {key: str(value) for key, value in (settings or {}).items()}
 
 
-def _filled[Options](options: Options, arguments: Mapping[str, object]) -> Options:
+def _filled(options: _Options, arguments: Mapping[str, object]) -> _Options:
     for name, value in arguments.items():
         try:
             if value is not None:

@@ -166,9 +166,7 @@ class BlockPruner::BlockRun {
       if (linear.bias().defined())
         problem.parameters.push_back({.name = name_of(layer) + ".bias", .value = linear.bias()});
     }
-    if (!options.flag("float32")) {
-      for (models::Linear& linear : block_.linears) linear.train_in(ops::fastest_product_type(owner_.model_.device()));
-    }
+    for (models::Linear& linear : block_.linears) linear.train_in(owner_.recovery_type());
     const prune::RecoverySummary summary = prune::recover_block(problem, options);
     owner_.state_.recovery.push_back(
         {.block = index_, .loss_before = summary.loss_before, .loss_after = summary.loss_after, .kept = summary.kept});
@@ -222,6 +220,10 @@ BlockPruner::BlockPruner(const PrunePlan& plan, const models::LanguageModel& mod
 
 int64_t BlockPruner::scratch_bytes() const {
   return (plan_.recovery ? 4 : 2) * plan_.windows() * plan_.window * model_.config().hidden * int64_t{sizeof(float)};
+}
+
+at::ScalarType BlockPruner::recovery_type() const {
+  return plan_.recovery && !plan_.recovery->flag("float32") ? ops::fastest_product_type(model_.device()) : at::kFloat;
 }
 
 void BlockPruner::embed(const at::Tensor& tokens) const {

@@ -23,6 +23,9 @@ class BlockPruner {
   /// The most that the streams take on disk.
   [[nodiscard]] int64_t scratch_bytes() const;
 
+  /// The type in which recovery multiplies.
+  [[nodiscard]] at::ScalarType recovery_type() const;
+
   /// Writes the inputs of the first block.
   void embed(const at::Tensor& tokens) const;
 

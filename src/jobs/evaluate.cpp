@@ -1,6 +1,7 @@
 #include "palmette/jobs/evaluate.h"
 
 #include "core/device.h"
+#include "core/plain_tensors.h"
 #include "core/progress.h"
 #include "tasks/perplexity.h"
 #include "tasks/windows.h"
@@ -9,6 +10,7 @@ namespace palmette {
 
 EvaluateResult evaluate(const EvaluateOptions& options, const EventSink& sink) {
   const Stopwatch clock;
+  const PlainTensors plain;
   const at::Device device = usable_device(options.device);
   io::ModelSource source(options.model, sink);
   const models::DecoderConfig config = models::read_config(source);

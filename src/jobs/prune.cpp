@@ -2,9 +2,9 @@
 
 #include <ATen/ATen.h>
 #include <ATen/Parallel.h>
-#include <c10/core/GradMode.h>
 
 #include "core/device.h"
+#include "core/plain_tensors.h"
 #include "io/sha256.h"
 #include "io/window_file.h"
 #include "jobs/block_pruner.h"
@@ -202,6 +202,7 @@ class PruneRun {
         {"seconds", result.seconds},
         {"threads", at::get_num_threads()},
         {"device", options_.device},
+        {"recovery_dtype", plan_.recovery ? io::Json(c10::getDtypeNames(pruner_.recovery_type()).first) : io::Json()},
         {"stage_seconds", state_.stage_seconds},
         {"layers", state_.layers},
         {"recovery", state_.recovery}};
@@ -229,7 +230,7 @@ class PruneRun {
 
 PruneResult prune_model(const PruneOptions& options, const EventSink& sink) {
   const Stopwatch clock;
-  const c10::NoGradGuard no_grad;
+  const PlainTensors plain;
   // Checks come in order of cost, so that the weights are fetched only for a run that can go ahead.
   jobs::PrunePlan plan(options);
   const at::Device device = usable_device(options.device);

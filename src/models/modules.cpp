@@ -7,26 +7,21 @@
 
 namespace palmette::models {
 
-template <class Layout>
-const Layout& Linear::packed() const {
-  const Layout* kept = std::get_if<Layout>(&packed_);
-  if (kept != nullptr && (!weight_.defined() || packed_version_ == weight_._version())) return *kept;
-  packed_version_ = weight_._version();
-  return packed_.emplace<Layout>(weight_.detach().t());
-}
-
 at::Tensor Linear::operator()(const at::Tensor& x) const {
   const bool frozen = !weight_.defined();
   if (!frozen && c10::GradMode::is_enabled()) {
-    packed_ = {};
+    packed_.reset();
     return ops::linear(x, weight_, bias_, training_type_);
   }
-  if (!frozen && ops::StrassenMatrix::pays(weight_, x.size(0))) return packed<ops::StrassenMatrix>().multiply(x, bias_);
-  return ops::matmul(x, packed<ops::PackedMatrix>(), bias_);
+  if (!packed_ || (!frozen && (packed_version_ != weight_._version() || !packed_->suits(x.size(0))))) {
+    packed_.emplace(weight_.detach().t(), x.size(0));
+    packed_version_ = weight_._version();
+  }
+  return packed_->multiply(x, bias_);
 }
 
 void Linear::freeze() {
-  packed<ops::PackedMatrix>();
+  packed_.emplace(weight_.detach().t(), 1);
   weight_.reset();
 }
 

@@ -2,10 +2,9 @@
 
 #include <ATen/core/Tensor.h>
 
-#include <variant>
+#include <optional>
 
-#include "ops/matmul.h"
-#include "ops/strassen.h"
+#include "ops/right_factor.h"
 
 namespace palmette::models {
 
@@ -17,7 +16,7 @@ class Linear {
   /// x is [rows, in]. Without gradients the packed weight is kept until the weight changes.
   at::Tensor operator()(const at::Tensor& x) const;
 
-  /// Keeps only the packed weight, which halves the memory. The layer can then only be run.
+  /// Keeps only the weight packed for a few rows, which halves the memory. The layer can then only be run.
   void freeze();
 
   /// The type in which passes that record gradients multiply. Inputs, outputs and gradients keep their own.
@@ -27,13 +26,10 @@ class Linear {
   [[nodiscard]] const at::Tensor& bias() const { return bias_; }
 
  private:
-  template <class Layout>
-  const Layout& packed() const;
-
   at::Tensor weight_;
   at::Tensor bias_;
   at::ScalarType training_type_ = at::kFloat;
-  mutable std::variant<std::monostate, ops::PackedMatrix, ops::StrassenMatrix> packed_;
+  mutable std::optional<ops::RightFactor> packed_;
   mutable int64_t packed_version_ = 0;
 };
 

@@ -90,9 +90,16 @@ at::Tensor attention_reference(const at::Tensor& q, const at::Tensor& k, const a
                   .tril(keys - queries)
                   .triu(keys - queries - std::min(window, keys) + 1);
   }
-  return at::scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), visible, 0,
-                                          /*is_causal=*/!visible, scale, /*enable_gqa=*/q.size(2) != k.size(2))
-      .transpose(1, 2);
+  const auto heads_first = [](const at::Tensor& x) { return x.transpose(1, 2); };
+  const bool grouped = q.size(2) != k.size(2);
+  if (!q.is_cpu()) {
+    return heads_first(at::scaled_dot_product_attention(heads_first(q), heads_first(k), heads_first(v), visible, 0,
+                                                        /*is_causal=*/!visible, scale, grouped));
+  }
+  // The fused CPU form has no second derivative. The plain one takes its mask as a term of the scores.
+  if (visible) visible = visible->to(q.scalar_type()).log();
+  return heads_first(std::get<0>(at::_scaled_dot_product_attention_math(
+      heads_first(q), heads_first(k), heads_first(v), visible, 0, /*is_causal=*/!visible, {}, scale, grouped)));
 }
 
 at::Tensor attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v, double scale, int64_t window) {

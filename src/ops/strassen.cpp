@@ -43,11 +43,6 @@ at::Tensor sum_of(const at::Tensor& matrix, const Pair& pair) {
 
 }  // namespace
 
-bool StrassenMatrix::pays(const at::Tensor& matrix, int64_t rows) {
-  const auto large_and_even = [](int64_t size) { return size >= 512 && size % 2 == 0; };
-  return is_cpu_float(matrix) && rows >= 256 && std::ranges::all_of(matrix.sizes(), large_and_even);
-}
-
 StrassenMatrix::StrassenMatrix(const at::Tensor& matrix) {
   TORCH_CHECK(is_cpu_float(matrix) && matrix.size(0) % 2 == 0 && matrix.size(1) % 2 == 0, "strassen: bad matrix");
   for (const Term& term : kTerms) factors_.emplace_back(sum_of(matrix, term.b));

@@ -13,9 +13,6 @@ namespace palmette::ops {
 /// A right factor, laid out once for many tall left factors. It takes 7/4 of the matrix's memory.
 class StrassenMatrix {
  public:
-  /// Whether this is faster than a PackedMatrix for left factors with so many rows.
-  static bool pays(const at::Tensor& matrix, int64_t rows);
-
   /// `matrix` holds CPU floats, and both of its sizes are even.
   explicit StrassenMatrix(const at::Tensor& matrix);
 

@@ -1,9 +1,9 @@
 #include "palmette/prune/layer.h"
 
 #include <ATen/ATen.h>
-#include <c10/core/GradMode.h>
 #include <fmt/ranges.h>
 
+#include "core/plain_tensors.h"
 #include "core/require.h"
 #include "prune/solver.h"
 
@@ -44,7 +44,7 @@ void check_mask(const at::Tensor& mask, const at::Tensor& weight, const LayerOpt
 
 PrunedLayer prune_layer(const at::Tensor& weight, const at::Tensor& gram, const LayerOptions& options,
                         const at::Tensor& mask) {
-  const c10::NoGradGuard no_grad;
+  const PlainTensors plain;
   const prune::SolverChain chain(options.method, options.settings, mask.defined());
   require_settings_apply(options.settings, chain.names());
   prune::LayerProblem problem{.weight = checked_matrix("weight", weight),

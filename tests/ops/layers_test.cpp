@@ -74,6 +74,16 @@ TEST_P(Layers, AttentionsGradientsMatchATen) {
   }
 }
 
+TEST(AttentionTwin, HasTheSecondDerivativeOfFiniteDifferences) {
+  const at::Tensor q = at::randn({1, 7, 2, 4}, at::kDouble).requires_grad_();
+  const at::Tensor direction = at::randn_like(q);
+  const auto gradient = [](const at::Tensor& x) {
+    return torch::autograd::grad({ops::attention_reference(x, x, x, 0.3, 5).square().sum()}, {x}, {}, {}, true)[0];
+  };
+  const at::Tensor difference = (gradient(q + 1e-5 * direction) - gradient(q - 1e-5 * direction)) / 2e-5;
+  EXPECT_TRUE(close(torch::autograd::grad({gradient(q)}, {q}, {direction})[0], difference, 1e-6));
+}
+
 TEST_P(Layers, TheExponentialIsAccurateToAFewRoundings) {
   const at::Tensor x = at::linspace(-39.9, 0, 100001);
   const at::Tensor values = x.clone();

@@ -1,7 +1,7 @@
 #include "ops/matmul.h"
 
 #include "ops/cholesky.h"
-#include "ops/strassen.h"
+#include "ops/right_factor.h"
 #include "support.h"
 
 namespace palmette::testing {
@@ -53,6 +53,36 @@ TEST_P(Matmul, StrassenMatchesFloat64AtRaggedSizesAndInEveryLayout) {
       const ops::StrassenMatrix transposed(b.t().contiguous().t());
       EXPECT_TRUE(close(transposed.multiply(a.t().contiguous().t(), {}), exact(a, b), kSumRounding));
     }
+  }
+}
+
+TEST_P(Matmul, SparseMatchesFloat64AtRaggedSizesWithEmptyAndFullColumns) {
+  for (const int64_t rows : {1, 33, 128, 261}) {
+    for (const auto& [depth, columns] : {std::pair{1, 2}, {64, 97}, {203, 801}}) {
+      SCOPED_TRACE(fmt::format("{} x {} x {}", rows, depth, columns));
+      const at::Tensor a = at::randn({rows, depth}) + 1;
+      const at::Tensor b = (at::randn({depth, columns}) + 1) * (at::rand({depth, columns}) < 0.4);
+      b.select(1, 0).fill_(1);
+      b.select(1, -1).zero_();
+      const at::Tensor bias = at::randn({columns});
+      EXPECT_TRUE(at::tensor(ops::entries_per_column(b)).equal((b != 0).sum(0)));
+      EXPECT_TRUE(close(ops::SparseMatrix(b).multiply(a, bias), exact(a, b) + bias, kSumRounding));
+      const ops::SparseMatrix transposed(b.t().contiguous().t());
+      EXPECT_TRUE(close(transposed.multiply(a.t().contiguous().t(), {}), exact(a, b), kSumRounding));
+    }
+  }
+}
+
+TEST_P(Matmul, RightFactorSuitsItsMatrixAndKeepsAnEmptyColumnsZerosExact) {
+  const at::Tensor a = at::randn({256, 512}) + 1;
+  const at::Tensor b = at::randn({512, 512}) + 1;
+  EXPECT_TRUE(std::holds_alternative<ops::PackedMatrix>(ops::RightFactor(b, 8).layout()));
+  EXPECT_TRUE(std::holds_alternative<ops::StrassenMatrix>(ops::RightFactor(b, 256).layout()));
+  EXPECT_TRUE(std::holds_alternative<ops::SparseMatrix>(ops::RightFactor(b.triu(), 256).layout()));
+  for (const at::Tensor& matrix : {b, b.triu()}) {
+    EXPECT_TRUE(close(ops::RightFactor(matrix, 256).multiply(a, {}), exact(a, matrix), kSumRounding));
+    matrix.select(1, 300).zero_();
+    EXPECT_FALSE(ops::RightFactor(matrix, 256).multiply(a, {}).select(1, 300).any().item<bool>());
   }
 }
 

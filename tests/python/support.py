@@ -45,7 +45,8 @@ def prose(sentences, seed=0):
     choose = random.Random(seed).choice
     nouns = ["pear", "apple", "gardener", "wall", "branch", "wire", "frost", "caf\u00e9"]
     verbs = ["trains", "follows", "shades", "bends", "outgrows"]
-    return "".join(f"The {choose(nouns)} {choose(verbs)} a {choose(nouns)}.{choose('  \n')}" for _ in range(sentences))
+    gaps = "  \n"
+    return "".join(f"The {choose(nouns)} {choose(verbs)} a {choose(nouns)}.{choose(gaps)}" for _ in range(sentences))
 
 
 def random_model(family, **changes):

@@ -7,6 +7,7 @@ import time
 
 import palmette
 import pytest
+import torch
 from support import result
 
 
@@ -25,6 +26,7 @@ def test_python_and_the_command_write_the_same_model(trained, tmp_path, text, da
         window=32,
     )
     assert record["settings"] == expected["settings"]
+    assert record["recovery_dtype"] == "float32"
     assert record["recovery"] == expected["recovery"]
     assert len({(tmp_path / name / "model.safetensors").read_bytes() for name in ("command", "module")}) == 1
 
@@ -38,8 +40,24 @@ def test_problems_are_pythons_own_errors_and_warnings(trained, tmp_path, text):
         palmette.prune_model(trained, tmp_path / "out", method="alp")
     with pytest.raises(TypeError, match="skip cannot be 'mlp'"):
         palmette.prune_model(trained, tmp_path / "out", skip="mlp")
+    (tmp_path / "curly.jsonl").write_text('{“text”: "a"}\n', encoding="utf-8")
+    with pytest.raises(ValueError, match=r"curly\.jsonl"):
+        palmette.evaluate(trained, tmp_path / "curly.jsonl")
     with pytest.warns(UserWarning, match="Gram matrix singular"):
         palmette.prune_model(trained, tmp_path / "out", calibration=text, samples=1, window=8)
+
+
+def test_inference_mode_changes_nothing(trained, tmp_path, text):
+    def outcomes(name):
+        record = palmette.prune_model(trained, tmp_path / name, calibration=text, samples=16, window=32)
+        x = torch.randn(64, 16, generator=torch.Generator().manual_seed(0))
+        layer = palmette.prune_layer(x, x.T @ x, method="refit")
+        scored = palmette.evaluate(tmp_path / name, text, window=32, windows=3)
+        return record["recovery"], scored["perplexity"], layer.weight.tolist()
+
+    with torch.inference_mode():
+        inside = outcomes("inside")
+    assert inside == outcomes("outside")
 
 
 def test_ctrl_c_stops_a_job_and_keeps_its_work(trained, tmp_path, text):

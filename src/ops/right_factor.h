@@ -1,0 +1,34 @@
+// The one place that chooses how a layer's product is computed.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <variant>
+
+#include "ops/matmul.h"
+#include "ops/sparse_matrix.h"
+#include "ops/strassen.h"
+
+namespace palmette::ops {
+
+/// A matrix in the layout that multiplies fastest, given its shape, its zeros and the height of the left factors.
+class RightFactor {
+ public:
+  using Layout = std::variant<PackedMatrix, StrassenMatrix, SparseMatrix>;
+
+  RightFactor(const at::Tensor& matrix, int64_t rows);
+
+  /// Whether left factors with so many rows would get this layout too. Any height gives the right product.
+  [[nodiscard]] bool suits(int64_t rows) const;
+
+  /// a matrix + bias; `bias` may be undefined.
+  [[nodiscard]] at::Tensor multiply(const at::Tensor& a, const at::Tensor& bias) const;
+
+  [[nodiscard]] const Layout& layout() const { return layout_; }
+
+ private:
+  bool tall_;
+  Layout layout_;
+};
+
+}  // namespace palmette::ops
