@@ -77,6 +77,11 @@ target_link_libraries(palmette_cli PRIVATE palmette palmette_internal CLI11::CLI
 target_compile_options(palmette_cli PRIVATE -O1)  # Nothing here is hot, and CLI11 is slow to optimise.
 set_target_properties(palmette_cli PROPERTIES OUTPUT_NAME palmette INSTALL_RPATH "$ORIGIN/../${CMAKE_INSTALL_LIBDIR}")
 
+# The build tree is laid out like an installed one. CMake would otherwise pad the run path with empty entries, which make
+# the loader take libraries from the working folder.
+set_target_properties(palmette PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/${CMAKE_INSTALL_LIBDIR}")
+set_target_properties(palmette palmette_cli PROPERTIES BUILD_WITH_INSTALL_RPATH ON)
+
 if(PALMETTE_PYTHON)
   add_subdirectory(python)
 endif()

@@ -18,3 +18,8 @@ def test_a_cmake_project_builds_against_the_installed_package(tmp_path):
     output_of("cmake", "--build", build)
     printed = output_of(build / "consumer", cwd=tmp_path)
     assert "kept 16" in printed and "there is no folder './nowhere'" in printed
+
+
+def test_the_built_command_takes_no_library_from_the_working_folder(tmp_path):
+    (tmp_path / "libc10.so").write_text("not a library")
+    assert "sparseswaps" in output_of("palmette", "methods", cwd=tmp_path)
