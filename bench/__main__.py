@@ -2,10 +2,10 @@ import argparse
 import re
 from pathlib import Path
 
-from . import prune
+from . import prune, sparse
 from .harness import Results
 
-SUITES = {"prune": prune}
+SUITES = {"prune": prune, "sparse": sparse}
 
 
 def main() -> None:
@@ -14,10 +14,11 @@ def main() -> None:
     parser.add_argument("--only", default="", metavar="REGEX", help="run just the cases that match")
     parser.add_argument("--again", action="store_true", help="also run the chosen cases that have a result")
     parser.add_argument("--authors", type=Path, metavar="DIR", help="models pruned by the authors' code")
+    parser.add_argument("--llama-cpp", type=Path, metavar="DIR", help="a checkout of llama.cpp")
     arguments = parser.parse_args()
     for name in [arguments.name] if arguments.name else SUITES:
         results = Results(name)
-        for case, measure in SUITES[name].cases(results.folder, arguments.authors):
+        for case, measure in SUITES[name].cases(results.folder, arguments):
             if re.search(arguments.only, case) and (arguments.again or case not in results.values):
                 results.record(case, measure)
         print(SUITES[name].tables(results.values))

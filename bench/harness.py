@@ -32,8 +32,36 @@ def command(*words: object) -> dict[str, Any]:
     return {**json.loads(output), "peak_bytes": 1024 * usage.ru_maxrss}
 
 
+def in_python(module: str, *words: object) -> Measurement:
+    """Calls a function of one of the suite's modules in a process of its own."""
+    measured: Measurement = json.loads(
+        subprocess.check_output([sys.executable, "-m", f"bench.{module}", *map(str, words)])
+    )
+    return measured
+
+
+def serve(functions: dict[str, Any]) -> None:
+    """The other side of in_python."""
+    print(json.dumps(functions[sys.argv[1]](*sys.argv[2:])))
+
+
+def wikitext(folder: Path) -> Path:
+    """The published protocol joins the data set's rows, which keep their line ends, by two more."""
+    path = folder / "wikitext.txt"
+    with shared("data/text/wiki.test.raw").open(encoding="utf-8") as lines:
+        path.write_text("\n\n".join(line if line.strip() else "" for line in lines), encoding="utf-8")
+    return path
+
+
 def table(header: list[str], rows: Iterable[list[str]]) -> str:
     return "".join("| " + " | ".join(row) + " |\n" for row in [header, ["---"] * len(header), *rows])
+
+
+def case_table(results: dict[str, Measurement]) -> str:
+    def shown(measured: Measurement) -> str:
+        return ", ".join(f"{key} {value:.4g}" for key, value in measured.items() if key != "measured_at")
+
+    return table(["Case", "Measured"], ([case, shown(measured)] for case, measured in results.items()))
 
 
 class Results:

@@ -1,15 +1,14 @@
 """The pruning suite. docs/benchmarks.md describes its cases."""
 
+import argparse
 import json
 import shutil
 import statistics
-import subprocess
-import sys
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from .harness import Case, Measurement, command, shared, table
+from .harness import Case, Measurement, case_table, command, in_python, shared, table, wikitext
 
 GPT2, DISTILGPT2 = "openai-community/gpt2", "distilbert/distilgpt2"
 METHODS = [
@@ -28,22 +27,14 @@ METHODS = [
 PATTERNS = ["0.5", "0.6", "0.7", "2:4"]
 HEADLINES = ["0.6", "2:4"]
 
-
-def in_pytorch(*words: object) -> Measurement:
-    measured: Measurement = json.loads(
-        subprocess.check_output([sys.executable, "-m", "bench.pytorch_peers", *map(str, words)])
-    )
-    return measured
+in_pytorch = partial(in_python, "pytorch_peers")
 
 
 class Suite:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.c4 = ["--calibration", shared("data/text/c4_sample.jsonl")]
-        # The published protocol joins the data set's rows, which keep their line ends, by two more.
-        self.wikitext = folder / "wikitext.txt"
-        with shared("data/text/wiki.test.raw").open(encoding="utf-8") as lines:
-            self.wikitext.write_text("\n\n".join(line if line.strip() else "" for line in lines), encoding="utf-8")
+        self.wikitext = wikitext(folder)
 
     def score(self, model: object, windows: int | None = 40) -> Measurement:
         scored = command(
@@ -102,7 +93,8 @@ class Suite:
         return {"peak_gb": record["peak_bytes"] / 1e9, "float32_gb": 4 * record["model"]["parameters"] / 1e9}
 
 
-def cases(folder: Path, authors: Path | None) -> Iterator[Case]:
+def cases(folder: Path, arguments: argparse.Namespace) -> Iterator[Case]:
+    authors = arguments.authors
     suite = Suite(folder)
     theirs = sorted(path.parent for path in authors.glob("*/timing.json")) if authors else []
     yield "eval", suite.scoring_speed
@@ -130,11 +122,7 @@ def tables(results: dict[str, Measurement]) -> str:
     def cell(case: str) -> str:
         return "{perplexity:.2f} ({seconds:.0f} s)".format(**results[case]) if case in results else "not run"
 
-    def shown(measured: Measurement) -> str:
-        return ", ".join(f"{key} {value:.4g}" for key, value in measured.items() if key != "measured_at")
-
     rows = [[method, *(cell(f"gpt2/{method}-{pattern}") for pattern in PATTERNS)] for method in METHODS]
     for method in ("alps", "sparsegpt", "wanda"):
         rows.append([f"authors' {method}", *(cell(f"authors/{method}-{pattern}") for pattern in PATTERNS)])
-    every_case = ([case, shown(measured)] for case, measured in results.items())
-    return table(["GPT-2", *PATTERNS], rows) + "\n" + table(["Case", "Measured"], every_case)
+    return table(["GPT-2", *PATTERNS], rows) + "\n" + case_table(results)

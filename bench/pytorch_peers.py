@@ -1,8 +1,7 @@
-"""The parts of the pruning suite that need PyTorch. Each runs in a process of its own, and prints JSON."""
+"""Models in PyTorch, mostly for the pruning suite. Each runs in a process of its own, and prints JSON."""
 
 import json
 import shutil
-import sys
 import time
 from pathlib import Path
 
@@ -10,7 +9,7 @@ import torch
 import transformers
 from palmette import _core, prune_layer
 
-from .harness import Measurement, shared
+from .harness import Measurement, serve, shared
 
 WINDOW = 512
 
@@ -62,7 +61,14 @@ def make_billion(folder: str) -> Measurement:
     source = shared("data/tokenizers/tinyllama")
     config = transformers.AutoConfig.from_pretrained(source)
     transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
-    shutil.copyfile(source / "tokenizer.json", Path(folder) / "tokenizer.json")
+    for name in ("tokenizer_config.json", "tokenizer.json"):
+        shutil.copyfile(source / name, Path(folder) / name)
+    return {}
+
+
+def save_model(name: str, folder: str) -> Measurement:
+    transformers.AutoModelForCausalLM.from_pretrained(name).save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(name).save_pretrained(folder)
     return {}
 
 
@@ -70,4 +76,4 @@ if __name__ == "__main__":
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     with torch.no_grad():
-        print(json.dumps(globals()[sys.argv[1]](*sys.argv[2:])))
+        serve(globals())

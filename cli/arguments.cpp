@@ -11,13 +11,22 @@ namespace {
 
 constexpr const char* kModelHelp = "A model's folder, or a hub name with an optional @revision";
 constexpr const char* kWindowHelp = "Tokens in a window [512, or the context if shorter]";
+constexpr const char* kWeightsHelp = "float32, float16, bfloat16 or int8 [the model's own]";
 
-void add_job_flags(CLI::App& app, Arguments& arguments, std::string& device) {
-  const auto add = [&](const char* name, auto& value, const char* help) {
-    return app.add_option(name, value, help)->group("Running");
+/// A function that adds an option which takes one value at a time, and no empty one.
+auto option_adder(CLI::App& app) {
+  return [&app](const char* name, const char* type, auto& value, const char* help) {
+    const auto not_empty = [](const std::string& text) -> std::string {
+      return text.empty() ? "its value is empty" : "";
+    };
+    return app.add_option(name, value, help)->type_name(type)->allow_extra_args(false)->check(not_empty);
   };
-  add("--threads", arguments.threads, "CPU threads [one for each core]")->type_name("N");
-  add("--device", device, "cpu, cuda or cuda:N [cpu]")->type_name("NAME");
+}
+
+void add_job_flags(CLI::App& app, Arguments& arguments, std::string* device) {
+  const auto add = option_adder(app);
+  add("--threads", "N", arguments.threads, "CPU threads [one for each core]")->group("Running");
+  if (device != nullptr) add("--device", "NAME", *device, "cpu, cuda or cuda:N [cpu]")->group("Running");
   app.add_flag("--json", arguments.json, "Print the result as one JSON object")->group("Running");
   app.add_flag("-q,--quiet", arguments.quiet, "Show no progress")->group("Running");
 }
@@ -25,19 +34,17 @@ void add_job_flags(CLI::App& app, Arguments& arguments, std::string& device) {
 void add_prune(CLI::App& root, Arguments& arguments, std::vector<std::string>& settings) {
   CLI::App& app = *root.add_subcommand("prune", "Prune a language model into a new folder");
   PruneOptions& o = arguments.prune;
-  const auto add = [&](const char* name, const char* type, auto& value, const char* help) {
-    const auto not_empty = [](const std::string& text) -> std::string {
-      return text.empty() ? "its value is empty" : "";
-    };
-    return app.add_option(name, value, help)->type_name(type)->allow_extra_args(false)->check(not_empty);
-  };
+  const auto add = option_adder(app);
   add("MODEL", "", o.model, kModelHelp)->required();
   add("-o,--output", "DIR", o.output, "The folder to write")->required();
   app.add_flag("--force", o.force, "Replace the output folder, or an unfinished run with other settings");
+  app.add_flag("--pack", o.pack, "Write a packed model, and measure its size and speed");
+  add("--weights", "TYPE", o.weights, kWeightsHelp);
   app.option_defaults()->group("Method");
   add("--sparsity", "S", o.sparsity, "Share of the weights to remove, in [0, 1) [0.5]");
-  add("--pattern", "P", o.pattern, "row, matrix, or N:M to keep N of every M [the method's own]");
-  add("--method", "NAME", o.method, "A method, or a chain such as wanda+sparseswaps [alps]");
+  add("--pattern", "P", o.pattern,
+      "row, matrix, N:M to keep N of every M, or channels to narrow the MLPs [the method's own]");
+  add("--method", "NAME", o.method, "A method, or a chain such as wanda+sparseswaps [alps; obs for channels]");
   app.add_flag("--recover,!--no-recover", o.recover,
                "Fit each block to the dense model [on if the method changes weights]");
   add("--allocation", "NAME", o.allocation, "uniform, or owl to vary the sparsity by block [uniform]");
@@ -54,19 +61,65 @@ void add_prune(CLI::App& root, Arguments& arguments, std::vector<std::string>& s
   add("--eval-windows", "N", o.eval_windows, "Score only its first N windows");
   add("--seed", "N", o.seed, "For choosing or writing the windows [0]");
   add("--memory", "GB", o.memory, "Memory for writing calibration text [1.2]");
-  add_job_flags(app, arguments, o.device);
+  add_job_flags(app, arguments, &o.device);
 }
 
 void add_evaluate(CLI::App& root, Arguments& arguments) {
-  CLI::App& app = *root.add_subcommand("eval", "Measure a language model's perplexity on a text");
+  CLI::App& app = *root.add_subcommand("eval", "Measure a language model's perplexity, or its accuracy on questions");
   EvaluateOptions& o = arguments.evaluate;
-  app.add_option("MODEL", o.model, kModelHelp)->type_name("")->required();
-  app.add_option("--text", o.text, "Text, JSON Lines or CSV, gzipped or not")->type_name("FILE")->required();
-  app.add_option("--text-field", o.text_field, "Its field or column [text]")->type_name("NAME");
-  app.add_option("--window", o.window, kWindowHelp)->type_name("T");
-  app.add_option("--windows", o.windows, "Score only the first N windows")->type_name("N");
+  const auto add = option_adder(app);
+  add("MODEL", "", o.model, kModelHelp)->required();
+  CLI::Option* choices = add("--choices", "FILE", arguments.choices, "Multiple-choice questions in JSON Lines");
+  add("--text", "FILE", o.text, "Text, JSON Lines or CSV, gzipped or not")->excludes(choices);
+  add("--text-field", "NAME", o.text_field, "Its field or column [text]")->excludes(choices);
+  add("--window", "T", o.window, kWindowHelp)->excludes(choices);
+  add("--windows", "N", o.windows, "Score only the first N windows")->excludes(choices);
   app.add_option("--dtype", "The type to compute in [float32]")->check(CLI::IsMember({"float32"}));
-  add_job_flags(app, arguments, o.device);
+  add_job_flags(app, arguments, &o.device);
+}
+
+void add_packing(CLI::App& root, Arguments& arguments, const std::string& verb, const char* help) {
+  CLI::App& app = *root.add_subcommand(verb, help);
+  PackOptions& o = arguments.pack;
+  const auto add = option_adder(app);
+  add("MODEL", "", o.model, kModelHelp)->required();
+  add("-o,--output", "DIR", o.output, "The folder to write")->required();
+  if (verb == "pack") add("--weights", "TYPE", o.weights, kWeightsHelp);
+  app.add_flag("--force", o.force, "Replace the output folder");
+  add_job_flags(app, arguments, nullptr);
+}
+
+void add_generate(CLI::App& root, Arguments& arguments) {
+  CLI::App& app = *root.add_subcommand("generate", "Continue a prompt, or a file of them");
+  GenerateOptions& o = arguments.generate;
+  const auto add = option_adder(app);
+  add("MODEL", "", o.model, kModelHelp)->required();
+  app.add_option_function<std::string>(
+         "--prompt", [&o](const std::string& text) { o.prompts = {text}; }, "The text to continue")
+      ->type_name("TEXT");
+  add("--prompt-file", "FILE", o.prompt_file, "One prompt in each line, JSON record or CSV row");
+  add("--text-field", "NAME", o.text_field, "Its field or column [prompt, or text]");
+  add("--batch", "N", o.batch, "The most prompts to run at once [16]");
+  app.option_defaults()->group("Sampling");
+  add("--temperature", "T", o.temperature, "0 takes the likeliest token [0; 1 with --top-k or --top-p]");
+  add("--top-k", "K", o.top_k, "Draw from the K likeliest tokens");
+  add("--top-p", "P", o.top_p, "Draw from the likeliest tokens that hold this share");
+  add("--seed", "N", o.seed, "For the draws [0]");
+  app.option_defaults()->group("Stopping");
+  add("--tokens", "N", o.tokens, "The most new tokens [128, or as many as the context holds]");
+  // Not into a vector, from which CLI11 would read "[a,b]" as two values.
+  app.add_option(
+         "--stop",
+         [&o](const CLI::results_t& texts) {
+           o.stop = texts;
+           return true;
+         },
+         "Stop before this text; may be repeated")
+      ->type_name("TEXT")
+      ->take_all();
+  add("--stop-token", "ID", o.stop_tokens, "Stop at this token; may be repeated");
+  app.add_flag("--ignore-eos", o.ignore_eos, "Go on past the model's end token");
+  add_job_flags(app, arguments, &o.device);
 }
 
 [[noreturn]] void refuse_unknown(const CLI::App& app, const std::string& word) {
@@ -98,6 +151,9 @@ std::optional<Arguments> parse_arguments(int count, char** words) {
   root.set_version_flag("--version", std::string("palmette ") + version());
   root.require_subcommand(0, 1);
   add_prune(root, arguments, settings);
+  add_packing(root, arguments, "pack", "Store a model without its zeros, to be smaller and faster");
+  add_packing(root, arguments, "unpack", "Restore a packed model's original folder");
+  add_generate(root, arguments);
   add_evaluate(root, arguments);
   CLI::App& methods = *root.add_subcommand("methods", "List the methods, or show one with its options");
   methods.add_option("NAME", arguments.method, "A method")->type_name("");
@@ -113,6 +169,8 @@ std::optional<Arguments> parse_arguments(int count, char** words) {
   }
   require(!root.get_subcommands().empty(), "name a command.\n\n{}", root.help());
   arguments.verb = root.get_subcommands()[0]->get_name();
+  require(arguments.verb != "eval" || !arguments.evaluate.text.empty() || !arguments.choices.empty(),
+          "eval needs --text FILE or --choices FILE. See --help.");
   require(arguments.threads.value_or(1) >= 1 && arguments.threads.value_or(1) <= 4096,
           "--threads must be in [1, 4096]");
   for (const std::string& setting : settings) {

@@ -4,6 +4,8 @@
 #include <string>
 
 #include "palmette/jobs/evaluate.h"
+#include "palmette/jobs/generate.h"
+#include "palmette/jobs/pack.h"
 #include "palmette/jobs/prune.h"
 
 namespace palmette::cli {
@@ -12,6 +14,9 @@ struct Arguments {
   std::string verb;
   PruneOptions prune;
   EvaluateOptions evaluate;
+  std::filesystem::path choices;  ///< For eval, in place of its text.
+  PackOptions pack;               ///< Also for unpack.
+  GenerateOptions generate;
   std::string method;
   std::optional<int> threads;
   bool json = false;

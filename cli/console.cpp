@@ -39,13 +39,18 @@ void catch_signals() {
 }
 
 std::string printable(std::string text) {
-  std::ranges::replace_if(text, [](unsigned char c) { return (c < ' ' && c != '\n') || c == 0x7F; }, '?');
+  std::ranges::replace_if(text, [](unsigned char c) { return (c < ' ' && c != '\n' && c != '\t') || c == 0x7F; }, '?');
   return text;
 }
 
 void Console::show(const Event& event) {
   if (caught_signal != 0) throw Interrupted(caught_signal);
   if (event.kind == Event::Kind::kWarning) say("warning", event.text);
+  if (event.kind == Event::Kind::kText && streams) {
+    clear();
+    fmt::print("{}", printable(event.text));
+    std::fflush(stdout);
+  }
   if (quiet) return;
   if (event.kind == Event::Kind::kNote) say("note", event.text);
   if (event.kind == Event::Kind::kProgress) show_progress(event);

@@ -23,7 +23,8 @@ std::string printable(std::string text);
 /// Shows a job's events on standard error: a bar on a terminal, an occasional plain line otherwise.
 class Console {
  public:
-  bool quiet = false;  ///< Only warnings and errors.
+  bool quiet = false;   ///< Only warnings and errors.
+  bool streams = true;  ///< Generated text goes to standard output.
 
   void show(const Event& event);
   void say(const char* label, const std::string& text);

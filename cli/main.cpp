@@ -19,14 +19,33 @@ void tune_allocator() {
   ::setenv("THP_MEM_ALLOC_ENABLE", "1", /*replace=*/0);  // LibTorch then asks for huge pages.
 }
 
+std::string run_generation(const Arguments& arguments, const EventSink& sink) {
+  const GenerateResult result = generate(arguments.generate, sink);
+  if (arguments.json) return format_generation(result, true);
+  sink({.kind = Event::Kind::kText, .text = format_generation(result, false)});
+  emit(sink, Event::Kind::kNote,
+       fmt::format("{:.1f} tokens a second, and {:.0f} of the prompt", result.tokens_per_second,
+                   result.prompt_tokens_per_second));
+  return "";
+}
+
 std::string run(const Arguments& arguments, Console& console) {
+  const std::string& verb = arguments.verb;
+  const bool json = arguments.json;
   console.quiet = arguments.quiet;
+  console.streams = !json;
   if (arguments.threads) at::set_num_threads(*arguments.threads);
   const EventSink sink = [&](const Event& event) { console.show(event); };
-  if (arguments.verb == "prune")
-    return format_pruning(prune_model(arguments.prune, sink), arguments.prune.output, arguments.json);
-  if (arguments.verb == "eval") return format_evaluation(evaluate(arguments.evaluate, sink), arguments.json);
-  return format_methods(arguments.method, arguments.json);
+  const PackOptions& pack = arguments.pack;
+  const EvaluateOptions& eval = arguments.evaluate;
+  if (verb == "prune") return format_pruning(prune_model(arguments.prune, sink), arguments.prune.output, json);
+  if (verb == "pack") return format_packing(pack_model(pack, sink), pack.output, json);
+  if (verb == "unpack")
+    return format_packing(unpack_model({pack.model, pack.output, pack.force}, sink), pack.output, json);
+  if (verb == "generate") return run_generation(arguments, sink);
+  if (verb == "methods") return format_methods(arguments.method, json);
+  if (arguments.choices.empty()) return format_evaluation(evaluate(eval, sink), json);
+  return format_choices(evaluate_choices({eval.model, arguments.choices, eval.device}, sink), json);
 }
 
 int run_and_report(int count, char** words) {
@@ -39,7 +58,7 @@ int run_and_report(int count, char** words) {
     const std::string result = run(*arguments, console);
     console.clear();
     fmt::print("{}", printable(result));
-    return std::fflush(stdout) == 0 ? 0 : 1;
+    return std::fflush(stdout) == 0 && std::ferror(stdout) == 0 ? 0 : 1;
   } catch (const InputError& error) {
     console.say("error", error.what());
     return 2;

@@ -6,6 +6,7 @@
 
 #include "io/json.h"
 #include "jobs/prune_report.h"
+#include "jobs/result_json.h"
 
 namespace palmette::cli {
 namespace {
@@ -67,12 +68,13 @@ std::string format_pruning(const PruneResult& result, const std::filesystem::pat
     return io::to_text(record);
   }
   const auto millions = record["model"]["parameters"].get<double>() / 1e6;
-  return aligned(
-             {{"", "dense", "pruned"},
-              {"perplexity", fmt::format("{:.2f}", result.dense_perplexity), fmt::format("{:.2f}", result.perplexity)},
-              {"nonzero weights", fmt::format("{:.1f}M", millions),
-               fmt::format("{:.1f}M", millions * (1 - record["model_sparsity"].get<double>()))}}) +
-         "\n" +
+  Rows compared = {
+      {"", "dense", "pruned"},
+      {"perplexity", fmt::format("{:.2f}", result.dense_perplexity), fmt::format("{:.2f}", result.perplexity)},
+      {"nonzero weights", fmt::format("{:.1f}M", millions),
+       fmt::format("{:.1f}M", millions * (1 - record["model_sparsity"].get<double>()))}};
+  std::ranges::move(jobs::size_and_speed_rows(record), std::back_inserter(compared));
+  return aligned(compared) + "\n" +
          aligned({{"scored on", jobs::scored_text(record)},
                   {"sparsity", fmt::format("{:.2f}% of {} layers", 100 * result.sparsity, record["layers"].size())},
                   {"method", jobs::method_text(record)},
@@ -82,17 +84,46 @@ std::string format_pruning(const PruneResult& result, const std::filesystem::pat
 }
 
 std::string format_evaluation(const EvaluateResult& result, bool json) {
-  if (json) {
-    return io::to_text({{"perplexity", result.perplexity},
-                        {"windows", result.windows},
-                        {"window", result.window},
-                        {"text_sha256", result.text_sha256},
-                        {"seconds", result.seconds}});
-  }
+  if (json) return jobs::json_text(result);
   return aligned({{"perplexity", fmt::format("{:.3f}", result.perplexity)},
                   {"windows", fmt::format("{} of {} tokens", result.windows, result.window)},
                   {"text sha256", result.text_sha256},
                   {"time", fmt::format("{:.1f} s", result.seconds)}});
+}
+
+std::string format_choices(const ChoiceResult& result, bool json) {
+  if (json) return jobs::json_text(result);
+  return aligned(
+      {{"accuracy", fmt::format("{:.1f}% \u00B1 {:.1f}", 100 * result.accuracy, 100 * result.standard_error)},
+       {"normalized by length", fmt::format("{:.1f}%", 100 * result.normalized_accuracy)},
+       {"questions", std::to_string(result.log_likelihoods.size())},
+       {"time", fmt::format("{:.1f} s", result.seconds)}});
+}
+
+std::string format_packing(const PackResult& result, const std::filesystem::path& output, bool json) {
+  if (json) return jobs::json_text(result);
+  Rows rows = {
+      {"size", fmt::format("{}, from {}", jobs::size_text(result.bytes), jobs::size_text(result.input_bytes))}};
+  if (!result.layers.empty()) {
+    const auto sparse =
+        std::ranges::count_if(result.layers, [](const PackedLayer& layer) { return layer.stored < layer.weights; });
+    rows.push_back({"matrices", fmt::format("{} sparse, {} dense", sparse, std::ssize(result.layers) - sparse)});
+  }
+  rows.push_back({"weights", result.exact ? "the original ones, bit for bit" : "converted"});
+  rows.push_back({"time", fmt::format("{:.1f} s", result.seconds)});
+  rows.push_back({"model", output.string()});
+  return aligned(rows);
+}
+
+std::string format_generation(const GenerateResult& result, bool json) {
+  if (json) return jobs::json_text(result);
+  if (result.completions.size() == 1) return "\n";
+  std::string text;
+  for (size_t i = 0; i < result.completions.size(); ++i) {
+    text += fmt::format("{}--- {} ---\n{}{}\n", i > 0 ? "\n" : "", i + 1, result.completions[i].prompt,
+                        result.completions[i].text);
+  }
+  return text;
 }
 
 std::string format_methods(const std::string& name, bool json) {

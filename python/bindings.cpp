@@ -2,14 +2,17 @@
 #include <ATen/ATen.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
-#include <pybind11/stl/filesystem.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include "io/detokenizer.h"
 #include "io/tokenizer.h"
+#include "jobs.h"
+#include "kernels/vector.h"
 #include "models/decoder.h"
+#include "ops/panel_product.h"
+#include "ops/parallel.h"
 #include "palmette/core/version.h"
-#include "palmette/jobs/evaluate.h"
-#include "palmette/jobs/prune.h"
+#include "palmette/ops/sparse.h"
 #include "palmette/prune/layer.h"
 #include "prune/sparseswaps.h"
 
@@ -25,59 +28,6 @@ auto prune_layer_parts(const at::Tensor& weight, const at::Tensor& gram, const s
       prune_layer(weight, gram, {.method = method, .sparsity = sparsity, .pattern = pattern, .settings = settings},
                   mask.value_or(at::Tensor()));
   return std::tuple(layer.weight, layer.mask, layer.notes);
-}
-
-/// Turns a job's warnings into Python's, and lets Ctrl-C stop it.
-void tell_python(const Event& event) {
-  const py::gil_scoped_acquire gil;
-  const bool warning = event.kind == Event::Kind::kWarning;
-  if (PyErr_CheckSignals() != 0 || (warning && PyErr_WarnFormat(PyExc_UserWarning, 2, "%s", event.text.c_str()) != 0)) {
-    throw py::error_already_set();
-  }
-}
-
-void bind_jobs(py::module_& module) {
-  const py::call_guard<py::gil_scoped_release> without_gil;
-  py::class_<PruneOptions>(module, "PruneOptions")
-      .def(py::init())
-      .def_readwrite("model", &PruneOptions::model)
-      .def_readwrite("output", &PruneOptions::output)
-      .def_readwrite("sparsity", &PruneOptions::sparsity)
-      .def_readwrite("pattern", &PruneOptions::pattern)
-      .def_readwrite("method", &PruneOptions::method)
-      .def_readwrite("recover", &PruneOptions::recover)
-      .def_readwrite("allocation", &PruneOptions::allocation)
-      .def_readwrite("include", &PruneOptions::include)
-      .def_readwrite("skip", &PruneOptions::skip)
-      .def_readwrite("settings", &PruneOptions::settings)
-      .def_readwrite("calibration", &PruneOptions::calibration)
-      .def_readwrite("text_field", &PruneOptions::text_field)
-      .def_readwrite("samples", &PruneOptions::samples)
-      .def_readwrite("held_out", &PruneOptions::held_out)
-      .def_readwrite("window", &PruneOptions::window)
-      .def_readwrite("eval", &PruneOptions::eval)
-      .def_readwrite("eval_windows", &PruneOptions::eval_windows)
-      .def_readwrite("memory", &PruneOptions::memory)
-      .def_readwrite("seed", &PruneOptions::seed)
-      .def_readwrite("device", &PruneOptions::device)
-      .def_readwrite("force", &PruneOptions::force);
-  py::class_<EvaluateOptions>(module, "EvaluateOptions")
-      .def(py::init())
-      .def_readwrite("model", &EvaluateOptions::model)
-      .def_readwrite("text", &EvaluateOptions::text)
-      .def_readwrite("text_field", &EvaluateOptions::text_field)
-      .def_readwrite("window", &EvaluateOptions::window)
-      .def_readwrite("windows", &EvaluateOptions::windows)
-      .def_readwrite("device", &EvaluateOptions::device);
-  module.def(
-      "prune_model", [](const PruneOptions& options) { return prune_model(options, tell_python).record; }, without_gil);
-  module.def(
-      "evaluate",
-      [](const EvaluateOptions& options) {
-        const EvaluateResult result = evaluate(options, tell_python);
-        return std::tuple(result.perplexity, result.windows, result.window, result.text_sha256, result.seconds);
-      },
-      without_gil);
 }
 
 /// A message may quote part of a character from a bad file; PyErr_Format replaces such bytes rather than fail.
@@ -110,15 +60,28 @@ std::vector<io::TokenIds> tokenize(const std::string& model, const std::vector<s
   return ids;
 }
 
+std::vector<std::string> detokenize(const std::string& model, const std::vector<io::TokenIds>& sequences) {
+  io::ModelSource source(model, nullptr);
+  const io::Detokenizer detokenizer(io::read_json(io::Tokenizer::locate(source)));
+  std::vector<std::string> texts;
+  for (const io::TokenIds& ids : sequences) {
+    io::Detokenizer::Stream stream(detokenizer);
+    std::string& text = texts.emplace_back();
+    for (const int64_t id : ids) text += stream.push(id);
+    text += stream.finish();
+  }
+  return texts;
+}
+
 /// The logits after each `chunk` tokens of ids [batch, length].
 at::Tensor decode_logits(const std::string& name, const at::Tensor& ids, int64_t chunk, int64_t resident_bytes,
                          const std::string& device) {
   io::ModelSource source(name, nullptr);
   const models::LanguageModel model(source, at::Device(device));
-  models::Decoder decoder(model, resident_bytes);
-  decoder.reset(ids.size(0), ids.size(1));
+  const models::Decoder decoder(model, resident_bytes);
+  models::Sequences sequences = decoder.start(ids.size(0), ids.size(1));
   std::vector<at::Tensor> logits;
-  for (const at::Tensor& part : ids.split(chunk, 1)) logits.push_back(decoder.step(part));
+  for (const at::Tensor& part : ids.split(chunk, 1)) logits.push_back(decoder.step(part, {&sequences}));
   return at::stack(logits, 1);
 }
 
@@ -126,6 +89,55 @@ at::Tensor decode_logits(const std::string& name, const at::Tensor& ids, int64_t
 int64_t swap_rows(const at::Tensor& weight, const at::Tensor& gram, const at::Tensor& mask, bool exhaustive) {
   return prune::refine_by_swaps({.weight = weight.contiguous(), .gram = gram.contiguous()}, Options("sparseswaps"),
                                 mask, exhaustive ? ops::apply_best_swaps_reference : ops::apply_best_swaps);
+}
+
+/// Reads contiguous floats once with next to no arithmetic, as several streams on each thread: the memory's bandwidth.
+void read_memory(const at::Tensor& data, int64_t streams) {
+  constexpr int64_t kStep = 256;
+  const int64_t threads = ops::available_threads();
+  const int64_t length = data.numel() / (threads * streams * kStep) * kStep;
+  ops::parallel_tasks(threads, [&](int64_t thread) {
+    std::array<float, kStep> sums{};
+    std::vector<kernels::ScaledRow> rows(streams);
+    for (int64_t i = 0; i < streams; ++i) rows[i] = {data.const_data_ptr<float>() + (thread * streams + i) * length, 1};
+    for (int64_t done = 0; done < length; done += kStep) {
+      kernels::add_rows(rows, kStep, sums.data());
+      for (kernels::ScaledRow& row : rows) row.values += kStep;
+    }
+  });
+}
+
+void bind_layers(py::module_& module) {
+  using Bias = const std::optional<at::Tensor>&;
+  using Pair = std::array<int64_t, 2>;
+  const py::call_guard<py::gil_scoped_release> without_gil;
+  py::class_<SparsePattern>(module, "SparsePattern")
+      .def(py::init<const at::Tensor&, int64_t>())
+      .def("dense", &SparsePattern::dense);
+  module.def(
+      "sparse_linear",
+      [](const at::Tensor& x, const SparsePattern& pattern, const at::Tensor& values, Bias bias) {
+        return sparse_linear(x, pattern, values, bias.value_or(at::Tensor()));
+      },
+      without_gil);
+  module.def(
+      "sparse_conv2d",
+      [](const at::Tensor& x, const SparsePattern& pattern, const at::Tensor& values, Bias bias, Pair stride,
+         Pair padding, Pair dilation) {
+        return sparse_conv2d(x, pattern, values, bias.value_or(at::Tensor()), {stride, padding, dilation});
+      },
+      without_gil);
+  module.def("read_memory", read_memory);
+  module.def("dense_linear", [](const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias) {
+    return ops::linear(x, weight, bias);
+  });
+  py::class_<ops::PanelMatrix>(module, "PanelMatrix")
+      .def(py::init(&ops::PanelMatrix::pack))
+      .def("bytes", [](const ops::PanelMatrix& weight) { return weight.size().bytes; })
+      .def("multiply", [](const ops::PanelMatrix& weight, const at::Tensor& x, std::optional<int> kernel) {
+        return ops::multiply(x, weight, {},
+                             kernel ? static_cast<ops::PanelKernel>(*kernel) : fastest_kernel(weight, x.size(0)));
+      });
 }
 
 }  // namespace
@@ -138,6 +150,8 @@ PYBIND11_MODULE(_core, module) {
   module.def("methods", palmette::describe_methods);
   module.def("prune_layer", palmette::prune_layer_parts, without_gil);
   palmette::bind_jobs(module);
+  palmette::bind_layers(module);
+  module.def("detokenize", palmette::detokenize, without_gil);
   module.def("tokenize", palmette::tokenize, without_gil);
   module.def("decode_logits", palmette::decode_logits, without_gil);
   module.def("swap_rows", palmette::swap_rows, without_gil);

@@ -15,7 +15,7 @@ class OnEveryTarget : public ::testing::TestWithParam<int64_t> {
  public:
   static auto targets() {
     std::vector<int64_t> found;
-    for (const int64_t target : {HWY_AVX3, HWY_AVX2, HWY_SSE2, HWY_NEON}) {
+    for (const int64_t target : {HWY_AVX3_DL, HWY_AVX3, HWY_AVX2, HWY_SSE2, HWY_NEON}) {
       if ((hwy::SupportedTargets() & target) != 0) found.push_back(target);
     }
     return ::testing::ValuesIn(found);
@@ -25,7 +25,8 @@ class OnEveryTarget : public ::testing::TestWithParam<int64_t> {
 
  protected:
   void SetUp() override {
-    hwy::SetSupportedTargetsForTest(GetParam());
+    // Most kernels have no form of their own for AVX3_DL.
+    hwy::SetSupportedTargetsForTest(GetParam() == HWY_AVX3_DL ? HWY_AVX3_DL | HWY_AVX3 : GetParam());
     at::manual_seed(7);
   }
 

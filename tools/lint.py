@@ -33,12 +33,11 @@ UNKNOWN_TO = {
     "tasks": {"optim"},
 }
 INCLUDE = re.compile(r'^#include ["<](.+)[">]', re.MULTILINE)
-INCLUDE_ROOTS = [Path(name) for name in ("include", "src", "cli", "tests")]
+INCLUDE_ROOTS = [Path(name) for name in ("include", "src", "cli", "python", "tests")]
 
 
 def cpp_files() -> list[Path]:
-    folders = [*INCLUDE_ROOTS, Path("python")]
-    return sorted(path for folder in folders for path in folder.rglob("*") if path.suffix in (".cpp", ".h"))
+    return sorted(path for folder in INCLUDE_ROOTS for path in folder.rglob("*") if path.suffix in (".cpp", ".h"))
 
 
 def layer_faults(path: Path, text: str) -> list[str]:

@@ -4,6 +4,8 @@
 
 #include <regex>
 
+#include <fstream>
+
 #include "core/require.h"
 
 namespace palmette {
@@ -16,6 +18,16 @@ c10::Device usable_device(const std::string& name) {
   require(at::hasCUDA() && device.index() < at::detail::getCUDAHooks().deviceCount(),
           "the device '{}' is not available: there is no such GPU, or this torch was built without CUDA", name);
   return device;
+}
+
+int64_t available_memory() {
+  int64_t bytes = INT64_MAX;
+  std::ifstream system("/proc/meminfo");
+  for (std::string word; system >> word;) {
+    if (int64_t kilobytes = 0; word == "MemAvailable:" && system >> kilobytes) bytes = kilobytes << 10;
+  }
+  int64_t limit = 0;
+  return std::ifstream("/sys/fs/cgroup/memory.max") >> limit ? std::min(bytes, limit) : bytes;
 }
 
 }  // namespace palmette

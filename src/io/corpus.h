@@ -1,16 +1,17 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
+#include <vector>
 
 #include "core/file.h"
 
 namespace palmette::io {
 
 struct CorpusOptions {
-  std::string field;                       ///< The JSON field or table column; by default "text", or the only one.
-  int64_t max_bytes = int64_t{256} << 20;  ///< Of the file, after decompression.
-  bool prefix_is_enough = false;           ///< Read the start of a larger file instead of refusing it.
+  std::string field;                    ///< The JSON field or table column; by default "text", or the only one.
+  std::optional<int64_t> prefix_bytes;  ///< Read about this much, after decompression, instead of the whole file.
 };
 
 struct Corpus {
@@ -23,5 +24,8 @@ Corpus read_corpus(const fs::path& path, const CorpusOptions& options);
 
 /// As read_corpus, from a file's bytes. Its name tells the format; if `partial`, the bytes are only the file's start.
 Corpus parse_corpus(std::string bytes, const std::string& name, const std::string& field, bool partial);
+
+/// A prompt from each line of a plain text, or from each record or row; the field is by default "prompt", or as above.
+std::vector<std::string> parse_prompts(std::string bytes, const std::string& name, const std::string& field);
 
 }  // namespace palmette::io

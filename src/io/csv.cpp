@@ -7,6 +7,7 @@
 
 #include "core/require.h"
 #include "core/text.h"
+#include "io/json.h"
 
 namespace palmette::io {
 namespace {
@@ -123,9 +124,11 @@ Header only_column(std::string_view text, char usual_separator, const std::strin
     if (row.size() > widest.size()) widest = std::move(row);
   }
   require(!widest.empty(), "{} is empty", origin);
-  require(name.empty() && widest.size() == 1,
-          "{} has no column '{}'; its first row is {:.200}. Name the column with --text-field.", origin,
-          name.empty() ? "text" : name, fmt::format("{}", widest));
+  if (!name.empty() || widest.size() > 1) {
+    throw MissingField(
+        fmt::format("{} has no column '{}'; its first row is {:.200}. Name the column with --text-field.", origin,
+                    name.empty() ? "text" : name, fmt::format("{}", widest)));
+  }
   Header header{.rest = RowReader(text, usual_separator), .names = widest, .column = 0};
   header.rest.next();
   return header;

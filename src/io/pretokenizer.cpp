@@ -5,6 +5,7 @@
 #include <array>
 #include <cstdlib>
 
+#include "core/text.h"
 #include "io/encoding.h"
 #include "io/regex.h"
 
@@ -14,15 +15,6 @@ namespace {
 constexpr size_t kMostSteps = 16;
 constexpr size_t kLongestInsert = 16;
 constexpr size_t kMostGrowth = 32;  // Of a text under the normalizer.
-
-std::string replaced(std::string_view text, std::string_view from, std::string_view to) {
-  std::string result;
-  for (size_t found = text.find(from); found != std::string_view::npos; found = text.find(from)) {
-    result.append(text.substr(0, found)).append(to);
-    text.remove_prefix(found + from.size());
-  }
-  return result.append(text);
-}
 
 std::string unicode_form(const std::string& text, const std::string& form) {
   const auto options =
@@ -40,16 +32,6 @@ std::string insert_of(const Json& step, const std::string& key) {
   std::string text = text_of(step, key);
   require(text.size() <= kLongestInsert, "'{}' is longer than {} bytes", key, kLongestInsert);
   return text;
-}
-
-/// Printable bytes stand for themselves; the other 68 take the code points from U+0100 in order.
-std::array<std::string, 256> byte_alphabet() {
-  std::array<std::string, 256> alphabet;
-  char32_t spare = 0x100;
-  for (char32_t byte = 0; byte < alphabet.size(); ++byte) {
-    append_utf8(alphabet[byte], (byte >= 33 && byte <= 126) || (byte >= 161 && byte != 173) ? byte : spare++);
-  }
-  return alphabet;
 }
 
 PreTokenizer::Step isolate(const Regex& regex) {
@@ -100,6 +82,15 @@ PreTokenizer::Step split_by_pattern(const Json& step) {
 }
 
 }  // namespace
+
+std::array<std::string, 256> byte_alphabet() {
+  std::array<std::string, 256> alphabet;
+  char32_t spare = 0x100;
+  for (char32_t byte = 0; byte < alphabet.size(); ++byte) {
+    append_utf8(alphabet[byte], (byte >= 33 && byte <= 126) || (byte >= 161 && byte != 173) ? byte : spare++);
+  }
+  return alphabet;
+}
 
 std::vector<Json> flatten_steps(const Json& part, const std::string& key) {
   if (part.is_null()) return {};

@@ -1,6 +1,7 @@
 // The steps of tokenizer.json that come before the merges. Any step not known here is refused by name.
 #pragma once
 
+#include <array>
 #include <functional>
 #include <string>
 #include <string_view>
@@ -12,6 +13,9 @@ namespace palmette::io {
 
 /// The steps of a part that may be null, one step, or a "Sequence" that lists its steps under `key`.
 std::vector<Json> flatten_steps(const Json& part, const std::string& key);
+
+/// Printable bytes stand for themselves; the other 68 take the code points from U+0100 in order.
+std::array<std::string, 256> byte_alphabet();
 
 class Normalizer {
  public:

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cstring>
 
 #include "io/json.h"
 
@@ -11,8 +12,6 @@ namespace palmette::io {
 namespace {
 
 static_assert(std::endian::native == std::endian::little, "safetensors data is read in place");
-
-constexpr int64_t kPrefix = sizeof(uint64_t);
 
 int64_t bits_of(const std::string& dtype) {
   static const std::map<std::string, int64_t> kBits = {
@@ -54,7 +53,7 @@ TensorEntry parse_entry(const Json& json, int64_t data_start) {
 TensorTable parse_safetensors_header(std::string_view header, int64_t file_size, const std::string& origin) {
   const Json json = parse_json(header, "the header of " + origin);
   require(json.is_object(), "the header of {} is not a JSON object", origin);
-  int64_t end = kPrefix + std::ssize(header);
+  int64_t end = kSafetensorsPrefix + std::ssize(header);
   TensorTable table;
   std::vector<std::tuple<int64_t, int64_t, std::string>> ranges;
   for (const auto& item : json.items()) {
@@ -76,21 +75,37 @@ TensorTable parse_safetensors_header(std::string_view header, int64_t file_size,
   return table;
 }
 
-TensorTable read_safetensors_table(const File& file) {
+std::string_view safetensors_header_in(std::string_view bytes, const std::string& origin) {
   constexpr uint64_t kLargestHeader = 100'000'000;
-  const std::string origin = file.path().string();
-  const int64_t size = file.size();
-  require(size >= kPrefix, "{} is truncated: it has only {} bytes", origin, size);
-  uint64_t length = 0;
-  file.read(0, &length, kPrefix);
-  require(std::string_view(reinterpret_cast<const char*>(&length), kPrefix) != "version ",
+  require(bytes.size() >= kSafetensorsPrefix, "{} is truncated: it has only {} bytes", origin, bytes.size());
+  require(!bytes.starts_with("version "),
           "{} is a Git LFS pointer, not the weights. Run `git lfs pull` in that folder.", origin);
-  require(length <= kLargestHeader && std::cmp_less_equal(length, size - kPrefix),
+  uint64_t length = 0;
+  std::memcpy(&length, bytes.data(), sizeof(length));
+  require(length <= kLargestHeader && length <= bytes.size() - kSafetensorsPrefix,
           "{} is truncated or is not a safetensors file: it claims a header of {} bytes and has {} in all", origin,
-          length, size);
-  std::string header(length, '\0');
-  file.read(kPrefix, header.data(), std::ssize(header));
-  return parse_safetensors_header(header, size, origin);
+          length, bytes.size());
+  return bytes.substr(kSafetensorsPrefix, length);
+}
+
+std::string read_safetensors_header(const File& file) {
+  const int64_t size = file.size();
+  return std::string(safetensors_header_in({file.map(0, size).get(), static_cast<size_t>(size)}, file.path().string()));
+}
+
+TensorTable read_safetensors_table(const File& file) {
+  return parse_safetensors_header(read_safetensors_header(file), file.size(), file.path().string());
+}
+
+std::vector<std::pair<std::string, TensorEntry>> widest_first(const TensorTable& table) {
+  std::vector<std::pair<std::string, TensorEntry>> tensors(table.begin(), table.end());
+  std::ranges::sort(tensors, {},
+                    [](const auto& tensor) { return std::pair(-bits_of(tensor.second.dtype), tensor.first); });
+  return tensors;
+}
+
+bool is_shard_name(const std::string& name) {
+  return name.ends_with(".safetensors") && name.find_first_of(std::string_view("/\\\0", 3)) == std::string::npos;
 }
 
 }  // namespace palmette::io

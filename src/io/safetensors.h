@@ -10,6 +10,8 @@
 
 namespace palmette::io {
 
+inline constexpr int64_t kSafetensorsPrefix = sizeof(uint64_t);  ///< The header's length, before the header.
+
 struct TensorEntry {
   std::string dtype;  ///< As the format names it: "F32", "BF16", ...
   std::vector<int64_t> shape;
@@ -24,5 +26,15 @@ TensorTable read_safetensors_table(const File& file);
 
 /// The same from the header's JSON, for a file of `file_size` bytes.
 TensorTable parse_safetensors_header(std::string_view header, int64_t file_size, const std::string& origin);
+
+/// The header's JSON, as it is in a file or in a file's bytes.
+std::string read_safetensors_header(const File& file);
+std::string_view safetensors_header_in(std::string_view bytes, const std::string& origin);
+
+/// In the order that keeps each aligned when they are written one after another.
+std::vector<std::pair<std::string, TensorEntry>> widest_first(const TensorTable& table);
+
+/// Whether this names a safetensors file, and no other folder.
+bool is_shard_name(const std::string& name);
 
 }  // namespace palmette::io

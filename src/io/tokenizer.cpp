@@ -108,11 +108,15 @@ void Tokenizer::add_template(const Json& step) {
   prefix_.insert(prefix_.begin(), before.begin(), before.end());
 }
 
-Tokenizer Tokenizer::load(ModelSource& source) {
+fs::path Tokenizer::locate(ModelSource& source) {
   require(source.find("tokenizer.json") || !(source.has("vocab.json") || source.has("tokenizer.model")),
           "{} has no tokenizer.json. Load its tokenizer in transformers and call save_pretrained to get one.",
           source.name());
-  const fs::path path = source.get("tokenizer.json");
+  return source.get("tokenizer.json");
+}
+
+Tokenizer Tokenizer::load(ModelSource& source) {
+  const fs::path path = locate(source);
   const Json file = read_json(path);
   return reading(path.string(), [&] { return Tokenizer(file); });
 }

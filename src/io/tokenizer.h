@@ -39,6 +39,9 @@ class Tokenizer {
   explicit Tokenizer(const Json& file);
   static Tokenizer load(ModelSource& source);
 
+  /// The path of a model's tokenizer.json.
+  static fs::path locate(ModelSource& source);
+
   /// With the special tokens that the tokenizer adds.
   [[nodiscard]] TokenIds encode(std::string_view text) const;
 

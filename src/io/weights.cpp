@@ -18,8 +18,7 @@ std::map<std::string, std::string> read_index(const fs::path& path) {
   return reading(path.string(), [&] {
     auto shard_of = index.at("weight_map").get<std::map<std::string, std::string>>();
     for (const auto& [tensor, shard] : shard_of) {
-      require(shard.ends_with(".safetensors") && shard.find_first_of(std::string_view("/\\\0", 3)) == std::string::npos,
-              "the shard '{}' is not the name of a safetensors file in the same folder", shard);
+      require(is_shard_name(shard), "the shard '{}' is not the name of a safetensors file in the same folder", shard);
     }
     return shard_of;
   });
@@ -30,6 +29,10 @@ std::map<std::string, std::string> read_index(const fs::path& path) {
 Weights::Weights(ModelSource& source) : origin_(source.name()) {
   if (const auto single = source.find(kSingle)) {
     add_shard(*single);
+    return;
+  }
+  if (const auto packed = source.find(kPackedFileName)) {  // Before the index, which a packed folder keeps.
+    add_packed(*packed);
     return;
   }
   const auto index = source.find(kIndex);
@@ -62,6 +65,33 @@ void Weights::add_shard(const fs::path& path) {
   }
 }
 
+void Weights::add_packed(const fs::path& path) {
+  paths_.push_back(path);
+  const File& file = shards_.emplace_back(path, File::Mode::kRead);
+  const PackedFile& packed = packed_.emplace(file.map(0, file.size()), file.size(), path.string());
+  for (const PackedFile::Original& original : packed.originals()) {
+    for (const auto& [name, entry] : original.tensors) {
+      tensors_[name] = {.shard = 0, .entry = packed.matrices().contains(name) ? entry : packed.table().at(name)};
+    }
+  }
+}
+
+const PackedFile::Matrix* Weights::find_packed(const std::string& name) const {
+  return packed_ && packed_->matrices().contains(name) ? &packed_->matrices().at(name) : nullptr;
+}
+
+ops::PanelMatrix Weights::panels(const MatrixName& matrix) const {
+  const PackedFile::Matrix* packed = find_packed(matrix.name);
+  if (packed != nullptr && packed->transposed == matrix.transposed) return packed->panels;
+  const at::Tensor weight = view(matrix.name);
+  return ops::PanelMatrix::pack(matrix.transposed ? weight.t() : weight, weight.scalar_type());
+}
+
+int64_t Weights::stored_bytes(const std::string& name) const {
+  const PackedFile::Matrix* packed = find_packed(name);
+  return packed != nullptr ? packed->panels.size().bytes : find(name).entry.bytes;
+}
+
 const Weights::Location& Weights::find(const std::string& name) const {
   require(contains(name), "{} lacks the tensor '{}', which its config.json calls for", origin_, name);
   return tensors_.at(name);
@@ -77,6 +107,9 @@ at::ScalarType Weights::dtype(const std::string& name) const {
 }
 
 at::Tensor Weights::view(const std::string& name, int64_t begin, int64_t end) const {
+  if (const PackedFile::Matrix* packed = find_packed(name)) {
+    return packed->transposed ? packed->panels.unpack().t().slice(0, begin, end) : packed->panels.unpack(begin, end);
+  }
   const auto& [shard, entry] = find(name);
   const at::ScalarType type = dtype(name);
   std::vector<int64_t> sizes = entry.shape;
@@ -95,14 +128,20 @@ at::Tensor Weights::view(const std::string& name, int64_t begin, int64_t end) co
 at::Tensor Weights::gather(const std::string& name, const at::Tensor& indices) const {
   const auto& [shard, entry] = find(name);
   const at::Tensor rows = indices.contiguous();
-  const at::Tensor out = at::empty({rows.numel(), entry.shape.at(1)}, dtype(name));
+  const bool packed = find_packed(name) != nullptr;
+  const at::Tensor out = at::empty({rows.numel(), entry.shape.at(1)}, packed ? at::kFloat : dtype(name));
   const int64_t row_bytes = entry.bytes / entry.shape[0];
   for (int64_t i = 0; i < rows.numel(); ++i) {
     const int64_t row = rows.const_data_ptr<int64_t>()[i];
     require(row >= 0 && row < entry.shape[0],
             "{}: '{}' has {} rows, but the text needs row {}. Does the tokenizer belong to this model?", origin_, name,
             entry.shape[0], row);
-    shards_[shard].read(entry.offset + row * row_bytes, static_cast<char*>(out.data_ptr()) + i * row_bytes, row_bytes);
+    if (packed) {
+      out.narrow(0, i, 1).copy_(view(name, row, row + 1));
+    } else {
+      shards_[shard].read(entry.offset + row * row_bytes, static_cast<char*>(out.data_ptr()) + i * row_bytes,
+                          row_bytes);
+    }
   }
   return out.to(at::kFloat);
 }
@@ -112,12 +151,16 @@ void Weights::verify(const std::string& name, const std::vector<int64_t>& expect
   const TensorEntry& entry = find(name).entry;
   require(entry.shape == expected_shape, "{}: tensor '{}' has the shape {}, but config.json calls for {}", origin_,
           name, entry.shape, expected_shape);
-  const int64_t rows = 1 + kChunkBytes / (entry.bytes / entry.shape[0]);
-  for (int64_t begin = 0; begin < entry.shape[0]; begin += rows) {
-    const auto [least, most] = at::aminmax(view(name, begin, begin + rows));
-    require(std::isfinite(least.item<double>()) && std::isfinite(most.item<double>()),
-            "{}: tensor '{}' holds non-finite values (NaN or infinity)", origin_, name);
+  const auto require_finite = [&](const at::Tensor& values) {
+    require(ops::all_finite(values), "{}: tensor '{}' holds non-finite values (NaN or infinity)", origin_, name);
+  };
+  if (const PackedFile::Matrix* packed = find_packed(name)) {
+    const ops::PanelMatrix::Parts& parts = packed->panels.parts();
+    require_finite(parts.scales.defined() ? parts.scales : parts.values);
+    return;
   }
+  const int64_t rows = 1 + kChunkBytes / (entry.bytes / entry.shape[0]);
+  for (int64_t begin = 0; begin < entry.shape[0]; begin += rows) require_finite(view(name, begin, begin + rows));
 }
 
 void Weights::write_into_copy(const fs::path& folder, const std::map<std::string, at::Tensor>& tensors) const {

@@ -102,7 +102,9 @@ class BlockPruner::BlockRun {
     charge("statistics");
     prune::Pattern pattern = plan_.pattern;
     pattern.sparsity = owner_.state_.block_sparsities[index_];
-    for (const size_t layer : plan_.layers[index_]) {
+    const std::vector<size_t> solved =
+        plan_.removes_channels() ? std::vector{plan_.specs.size() - 1} : plan_.layers[index_];
+    for (const size_t layer : solved) {
       const InputStatistics& input = statistics[plan_.specs[layer].input];
       const at::Tensor& weight = block_.linears[layer].weight();
       const prune::LayerProblem problem{
@@ -121,7 +123,24 @@ class BlockPruner::BlockRun {
       weight.copy_(pruned.weight);
       masks_[layer] = pruned.mask;
       charge("report");
-      advance(solving_cost / static_cast<double>(plan_.layers[index_].size()));
+      advance(solving_cost / static_cast<double>(solved.size()));
+    }
+    if (plan_.removes_channels()) drop_unread_outputs(solved[0]);
+  }
+
+  /// The layers that feed the MLP's last lose the channels that it no longer reads, and share its error.
+  void drop_unread_outputs(size_t last) {
+    for (const size_t layer : plan_.layers[index_]) {
+      if (layer == last) continue;
+      const at::Tensor& weight = block_.linears[layer].weight();
+      masks_[layer] = masks_[last][0].unsqueeze(1).expand_as(weight).contiguous();
+      weight.masked_fill_(~masks_[layer], 0);
+      records_[layer] = {.name = name_of(layer),
+                         .kind = plan_.specs[layer].name,
+                         .block = index_,
+                         .weights = weight.numel(),
+                         .error = records_[last].error,
+                         .wanda_error = records_[last].wanda_error};
     }
   }
 
@@ -161,7 +180,8 @@ class BlockPruner::BlockRun {
                                    .seed = plan_.seed + index_,
                                    .on_progress = [&](double share) { report_((done_ + share * cost) / total_); }};
     for (const auto& [layer, mask] : masks_) {
-      const models::Linear& linear = block_.linears[layer];
+      models::Linear& linear = block_.linears[layer];
+      linear.train_only(mask);
       problem.parameters.push_back({.name = name_of(layer) + ".weight", .value = linear.weight(), .mask = mask});
       if (linear.bias().defined())
         problem.parameters.push_back({.name = name_of(layer) + ".bias", .value = linear.bias()});

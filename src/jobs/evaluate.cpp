@@ -3,6 +3,8 @@
 #include "core/device.h"
 #include "core/plain_tensors.h"
 #include "core/progress.h"
+#include "io/records.h"
+#include "tasks/choices.h"
 #include "tasks/perplexity.h"
 #include "tasks/windows.h"
 
@@ -28,6 +30,31 @@ EvaluateResult evaluate(const EvaluateOptions& options, const EventSink& sink) {
           .window = length,
           .text_sha256 = text.sha256,
           .seconds = clock.seconds()};
+}
+
+ChoiceResult evaluate_choices(const ChoiceOptions& options, const EventSink& sink) {
+  const Stopwatch clock;
+  const PlainTensors plain;
+  const at::Device device = usable_device(options.device);
+  const std::vector<io::Question> questions =
+      io::parse_questions(io::read_all_bytes(options.choices), options.choices.string());
+  io::ModelSource source(options.model, sink);
+  const models::DecoderConfig config = models::read_config(source);
+  const io::Tokenizer tokenizer = io::Tokenizer::load(source);
+  const std::vector<tasks::Continuation> continuations =
+      io::reading(options.choices.string(), [&] { return tasks::choice_continuations(questions, tokenizer, config); });
+  const std::vector<double> losses = tasks::losses({source, device, sink}, continuations, sink, "scoring");
+  const tasks::Accuracy accuracy = tasks::accuracy_of(questions, losses);
+  const auto freedom = static_cast<double>(std::max<size_t>(questions.size() - 1, 1));
+  ChoiceResult result{.accuracy = accuracy.plain,
+                      .normalized_accuracy = accuracy.normalized,
+                      .standard_error = std::sqrt(accuracy.plain * (1 - accuracy.plain) / freedom)};
+  auto loss = losses.begin();
+  for (const io::Question& question : questions) {
+    for (double& value : result.log_likelihoods.emplace_back(question.choices.size())) value = -*loss++;
+  }
+  result.seconds = clock.seconds();
+  return result;
 }
 
 }  // namespace palmette

@@ -5,12 +5,16 @@
 
 #include "core/device.h"
 #include "core/plain_tensors.h"
+#include "core/text.h"
 #include "io/sha256.h"
 #include "io/window_file.h"
 #include "jobs/block_pruner.h"
+#include "jobs/narrowing.h"
+#include "jobs/packing.h"
 #include "jobs/prune_report.h"
 #include "jobs/workspace.h"
 #include "palmette/core/version.h"
+#include "tasks/generation.h"
 #include "tasks/perplexity.h"
 #include "tasks/windows.h"
 
@@ -107,7 +111,9 @@ class PruneRun {
     files.insert(files.end(), model_.weights().files().begin(), model_.weights().files().end());
     int64_t bytes = 0;
     for (const fs::path& file : files) bytes += static_cast<int64_t>(fs::file_size(file));
-    require_space(workspace_.folder(), bytes + pruner_.scratch_bytes(), "the pruned model with its activations");
+    const int64_t copies = 1 + (plan_.removes_channels() ? 1 : 0) + (options_.pack ? 1 : 0);
+    require_space(workspace_.folder(), copies * bytes + pruner_.scratch_bytes(),
+                  "the pruned model with its activations");
     Progress progress(sink_, "copying the model", static_cast<double>(bytes));
     for (const fs::path& file : files) copy_contents(file, workspace_.staged() / file.filename(), progress);
   }
@@ -160,15 +166,41 @@ class PruneRun {
     }
   }
 
+  /// The staged folder, or one made from it, which leaves a stopped run able to go on.
+  fs::path final_form() {
+    fs::path folder = workspace_.staged();
+    if (plan_.removes_channels()) {
+      io::ModelSource masked(std::exchange(folder, workspace_.fresh_folder("narrow")), sink_);
+      write_narrowed(masked, {masked, at::kCPU}, plan_.pattern.kept_channels(model_.config().mlp_width), folder, sink_);
+    }
+    if (options_.pack) {
+      io::ModelSource unpacked(std::exchange(folder, workspace_.fresh_folder("packed")), sink_);
+      write_packed(unpacked, {unpacked, at::kCPU}, folder, plan_.packed_type, sink_);
+    }
+    charge("files");
+    return folder;
+  }
+
+  /// Only for an output that can be smaller and faster.
+  [[nodiscard]] io::Json size_and_speed(const models::LanguageModel& pruned) const {
+    if (!options_.pack && !plan_.removes_channels()) return io::Json::object();
+    return {{"dense_bytes", weight_file_bytes(model_.weights())},
+            {"bytes", weight_file_bytes(pruned.weights())},
+            {"dense_tokens_per_second", tasks::measure_tokens_per_second(model_, sink_, "timing the dense model")},
+            {"tokens_per_second", tasks::measure_tokens_per_second(pruned, sink_, "timing the pruned model")}};
+  }
+
   /// The pruned model is scored from the files that were written.
   PruneResult finish() {
+    const fs::path folder = final_form();
     const bool own_text = texts_.eval.ids.defined();
     const at::Tensor windows =
         own_text ? texts_.eval.ids : token_file(File::Mode::kRead).read(0).slice(0, plan_.samples);
-    io::ModelSource written(workspace_.staged(), sink_);
-    PruneResult result{
-        .dense_perplexity = tasks::perplexity(model_, windows, sink_, "scoring the dense model"),
-        .perplexity = tasks::perplexity({written, model_.device()}, windows, sink_, "scoring the pruned model")};
+    io::ModelSource written(folder, sink_);
+    const models::LanguageModel pruned(written, model_.device());
+    PruneResult result{.dense_perplexity = tasks::perplexity(model_, windows, sink_, "scoring the dense model"),
+                       .perplexity = tasks::perplexity(pruned, windows, sink_, "scoring the pruned model")};
+    io::Json record = size_and_speed(pruned);
     charge("scoring");
     double zeros = 0;
     double weights = 0;
@@ -180,36 +212,38 @@ class PruneRun {
     for (const auto& [stage, seconds] : state_.stage_seconds) result.seconds += seconds;
 
     const auto or_null = [](const std::string& text) { return text.empty() ? io::Json() : io::Json(text); };
-    const io::Json record = {
-        {"format_version", kRecordVersion},
-        {"palmette_version", version()},
-        {"model",
-         {{"name", options_.model}, {"commit", or_null(source_.commit())}, {"parameters", model_.parameters()}}},
-        {"settings", plan_.describe(options_)},
-        {"calibration",
-         {{"file", or_null(options_.calibration)},
-          {"text_sha256", or_null(texts_.calibration.sha256)},
-          {"tokens_sha256", state_.tokens_sha256},
-          {"protocol", "each block sees the pruned blocks before it"}}},
-        {"evaluation",
-         {{"file", or_null(options_.eval)},
-          {"text_sha256", or_null(texts_.eval.sha256)},
-          {"windows", windows.size(0)}}},
-        {"sparsity", result.sparsity},
-        {"model_sparsity", zeros / static_cast<double>(model_.parameters())},
-        {"dense_perplexity", result.dense_perplexity},
-        {"perplexity", result.perplexity},
-        {"seconds", result.seconds},
-        {"threads", at::get_num_threads()},
-        {"device", options_.device},
-        {"recovery_dtype", plan_.recovery ? io::Json(c10::getDtypeNames(pruner_.recovery_type()).first) : io::Json()},
-        {"stage_seconds", state_.stage_seconds},
-        {"layers", state_.layers},
-        {"recovery", state_.recovery}};
+    record.update(
+        {{"format_version", kRecordVersion},
+         {"palmette_version", version()},
+         {"model",
+          {{"name", options_.model}, {"commit", or_null(source_.commit())}, {"parameters", model_.parameters()}}},
+         {"settings", plan_.describe(options_)},
+         {"calibration",
+          {{"file", or_null(options_.calibration)},
+           {"text_sha256", or_null(texts_.calibration.sha256)},
+           {"tokens_sha256", state_.tokens_sha256},
+           {"protocol", "each block sees the pruned blocks before it"}}},
+         {"evaluation",
+          {{"file", or_null(options_.eval)},
+           {"text_sha256", or_null(texts_.eval.sha256)},
+           {"windows", windows.size(0)}}},
+         {"sparsity", result.sparsity},
+         {"model_sparsity", zeros / static_cast<double>(model_.parameters())},
+         {"dense_perplexity", result.dense_perplexity},
+         {"perplexity", result.perplexity},
+         {"seconds", result.seconds},
+         {"packed", options_.pack},
+         {"weights", or_null(lower_case(options_.weights))},
+         {"threads", at::get_num_threads()},
+         {"device", options_.device},
+         {"recovery_dtype", plan_.recovery ? io::Json(c10::getDtypeNames(pruner_.recovery_type()).first) : io::Json()},
+         {"stage_seconds", state_.stage_seconds},
+         {"layers", state_.layers},
+         {"recovery", state_.recovery}});
     result.record = io::to_text(record);
-    write_file_atomically(workspace_.staged() / "palmette.json", result.record);
-    write_file_atomically(workspace_.staged() / "report.html", prune_report(io::Json::parse(result.record)));
-    workspace_.publish();
+    write_file_atomically(folder / "palmette.json", result.record);
+    write_file_atomically(folder / "report.html", prune_report(io::Json::parse(result.record)));
+    workspace_.publish(folder);
     return result;
   }
 
@@ -241,6 +275,7 @@ PruneResult prune_model(const PruneOptions& options, const EventSink& sink) {
   plan.fit_to(config, options);
   jobs::Texts texts = jobs::read_texts(options, plan, source, config.vocabulary);
   const models::LanguageModel model(source, device, sink);
+  require(model.weights().packed() == nullptr, "{} is packed. Unpack it before pruning it further.", options.model);
   return jobs::PruneRun(options, plan, output, source, model, std::move(texts), sink, clock).run();
 }
 

@@ -4,6 +4,7 @@
 #include <fnmatch.h>
 
 #include "core/text.h"
+#include "jobs/packing.h"
 #include "models/language_model.h"
 #include "tasks/windows.h"
 
@@ -42,12 +43,16 @@ int64_t memory_for_writing(const PruneOptions& options) {
 }  // namespace
 
 PrunePlan::PrunePlan(const PruneOptions& options)
-    : chain(options.method, options.settings),
-      pattern(prune::Pattern::parse(options.pattern, options.sparsity, chain.usual_scope())),
+    : chain(prune::methods_or_default(options.method, options.pattern), options.settings),
+      pattern(chain.pattern(options.pattern, options.sparsity)),
       samples(options.samples),
       held_out(options.held_out.value_or(std::min<int64_t>(4, options.samples))),
       seed(options.seed),
-      memory_bytes(memory_for_writing(options)) {
+      memory_bytes(memory_for_writing(options)),
+      packed_type(weight_type(options.weights)) {
+  require(options.pack || !packed_type, "--weights would have no effect without --pack");
+  require(!removes_channels() || (options.include.empty() && options.skip.empty() && options.allocation != "owl"),
+          "--pattern channels gives every block the same width, so it takes no --include, --skip or --allocation");
   require(samples >= 1 && samples <= kMostWindows, "--samples is {}, outside [1, {}]", samples, kMostWindows);
   require(held_out >= 1 && held_out <= kMostWindows, "--held-out is {}, outside [1, {}]", held_out, kMostWindows);
   require(!options.eval_windows || !options.eval.empty(), "--eval-windows would have no effect without --eval");
@@ -72,8 +77,8 @@ std::vector<std::string> PrunePlan::active_methods() const {
 
 void PrunePlan::fit_to(const models::DecoderConfig& config, const PruneOptions& options) {
   window = tasks::window_length(config, options.window);
-  require(config.attention_in_bias || !options.settings.contains("recover.spread"),
-          "'recover.spread' would have no effect: this model's attention has no biases");
+  require((config.attention_in_bias && !removes_channels()) || !options.settings.contains("recover.spread"),
+          "'recover.spread' would have no effect: no attention layer with biases is pruned");
   specs = linear_specs(config);
   layers.resize(config.layers);
   std::vector<std::string> names;
@@ -82,6 +87,7 @@ void PrunePlan::fit_to(const models::DecoderConfig& config, const PruneOptions& 
       const std::string& name = names.emplace_back(module_name(config, block, specs[i].name));
       if ((!options.include.empty() && !matches_any(options.include, name)) || matches_any(options.skip, name))
         continue;
+      if (removes_channels() && specs[i].input < models::kMlpIn) continue;
       pattern.require_fits(name, specs[i].inputs);
       layers[block].push_back(i);
     }

@@ -23,6 +23,8 @@ struct PrunePlan {
 
   [[nodiscard]] int64_t windows() const { return samples + held_out; }
 
+  [[nodiscard]] bool removes_channels() const { return pattern.scope == prune::Scope::kChannels; }
+
   prune::SolverChain chain;
   prune::Pattern pattern;
   std::optional<Options> recovery;
@@ -31,6 +33,7 @@ struct PrunePlan {
   int64_t held_out;
   uint64_t seed;
   int64_t memory_bytes;
+  std::optional<at::ScalarType> packed_type;
   int64_t window = 0;
   std::vector<models::LinearSpec> specs;
   std::vector<std::vector<size_t>> layers;  ///< Indices into `specs`, for each block up to the last that has any.

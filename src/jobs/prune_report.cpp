@@ -47,6 +47,25 @@ std::string summary(const Json& record) {
       number("seconds"), html::escape(scored_text(record)));
 }
 
+std::string size_and_speed(const Json& record) {
+  if (!record.contains("bytes")) return "";
+  const auto compared = [&](const std::string& key, const char* title, const char* unit, double scale) {
+    return html::column_chart(
+        {.title = title,
+         .axis = "model",
+         .categories = {"dense", "pruned"},
+         .series = {{.name = title,
+                     .values = {record["dense_" + key].get<double>() * scale, record[key].get<double>() * scale}}},
+         .unit = unit});
+  };
+  std::vector<std::vector<std::string>> rows = {{"", "Dense", "Pruned"}};
+  std::ranges::move(size_and_speed_rows(record), std::back_inserter(rows));
+  return fmt::format(
+      R"(<h2>Size and speed</h2><p>Weights on disk, and greedy decoding of one sequence on {} threads.</p>{}<div class="panels">{}{}</div>)",
+      record["threads"].get<int>(), html::table(rows), compared("bytes", "size", " MB", 1e-6),
+      compared("tokens_per_second", "tokens a second", "", 1));
+}
+
 std::string errors(const Layers& layers, const std::string& method) {
   std::string panels;
   for (const std::string& kind : kinds_of(layers)) {
@@ -119,6 +138,19 @@ std::string details(const Json& record, const Layers& layers) {
 
 }  // namespace
 
+std::string size_text(int64_t bytes) {
+  const auto size = static_cast<double>(bytes);
+  if (size >= 1e9) return fmt::format("{:.2f} GB", size / 1e9);
+  return size >= 1e6 ? fmt::format("{:.1f} MB", size / 1e6) : fmt::format("{:.1f} kB", size / 1e3);
+}
+
+std::vector<std::vector<std::string>> size_and_speed_rows(const Json& record) {
+  if (!record.contains("bytes")) return {};
+  const auto rate = [&](const char* key) { return fmt::format("{:.1f}", record[key].get<double>()); };
+  return {{"size", size_text(record["dense_bytes"]), size_text(record["bytes"])},
+          {"tokens a second", rate("dense_tokens_per_second"), rate("tokens_per_second")}};
+}
+
 std::string scored_text(const Json& record) {
   const std::string evaluated = io::text_of(record["evaluation"], "file");
   const std::string source =
@@ -131,16 +163,18 @@ std::string scored_text(const Json& record) {
 std::string method_text(const Json& record) {
   const Json& settings = record["settings"];
   const std::string pattern = settings["pattern"];
-  return fmt::format("{}{}, {}{}{}", settings["method"].get<std::string>(),
+  const std::string weights = io::text_of(record, "weights");
+  const std::string packed = weights.empty() ? ", packed" : ", packed in " + weights;
+  return fmt::format("{}{}, {}{}{}{}", settings["method"].get<std::string>(),
                      settings["recover"] ? " with block recovery" : "",
-                     pattern.find(':') == std::string::npos ? "per " : "", pattern,
-                     settings["allocation"] == "owl" ? ", OWL allocation" : "");
+                     pattern == "row" || pattern == "matrix" ? "per " : "", pattern,
+                     settings["allocation"] == "owl" ? ", OWL allocation" : "", record["packed"] ? packed : "");
 }
 
 std::string prune_report(const Json& record) {
   const auto layers = record["layers"].get<Layers>();
   return html::page("Pruning " + record["model"]["name"].get<std::string>(),
-                    summary(record) + errors(layers, record["settings"]["method"]) +
+                    summary(record) + size_and_speed(record) + errors(layers, record["settings"]["method"]) +
                         recovery(layers, record["recovery"]) + sparsities(layers) + times(record["stage_seconds"]) +
                         details(record, layers));
 }

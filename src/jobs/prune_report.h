@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "io/json.h"
 
@@ -14,5 +15,11 @@ std::string method_text(const io::Json& record);
 
 /// report.html for a palmette.json.
 std::string prune_report(const io::Json& record);
+
+/// Name, dense and pruned; none if the run did not measure them.
+std::vector<std::vector<std::string>> size_and_speed_rows(const io::Json& record);
+
+/// In kB, MB or GB.
+std::string size_text(int64_t bytes);
 
 }  // namespace palmette::jobs

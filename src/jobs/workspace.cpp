@@ -124,13 +124,19 @@ void Workspace::checkpoint(const io::Json& state) {
   worth_keeping_ = true;
 }
 
-void Workspace::publish() {
+fs::path Workspace::fresh_folder(const std::string& name) const {
+  fs::remove_all(folder_ / name);
+  fs::create_directory(folder_ / name);
+  return folder_ / name;
+}
+
+void Workspace::publish(const fs::path& finished) {
   require_replaceable(output_, force_);
   if (fs::exists(output_)) {
     fs::remove_all(folder_ / "replaced");
     fs::rename(output_, folder_ / "replaced");
   }
-  fs::rename(staged(), output_);
+  fs::rename(finished, output_);
   worth_keeping_ = false;
 }
 

@@ -34,8 +34,11 @@ class Workspace {
   /// The files that `state` relies on must already be on disk.
   void checkpoint(const io::Json& state);
 
-  /// Moves the staged folder into place, in one step.
-  void publish();
+  /// An empty folder, for an output that is made from the staged one.
+  [[nodiscard]] fs::path fresh_folder(const std::string& name) const;
+
+  /// Moves one of those folders into place, in one step.
+  void publish(const fs::path& finished);
 
  private:
   void load(bool force);

@@ -177,16 +177,16 @@ HWY_INLINE void multiply_at(const GemmTile& t, const Place& at) {
 
 void gemm_simd(const GemmTile& t) {
   for (int64_t k = 0; k < t.depth; k += kDepthBlock) {
+    const bool leaving = k + kDepthBlock >= t.depth && t.upcoming != nullptr;
     if (t.rows <= kFewRows) {
       for (int64_t column = t.begin; column < t.end; column += kPanel) {
-        const float* later = panel_at(t.b, k, column + kPanel);
+        const float* later = leaving ? panel_at(*t.upcoming, 0, column) : panel_at(t.b, k, column + kPanel);
         for (int64_t row = 0; row < t.rows; row += kTileRows) multiply_at(t, {row, k, column, later});
       }
       continue;
     }
-    const bool last = k + kDepthBlock >= t.depth;
-    const Packed& next = last && t.upcoming != nullptr ? *t.upcoming : t.b;
-    const int64_t next_depth = last ? 0 : k + kDepthBlock;
+    const Packed& next = leaving ? *t.upcoming : t.b;
+    const int64_t next_depth = k + kDepthBlock >= t.depth ? 0 : k + kDepthBlock;
     for (int64_t row = 0; row < t.rows; row += kTileRows) {
       for (int64_t column = t.begin; column < t.end; column += kPanel) {
         multiply_at(t, {row, k, column, panel_at(next, next_depth, column)});

@@ -20,6 +20,9 @@ struct Packed {
 
 int64_t packed_size(int64_t depth, int64_t columns);
 
+/// The columns of one of its panels, which divide 64.
+inline int64_t packed_strip() { return packed_size(1, 1); }
+
 /// Packs columns [begin, end) of B, where B[k, n] = source[k * depth_stride + n * column_stride] and one of the strides
 /// is 1. `begin` is a multiple of kTileColumns.
 void pack(const float* source, int64_t depth_stride, int64_t column_stride, int64_t begin, int64_t end,

@@ -53,7 +53,29 @@ void sparse_gemm_simd(const SparseTile& t) {
       }
     }
   }
-  transpose(t.sums, kSparseRows, width, t.rows, t.c + t.begin, b.columns);
+  transpose(t.sums, kSparseRows, width, t.rows, t.c + t.begin, t.c_stride);
+}
+
+void list_entries_simd(const float* block, int64_t depth, int64_t* starts, uint8_t* depths, float* values) {
+  constexpr int64_t kColumns = 64;
+  const Tag d;
+  const hn::RebindToUnsigned<Tag> words;
+  const hn::Rebind<uint8_t, Tag> bytes;
+  HWY_ALIGN std::array<float, kColumns * kSparseDepth> columns;
+  if (depth < kSparseDepth) columns.fill(0);
+  transpose(block, kColumns, depth, kColumns, columns.data(), kSparseDepth);
+  int64_t count = starts[0];
+  for (int64_t j = 0; j < kColumns; ++j) {
+    for (int64_t k = 0; k < kSparseDepth; k += kLanes) {
+      const auto part = hn::Load(d, &columns[j * kSparseDepth + k]);
+      const auto kept = hn::Ne(part, hn::Zero(d));
+      hn::StoreU(hn::Compress(part, kept), d, values + count);
+      const auto places = hn::Compress(hn::Iota(words, k), hn::RebindMask(words, kept));
+      hn::StoreU(hn::TruncateTo(bytes, places), bytes, depths + count);
+      count += static_cast<int64_t>(hn::CountTrue(d, kept));
+    }
+    starts[j + 1] = count;
+  }
 }
 
 }  // namespace
@@ -64,8 +86,13 @@ HWY_AFTER_NAMESPACE();
 namespace palmette::kernels {
 
 HWY_EXPORT(sparse_gemm_simd);
+HWY_EXPORT(list_entries_simd);
 
 void sparse_gemm(const SparseTile& tile) { HWY_DYNAMIC_DISPATCH(sparse_gemm_simd)(tile); }
+
+void list_entries(const float* block, int64_t depth, int64_t* starts, uint8_t* depths, float* values) {
+  HWY_DYNAMIC_DISPATCH(list_entries_simd)(block, depth, starts, depths, values);
+}
 
 }  // namespace palmette::kernels
 #endif

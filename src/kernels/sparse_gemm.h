@@ -24,6 +24,7 @@ struct SparseTile {
   SparseEntries b;
   const float* bias;  ///< May be null.
   float* c;
+  int64_t c_stride;
   int64_t rows;  ///< At most kSparseRows.
   int64_t begin;
   int64_t end;
@@ -31,5 +32,9 @@ struct SparseTile {
 };
 
 void sparse_gemm(const SparseTile& tile);
+
+/// Appends the entries of a row-major [depth, 64] block, with depth <= kSparseDepth. Reads starts[0] and writes the 64
+/// that follow. The other two arrays need room for 16 more entries than there are.
+void list_entries(const float* block, int64_t depth, int64_t* starts, uint8_t* depths, float* values);
 
 }  // namespace palmette::kernels

@@ -59,6 +59,16 @@ void add_rows_simd(std::span<const ScaledRow> rows, int64_t size, float* out) {
   for (; i < rows.size(); ++i) add_some_rows<1>(&rows[i], size, out);
 }
 
+void copy_rows_simd(const float* source, int64_t source_stride, int64_t count, int64_t size, float* target,
+                    int64_t target_stride) {
+  const Tag d;
+  const int64_t whole = size / kLanes * kLanes;
+  for (int64_t i = 0; i < count; ++i, source += source_stride, target += target_stride) {
+    for (int64_t j = 0; j < whole; j += kLanes) hn::StoreU(hn::LoadU(d, source + j), d, target + j);
+    if (whole < size) hn::StoreN(hn::LoadN(d, source + whole, size - whole), d, target + whole, size - whole);
+  }
+}
+
 }  // namespace
 }  // namespace palmette::kernels::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -68,6 +78,7 @@ namespace palmette::kernels {
 
 HWY_EXPORT(dot_rows_simd);
 HWY_EXPORT(add_rows_simd);
+HWY_EXPORT(copy_rows_simd);
 
 void dot_rows(const float* x, const float* rows, int64_t stride, int64_t count, int64_t size, float scale, float* out) {
   HWY_DYNAMIC_DISPATCH(dot_rows_simd)(x, rows, stride, count, size, scale, out);
@@ -75,6 +86,11 @@ void dot_rows(const float* x, const float* rows, int64_t stride, int64_t count, 
 
 void add_rows(std::span<const ScaledRow> rows, int64_t size, float* out) {
   HWY_DYNAMIC_DISPATCH(add_rows_simd)(rows, size, out);
+}
+
+void copy_rows(const float* source, int64_t source_stride, int64_t count, int64_t size, float* target,
+               int64_t target_stride) {
+  HWY_DYNAMIC_DISPATCH(copy_rows_simd)(source, source_stride, count, size, target, target_stride);
 }
 
 }  // namespace palmette::kernels

@@ -1,4 +1,4 @@
-// Products of a vector with a few rows.
+// Loops over a few short rows.
 #pragma once
 
 #include <cstdint>
@@ -16,5 +16,8 @@ struct ScaledRow {
 
 /// out += the sum of scale * values over the rows.
 void add_rows(std::span<const ScaledRow> rows, int64_t size, float* out);
+
+void copy_rows(const float* source, int64_t source_stride, int64_t count, int64_t size, float* target,
+               int64_t target_stride);
 
 }  // namespace palmette::kernels

@@ -2,7 +2,6 @@
 
 #include <ATen/ATen.h>
 
-#include "models/rotary.h"
 #include "ops/attention.h"
 #include "ops/layers.h"
 
@@ -42,7 +41,26 @@ at::Tensor Block::attention_input(const at::Tensor& x) const {
   return (config->norm_first ? attention_norm(x) : x).flatten(0, 1);
 }
 
-at::Tensor Block::attend(const at::Tensor& input, int64_t batch, KeyValueCache* cache) const {
+Placement::Placement(const DecoderConfig& config, int64_t rows, int64_t positions, at::Device device,
+                     const Sequences* sequences)
+    : batch(rows), cache(sequences) {
+  if (!config.rotary_frequencies.empty())
+    rotate.emplace(config, cache != nullptr ? cache->length : 0, positions, device);
+}
+
+at::Tensor Block::attend_at(const Placement& place, at::Tensor q, at::Tensor k, at::Tensor v) const {
+  if (place.rotate) {
+    q = (*place.rotate)(q);
+    k = (*place.rotate)(k);
+  }
+  if (place.cache != nullptr) {
+    k = extend(place.cache->keys[index], place.cache->length, k);
+    v = extend(place.cache->values[index], place.cache->length, v);
+  }
+  return ops::attention(q, k, v, config->attention_scales[index], config->attention_windows[index]);
+}
+
+at::Tensor Block::attend(const at::Tensor& input, int64_t batch, std::span<const Placement> placements) const {
   const DecoderConfig& c = *config;
   std::vector<at::Tensor> qkv = c.names.attention_in.size() == 1
                                     ? linears[0](input).chunk(3, 1)
@@ -54,20 +72,20 @@ at::Tensor Block::attend(const at::Tensor& input, int64_t batch, KeyValueCache* 
     q = query_norm(q);
     k = key_norm(k);
   }
-  if (!c.rotary_frequencies.empty()) {
-    const Rotation rotate(c, cache != nullptr ? cache->length : 0, positions, input.device());
-    q = rotate(q);
-    k = rotate(k);
+  const auto as_rows = [&](const at::Tensor& mixed) { return mixed.reshape({input.size(0), -1}); };
+  if (placements.empty()) return as_rows(attend_at({c, batch, positions, input.device()}, q, k, v));
+  if (placements.size() == 1) return as_rows(attend_at(placements[0], q, k, v));
+  std::vector<at::Tensor> parts;
+  int64_t first = 0;
+  for (const Placement& place : placements) {
+    const auto own = [&](const at::Tensor& x) { return x.narrow(0, first, place.batch); };
+    parts.push_back(attend_at(place, own(q), own(k), own(v)));
+    first += place.batch;
   }
-  if (cache != nullptr) {
-    k = extend(cache->keys, cache->length, k);
-    v = extend(cache->values, cache->length, v);
-    cache->length += positions;
-  }
-  return ops::attention(q, k, v, c.attention_scales[index], c.attention_windows[index]).reshape({input.size(0), -1});
+  return as_rows(at::cat(parts));
 }
 
-at::Tensor Block::run(const at::Tensor& x, KeyValueCache* cache, const Observer& observer) const {
+at::Tensor Block::run(const at::Tensor& x, std::span<const Placement> placements, const Observer& observer) const {
   const DecoderConfig& c = *config;
   const auto seen = [&](BlockInput which, const at::Tensor& input) {
     if (observer) observer(which, input);
@@ -77,7 +95,7 @@ at::Tensor Block::run(const at::Tensor& x, KeyValueCache* cache, const Observer&
   const size_t attention_out = c.names.attention_in.size();
 
   at::Tensor stream = x.flatten(0, 1);
-  const at::Tensor mixed = attend(seen(kAttentionIn, attention_input(x)), x.size(0), cache);
+  const at::Tensor mixed = attend(seen(kAttentionIn, attention_input(x)), x.size(0), placements);
   stream = after(attention_norm, linears[attention_out](seen(kAttentionOut, mixed)).add_(stream));
 
   const at::Tensor mlp_input = seen(kMlpIn, c.norm_first ? mlp_norm(stream) : stream);
@@ -88,8 +106,10 @@ at::Tensor Block::run(const at::Tensor& x, KeyValueCache* cache, const Observer&
   return after(mlp_norm, linears.back()(inner).add_(stream)).view(x.sizes());
 }
 
-at::Tensor Block::forward(const at::Tensor& x, KeyValueCache* cache) const { return run(x, cache, nullptr); }
+at::Tensor Block::forward(const at::Tensor& x, std::span<const Placement> placements) const {
+  return run(x, placements, nullptr);
+}
 
-void Block::observe(const at::Tensor& x, const Observer& observer) const { run(x, nullptr, observer); }
+void Block::observe(const at::Tensor& x, const Observer& observer) const { run(x, {}, observer); }
 
 }  // namespace palmette::models

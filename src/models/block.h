@@ -4,11 +4,14 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
 #include "models/config.h"
 #include "models/modules.h"
+#include "models/rotary.h"
 
 namespace palmette::models {
 
@@ -30,11 +33,23 @@ std::vector<LinearSpec> linear_specs(const DecoderConfig& config);
 /// The number of weights in a block's linear layers.
 int64_t block_weights(const DecoderConfig& config);
 
-/// The keys and values of the positions so far, each [batch, key heads, capacity, width].
-struct KeyValueCache {
-  at::Tensor keys;
-  at::Tensor values;
+/// Sequences of equal length that grow together, and their keys and values.
+struct Sequences {
+  int64_t batch = 0;
   int64_t length = 0;
+  std::vector<at::Tensor> keys;  ///< For each block, [batch, key heads, capacity, width].
+  std::vector<at::Tensor> values;
+};
+
+/// Where some rows of a block's input stand. It is made once for all the blocks.
+struct Placement {
+  /// With a cache, the positions follow those in it, and a block adds their keys and values to it.
+  Placement(const DecoderConfig& config, int64_t rows, int64_t positions, at::Device device,
+            const Sequences* sequences = nullptr);
+
+  int64_t batch;
+  const Sequences* cache;
+  std::optional<Rotation> rotate;
 };
 
 /// Attention and an MLP, each with a norm and a residual sum.
@@ -47,8 +62,8 @@ struct Block {
   std::vector<Linear> linears;  ///< As linear_specs lists them.
   Norm attention_norm, mlp_norm, query_norm, key_norm;
 
-  /// x is [batch, positions, hidden]. With a cache, the positions follow those in it, and are added to it.
-  [[nodiscard]] at::Tensor forward(const at::Tensor& x, KeyValueCache* cache = nullptr) const;
+  /// x is [batch, positions, hidden]. The placements share out its rows, in order; by default all start at position 0.
+  [[nodiscard]] at::Tensor forward(const at::Tensor& x, std::span<const Placement> placements = {}) const;
 
   /// What the query, key and value layers read, as [tokens, hidden].
   [[nodiscard]] at::Tensor attention_input(const at::Tensor& x) const;
@@ -57,8 +72,9 @@ struct Block {
   void observe(const at::Tensor& x, const Observer& observer) const;
 
  private:
-  [[nodiscard]] at::Tensor attend(const at::Tensor& input, int64_t batch, KeyValueCache* cache) const;
-  at::Tensor run(const at::Tensor& x, KeyValueCache* cache, const Observer& observer) const;
+  [[nodiscard]] at::Tensor attend(const at::Tensor& input, int64_t batch, std::span<const Placement> placements) const;
+  [[nodiscard]] at::Tensor attend_at(const Placement& place, at::Tensor q, at::Tensor k, at::Tensor v) const;
+  at::Tensor run(const at::Tensor& x, std::span<const Placement> placements, const Observer& observer) const;
 };
 
 }  // namespace palmette::models

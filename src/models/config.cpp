@@ -61,7 +61,8 @@ void parse_gpt2(const Json& json, DecoderConfig& c) {
   c.layers = size_of(json, "n_layer", 12, kMostLayers);
   c.hidden = c.embedding_width = size_of(json, "n_embd", 768);
   c.heads = size_of(json, "n_head", 12);
-  c.mlp_width = size_of(json, "n_inner", 4 * c.hidden);
+  c.mlp_width_key = "n_inner";
+  c.mlp_width = size_of(json, c.mlp_width_key, 4 * c.hidden);
   c.vocabulary = size_of(json, "vocab_size", 50257);
   c.context = size_of(json, "n_positions", 1024);
   c.norm_epsilon = value_or(json, "layer_norm_epsilon", 1e-5);
@@ -89,7 +90,8 @@ void parse_opt(const Json& json, DecoderConfig& c) {
   c.hidden = size_of(json, "hidden_size", 768);
   c.embedding_width = size_of(json, "word_embed_proj_dim", c.hidden);
   c.heads = size_of(json, "num_attention_heads", 12);
-  c.mlp_width = size_of(json, "ffn_dim", 3072);
+  c.mlp_width_key = "ffn_dim";
+  c.mlp_width = size_of(json, c.mlp_width_key, 3072);
   c.vocabulary = size_of(json, "vocab_size", 50272);
   c.context = size_of(json, "max_position_embeddings", 2048);
   c.position_offset = 2;
@@ -149,7 +151,8 @@ void parse_llama_like(const Json& json, DecoderConfig& c) {
   c.key_heads = size_or_null(json, "num_key_value_heads", by_family(c.heads, 8, 32), c.heads);
   require(c.heads % c.key_heads == 0, "{} key-value heads do not divide {} attention heads", c.key_heads, c.heads);
   c.head_width = size_of(json, "head_dim", qwen3 ? 128 : c.hidden / c.heads, kMostHeadWidth);
-  c.mlp_width = size_of(json, "intermediate_size", by_family(11008, 14336, 22016));
+  c.mlp_width_key = "intermediate_size";
+  c.mlp_width = size_of(json, c.mlp_width_key, by_family(11008, 14336, 22016));
   c.vocabulary = size_of(json, "vocab_size", by_family(32000, 32000, 151936));
   c.context = size_of(json, "max_position_embeddings", by_family(2048, 131072, 32768));
   c.rms_norm = true;

@@ -24,6 +24,7 @@ struct ModuleNames {
 struct DecoderConfig {
   std::string family;
   ModuleNames names;
+  std::string mlp_width_key;  ///< In config.json.
   int64_t layers = 0, hidden = 0, heads = 0, key_heads = 0, head_width = 0, mlp_width = 0;
   int64_t vocabulary = 0, context = 0, embedding_width = 0;
   int64_t position_offset = 0;  ///< Position p reads this row plus p.

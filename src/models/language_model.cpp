@@ -92,13 +92,46 @@ at::Tensor LanguageModel::embed(const at::Tensor& ids, int64_t first_position) c
   return x.add_(weights_.view(stored_name(n.base + n.positions + ".weight"), row, row + ids.size(1)).to(device_));
 }
 
-Block LanguageModel::load_block(int64_t index) const {
+std::vector<io::MatrixName> LanguageModel::block_matrices(int64_t index) const {
+  std::vector<io::MatrixName> names;
+  for (const LinearSpec& spec : linear_specs(*config_)) {
+    names.push_back({stored_name(module_name(*config_, index, spec.name) + ".weight"), config_->transposed});
+  }
+  return names;
+}
+
+std::vector<io::MatrixName> LanguageModel::matrices() const {
+  std::vector<io::MatrixName> names = {{tokens_}};
+  for (int64_t i = 0; i < config_->layers; ++i) std::ranges::move(block_matrices(i), std::back_inserter(names));
+  if (head_ != tokens_) names.push_back({head_});
+  return names;
+}
+
+int64_t LanguageModel::decoding_bytes(const std::string& name) const {
+  return device_.is_cpu() ? weights_.stored_bytes(name)
+                          : c10::multiply_integers(weights_.shape(name)) * int64_t{sizeof(float)};
+}
+
+int64_t LanguageModel::block_bytes(int64_t index) const {
+  int64_t bytes = 0;
+  for (const io::MatrixName& matrix : block_matrices(index)) bytes += decoding_bytes(matrix.name);
+  return bytes;
+}
+
+Linear LanguageModel::load_linear(const io::MatrixName& matrix, const at::Tensor& bias, Use use) const {
+  if (use == Use::kDecoding && device_.is_cpu()) return {weights_.panels(matrix), bias};
+  return {load(matrix.name, matrix.transposed), bias};
+}
+
+Linear LanguageModel::load_head() const { return load_linear({head_}, {}, Use::kDecoding); }
+
+Block LanguageModel::load_block(int64_t index, Use use) const {
   const DecoderConfig& c = *config_;
   Block block{.config = config_, .index = index};
   for (const LinearSpec& spec : linear_specs(c)) {
     const std::string module = module_name(c, index, spec.name);
-    block.linears.emplace_back(load(module + ".weight", c.transposed),
-                               spec.biased ? load(module + ".bias") : at::Tensor());
+    block.linears.push_back(load_linear({stored_name(module + ".weight"), c.transposed},
+                                        spec.biased ? load(module + ".bias") : at::Tensor(), use));
   }
   block.attention_norm = load_norm(module_name(c, index, c.names.attention_norm));
   block.mlp_norm = load_norm(module_name(c, index, c.names.mlp_norm));

@@ -23,6 +23,11 @@ class LanguageModel {
   /// The output layer is read in slices of this many tokens.
   static constexpr int64_t kHeadSlice = 3072;
 
+  enum class Use : uint8_t {
+    kAnything,
+    kDecoding,  ///< On the CPU the matrices keep their stored type and leave out their zeros, and can only be run.
+  };
+
   /// Checks that every tensor is there, has its shape and is finite.
   LanguageModel(io::ModelSource& source, at::Device device, const EventSink& sink = {});
 
@@ -33,10 +38,21 @@ class LanguageModel {
 
   /// ids is [batch, positions], on the CPU.
   [[nodiscard]] at::Tensor embed(const at::Tensor& ids, int64_t first_position = 0) const;
-  [[nodiscard]] Block load_block(int64_t index) const;
+  [[nodiscard]] Block load_block(int64_t index, Use use = Use::kAnything) const;
   /// From the last block's output to the output layer's input.
   [[nodiscard]] at::Tensor finish(const at::Tensor& x) const;
   [[nodiscard]] Linear load_head_slice(int64_t first_token) const;
+
+  /// The whole output layer, for decoding.
+  [[nodiscard]] Linear load_head() const;
+
+  /// A block's matrices, and then all of the model's with the embedding and the output layer.
+  [[nodiscard]] std::vector<io::MatrixName> block_matrices(int64_t index) const;
+  [[nodiscard]] std::vector<io::MatrixName> matrices() const;
+
+  /// The most that these take when loaded for decoding.
+  [[nodiscard]] int64_t block_bytes(int64_t index) const;
+  [[nodiscard]] int64_t head_bytes() const { return decoding_bytes(head_); }
 
   /// A tensor's name in the files, from its name in transformers.
   [[nodiscard]] std::string stored_name(const std::string& name) const;
@@ -46,6 +62,8 @@ class LanguageModel {
   void verify(const std::string& name, const std::vector<int64_t>& shape);
   void verify_norm(const std::string& module, int64_t width);
   [[nodiscard]] at::Tensor load(const std::string& name, bool transposed = false) const;
+  [[nodiscard]] Linear load_linear(const io::MatrixName& matrix, const at::Tensor& bias, Use use) const;
+  [[nodiscard]] int64_t decoding_bytes(const std::string& name) const;
   [[nodiscard]] Norm load_norm(const std::string& module) const;
 
   std::shared_ptr<const DecoderConfig> config_;

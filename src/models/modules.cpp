@@ -4,25 +4,29 @@
 #include <c10/core/GradMode.h>
 
 #include "ops/layers.h"
+#include "ops/panel_product.h"
 
 namespace palmette::models {
 
 at::Tensor Linear::operator()(const at::Tensor& x) const {
-  const bool frozen = !weight_.defined();
-  if (!frozen && c10::GradMode::is_enabled()) {
+  if (panels_) return ops::multiply(x, *panels_, bias_);
+  if (c10::GradMode::is_enabled()) {
     packed_.reset();
+    if (pattern_) return sparse_linear(x, *pattern_, weight_.flatten().index_select(0, kept_), bias_);
     return ops::linear(x, weight_, bias_, training_type_);
   }
-  if (!packed_ || (!frozen && (packed_version_ != weight_._version() || !packed_->suits(x.size(0))))) {
+  if (!packed_ || packed_version_ != weight_._version() || !packed_->suits(x.size(0))) {
     packed_.emplace(weight_.detach().t(), x.size(0));
     packed_version_ = weight_._version();
   }
   return packed_->multiply(x, bias_);
 }
 
-void Linear::freeze() {
-  packed_.emplace(weight_.detach().t(), 1);
-  weight_.reset();
+void Linear::train_only(const at::Tensor& mask) {
+  constexpr int64_t kLeastThinning = 8;  // From about here it beats the dense product in bfloat16 too.
+  if (!mask.is_cpu() || kLeastThinning * mask.count_nonzero().item<int64_t>() > mask.numel()) return;
+  pattern_.emplace(mask);
+  kept_ = mask.flatten().nonzero().flatten();
 }
 
 at::Tensor Norm::operator()(const at::Tensor& x) const {

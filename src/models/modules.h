@@ -4,7 +4,9 @@
 
 #include <optional>
 
+#include "ops/panel_matrix.h"
 #include "ops/right_factor.h"
+#include "palmette/ops/sparse.h"
 
 namespace palmette::models {
 
@@ -13,14 +15,18 @@ class Linear {
   /// `weight` is [out, in]; `bias` may be undefined.
   Linear(at::Tensor weight, at::Tensor bias) : weight_(std::move(weight)), bias_(std::move(bias)) {}
 
+  /// A layer that can only be run, on the CPU. It has no weight().
+  Linear(ops::PanelMatrix weight, at::Tensor bias) : bias_(std::move(bias)), panels_(std::move(weight)) {}
+
   /// x is [rows, in]. Without gradients the packed weight is kept until the weight changes.
   at::Tensor operator()(const at::Tensor& x) const;
 
-  /// Keeps only the weight packed for a few rows, which halves the memory. The layer can then only be run.
-  void freeze();
-
   /// The type in which passes that record gradients multiply. Inputs, outputs and gradients keep their own.
   void train_in(at::ScalarType type) { training_type_ = type; }
+
+  /// Promises that the weight stays zero outside the mask, and needs no gradient there. If few are kept, those passes
+  /// then skip the zeros, in float32.
+  void train_only(const at::Tensor& mask);
 
   [[nodiscard]] const at::Tensor& weight() const { return weight_; }
   [[nodiscard]] const at::Tensor& bias() const { return bias_; }
@@ -28,7 +34,10 @@ class Linear {
  private:
   at::Tensor weight_;
   at::Tensor bias_;
+  std::optional<ops::PanelMatrix> panels_;
   at::ScalarType training_type_ = at::kFloat;
+  std::optional<SparsePattern> pattern_;
+  at::Tensor kept_;  // Flat indices.
   mutable std::optional<ops::RightFactor> packed_;
   mutable int64_t packed_version_ = 0;
 };

@@ -80,6 +80,7 @@ at::Tensor SparseMatrix::multiply(const at::Tensor& a, const at::Tensor& bias) c
                           .b = {starts_.data(), depths_.data(), values_.data(), depth_, columns_},
                           .bias = offsets.defined() ? offsets.const_data_ptr<float>() : nullptr,
                           .c = out.data_ptr<float>() + row * columns_,
+                          .c_stride = columns_,
                           .rows = std::min(kSparseRows, a.size(0) - row),
                           .begin = begin,
                           .end = std::min(columns_, begin + width),

@@ -45,10 +45,11 @@ void check_mask(const at::Tensor& mask, const at::Tensor& weight, const LayerOpt
 PrunedLayer prune_layer(const at::Tensor& weight, const at::Tensor& gram, const LayerOptions& options,
                         const at::Tensor& mask) {
   const PlainTensors plain;
-  const prune::SolverChain chain(options.method, options.settings, mask.defined());
+  const prune::SolverChain chain(prune::methods_or_default(options.method, options.pattern), options.settings,
+                                 mask.defined());
   require_settings_apply(options.settings, chain.names());
   prune::LayerProblem problem{.weight = checked_matrix("weight", weight),
-                              .pattern = prune::Pattern::parse(options.pattern, options.sparsity, chain.usual_scope())};
+                              .pattern = chain.pattern(options.pattern, options.sparsity)};
   problem.gram = checked_gram(gram, problem.weight);
   problem.input_norms = problem.gram.diagonal().sqrt();
   problem.pattern.require_fits("the weight", weight.size(1));

@@ -1,5 +1,7 @@
 #include "prune/pattern.h"
 
+#include <ATen/ATen.h>
+
 #include <cmath>
 #include <regex>
 
@@ -17,11 +19,12 @@ Pattern Pattern::parse(const std::string& text, std::optional<double> sparsity, 
   if (name.empty()) return {.scope = usual, .sparsity = share};
   if (name == "row") return {.scope = Scope::kRow, .sparsity = share};
   if (name == "matrix") return {.scope = Scope::kMatrix, .sparsity = share};
+  if (name == "channels") return {.scope = Scope::kChannels, .sparsity = share};
 
   std::smatch parts;
   require(std::regex_match(name, parts, std::regex(R"((\d{1,6}):(\d{1,6}))")),
-          "unknown pattern '{}'. Did you mean '{}'? A pattern is row, matrix or N:M.", text,
-          nearest(name, {"row", "matrix", "2:4"}));
+          "unknown pattern '{}'. Did you mean '{}'? A pattern is row, matrix, channels or N:M.", text,
+          nearest(name, {"row", "matrix", "channels", "2:4"}));
   const int64_t n = std::stoll(parts[1]);
   const int64_t m = std::stoll(parts[2]);
   require(n >= 1 && n <= m, "pattern {} keeps N of every M weights, so it needs 1 <= N <= M", text);
@@ -33,6 +36,7 @@ Pattern Pattern::parse(const std::string& text, std::optional<double> sparsity, 
 
 std::string Pattern::name() const {
   if (scope == Scope::kGroups) return fmt::format("{}:{}", n, m);
+  if (scope == Scope::kChannels) return "channels";
   return scope == Scope::kRow ? "row" : "matrix";
 }
 
@@ -46,7 +50,18 @@ int64_t Pattern::kept(int64_t count) const {
   return count - static_cast<int64_t>(sparsity * static_cast<double>(count) * kRounding);
 }
 
+int64_t Pattern::kept_channels(int64_t count) const {
+  const int64_t unit = count >= 512 && sparsity > 0 ? 32 : 1;
+  return std::clamp((kept(count) + unit / 2) / unit * unit, unit, count);
+}
+
 at::Tensor Pattern::select(const at::Tensor& scores) const {
+  if (scope == Scope::kChannels) {
+    const int64_t count = scores.size(1);
+    return ops::largest_magnitudes(scores.square().sum(0, true), count, kept_channels(count))
+        .expand_as(scores)
+        .contiguous();
+  }
   return ops::largest_magnitudes(scores, group(scores), scope == Scope::kGroups ? n : kept(group(scores)));
 }
 

@@ -26,12 +26,13 @@ void ria(const LayerProblem& problem, const Options& options, PrunedLayer& layer
 
 const bool kMagnitude = register_solver(
     {.name = "magnitude", .summary = "Keeps the largest weights.", .paper = "Han et al. 2015, arXiv:1506.02626"},
-    {.run = magnitude, .needs_gram = false});
+    {.run = magnitude, .needs_gram = false, .takes_channels = true});
 
-const bool kWanda = register_solver({.name = "wanda",
-                                     .summary = "Keeps the largest products of a weight and its input's norm.",
-                                     .paper = "Sun et al. 2024, arXiv:2306.11695"},
-                                    {.run = wanda, .needs_gram = false, .usual_scope = Scope::kRow});
+const bool kWanda =
+    register_solver({.name = "wanda",
+                     .summary = "Keeps the largest products of a weight and its input's norm.",
+                     .paper = "Sun et al. 2024, arXiv:2306.11695"},
+                    {.run = wanda, .needs_gram = false, .usual_scope = Scope::kRow, .takes_channels = true});
 
 const bool kRia = register_solver(
     {.name = "ria",

@@ -31,6 +31,11 @@ bool register_solver(MethodInfo info, Solver solver) {
   return register_method(std::move(info));
 }
 
+std::string methods_or_default(const std::string& methods, const std::string& pattern) {
+  if (!methods.empty()) return methods;
+  return lower_case(pattern) == "channels" ? "obs" : "alps";
+}
+
 SolverChain::SolverChain(const std::string& methods, const Settings& settings, bool mask_is_given) {
   std::string joined = methods;
   std::ranges::replace(joined, ',', '+');
@@ -49,6 +54,16 @@ SolverChain::SolverChain(const std::string& methods, const Settings& settings, b
 
 bool SolverChain::needs_gram() const {
   return std::ranges::any_of(steps_, [](const Step& step) { return step.solver.needs_gram; });
+}
+
+Pattern SolverChain::pattern(const std::string& text, std::optional<double> sparsity) const {
+  const Pattern pattern = Pattern::parse(text, sparsity, steps_.front().solver.usual_scope);
+  for (size_t i = 0; i < steps_.size(); ++i) {
+    const Solver& solver = steps_[i].solver;
+    require(pattern.scope == Scope::kChannels ? solver.takes_channels : solver.usual_scope != Scope::kChannels,
+            "'{}' cannot follow the pattern {}. Leave out the method to get one that can.", names_[i], pattern.name());
+  }
+  return pattern;
 }
 
 PrunedLayer SolverChain::solve(const LayerProblem& problem, const at::Tensor& mask) const {

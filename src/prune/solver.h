@@ -28,10 +28,14 @@ struct Solver {
   bool refines = false;  ///< Starts from a mask.
   bool changes_weights = false;
   bool needs_gram = true;
-  Scope usual_scope = Scope::kMatrix;
+  Scope usual_scope = Scope::kMatrix;  ///< If channels, it takes no other.
+  bool takes_channels = false;
 };
 
 bool register_solver(MethodInfo info, Solver solver);
+
+/// `methods`, or if that is empty the best one for the pattern.
+std::string methods_or_default(const std::string& methods, const std::string& pattern);
 
 /// Methods joined by '+': one that makes a mask, then any that refine it. Wanda comes first if none makes one.
 class SolverChain {
@@ -41,7 +45,9 @@ class SolverChain {
   [[nodiscard]] const std::vector<std::string>& names() const { return names_; }
   [[nodiscard]] bool needs_gram() const;
   [[nodiscard]] bool changes_weights() const { return steps_.back().solver.changes_weights; }
-  [[nodiscard]] Scope usual_scope() const { return steps_.front().solver.usual_scope; }
+
+  /// The pattern that the text names, or the usual one; refused if a method cannot follow it.
+  [[nodiscard]] Pattern pattern(const std::string& text, std::optional<double> sparsity) const;
 
   [[nodiscard]] PrunedLayer solve(const LayerProblem& problem, const at::Tensor& mask = {}) const;
 

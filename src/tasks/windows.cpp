@@ -5,8 +5,10 @@
 #include "core/progress.h"
 #include "core/random.h"
 #include "io/corpus.h"
+#include "io/records.h"
 #include "io/sha256.h"
 #include "models/decoder.h"
+#include "models/sampling.h"
 #include "ops/parallel.h"
 
 namespace palmette::tasks {
@@ -19,15 +21,24 @@ TextWindows cut(const TextSource& source, const io::CorpusOptions& options) {
   require(count > 0,
           "too little text: {} has {} tokens, and one window takes {}. Give more text or a smaller --window.",
           source.path.string(), ids.size(), source.length);
-  require(std::ranges::max(ids) < source.vocabulary,
-          "the tokenizer gives the token {}, but the model has only {}. They do not belong together.",
-          std::ranges::max(ids), source.vocabulary);
+  require_in_vocabulary(ids, source.vocabulary);
   return {.ids = at::tensor(ids).slice(0, 0, count * source.length).view({count, source.length}),
           .sha256 = io::sha256(text),
           .has_fields = has_fields};
 }
 
 }  // namespace
+
+void require_in_vocabulary(const io::TokenIds& ids, int64_t vocabulary) {
+  require(std::ranges::max(ids) < vocabulary,
+          "the tokenizer gives the token {}, but the model has only {}. They do not belong together.",
+          std::ranges::max(ids), vocabulary);
+}
+
+io::TokenIds opening_ids(const io::TokenIds& ids, const models::DecoderConfig& config) {
+  require(!ids.empty() || config.start_token >= 0, "a text is empty, and the model has no start token to begin with");
+  return ids.empty() ? io::TokenIds{config.start_token} : ids;
+}
 
 void require_field_applies(const std::string& field, std::initializer_list<TextWindows> texts) {
   require(field.empty() || std::ranges::any_of(texts, &TextWindows::has_fields),
@@ -51,8 +62,8 @@ TextWindows scoring_windows(const TextSource& text, std::optional<int64_t> limit
 TextWindows calibration_windows(const TextSource& text, int64_t count, uint64_t seed) {
   constexpr int64_t kLeastBytes = int64_t{16} << 20;
   constexpr int64_t kBytesPerToken = 64;
-  const int64_t bytes = std::clamp(kBytesPerToken * count * text.length, kLeastBytes, io::CorpusOptions().max_bytes);
-  TextWindows windows = cut(text, {.field = text.field, .max_bytes = bytes, .prefix_is_enough = true});
+  const int64_t bytes = std::clamp(kBytesPerToken * count * text.length, kLeastBytes, io::kLargestText);
+  TextWindows windows = cut(text, {.field = text.field, .prefix_bytes = bytes});
   const int64_t available = windows.ids.size(0);
   require(
       available >= count,
@@ -73,23 +84,24 @@ at::Tensor written_windows(const models::LanguageModel& model, int64_t count, in
   std::generate_n(uniforms.data_ptr<double>(), uniforms.numel(), [&] { return random.uniform(); });
   for (int64_t i = 0; i < count; ++i) windows[i][0] = c.start_token >= 0 ? c.start_token : random.below(c.vocabulary);
 
-  const int64_t weight_bytes = std::min(memory_bytes / 2, models::Decoder::weight_bytes(c));
-  if (weight_bytes < models::Decoder::weight_bytes(c)) {
+  const int64_t weight_bytes = std::min(memory_bytes / 2, models::Decoder::weight_bytes(model));
+  if (weight_bytes < models::Decoder::weight_bytes(model)) {
     emit(sink, Event::Kind::kNote,
          fmt::format("to stay within --memory, weights are read again for every token of calibration text. A "
                      "--calibration file or --memory {:.1f} is much faster.",
-                     0.05 + 2e-9 * static_cast<double>(models::Decoder::weight_bytes(c))));
+                     0.05 + 2e-9 * static_cast<double>(models::Decoder::weight_bytes(model))));
   }
   const int64_t fitting = (memory_bytes - weight_bytes) / models::Decoder::cache_bytes(c, length);
   const int64_t batch = ops::divide_up(count, ops::divide_up(count, std::clamp<int64_t>(fitting, 1, kLargestBatch)));
-  models::Decoder decoder(model, weight_bytes);
+  const models::Decoder decoder(model, weight_bytes);
   Progress progress(sink, "writing calibration text", static_cast<double>(count * (length - 1)));
   for (int64_t first = 0; first < count; first += batch) {
     const at::Tensor ids = windows.slice(0, first, first + batch);
-    decoder.reset(ids.size(0), length);
+    models::Sequences sequences = decoder.start(ids.size(0), length);
     for (int64_t t = 1; t < length; ++t) {
-      const at::Tensor logits = decoder.step(ids.narrow(1, t - 1, 1));
-      ids.select(1, t).copy_(models::sample_tokens(logits, uniforms.slice(0, first, first + batch).select(1, t)));
+      const at::Tensor logits = decoder.step(ids.narrow(1, t - 1, 1), {&sequences});
+      const at::Tensor draws = uniforms.slice(0, first, first + batch).select(1, t);
+      ids.select(1, t).copy_(models::sample_tokens(logits, {}, draws));
       progress.advance(static_cast<double>(ids.size(0)));
     }
   }

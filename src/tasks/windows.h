@@ -18,6 +18,12 @@ struct TextWindows {
   bool has_fields = false;
 };
 
+/// `ids` is not empty.
+void require_in_vocabulary(const io::TokenIds& ids, int64_t vocabulary);
+
+/// The ids, or the model's start token if there are none.
+io::TokenIds opening_ids(const io::TokenIds& ids, const models::DecoderConfig& config);
+
 /// Refuses a field that none of the texts could have.
 void require_field_applies(const std::string& field, std::initializer_list<TextWindows> texts);
 

@@ -1,9 +1,16 @@
 #include "fuzz/targets.h"
 
+#include <ATen/ATen.h>
+#include <unistd.h>
+
 #include "io/corpus.h"
-#include "io/safetensors.h"
+#include "io/detokenizer.h"
+#include "io/packed_file.h"
+#include "io/questions.h"
+#include "io/safetensors_writer.h"
 #include "io/tokenizer.h"
 #include "models/config.h"
+#include "ops/panel_product.h"
 #include "prune/pattern.h"
 
 namespace palmette::testing {
@@ -15,6 +22,47 @@ void safetensors(const std::string& bytes) { io::parse_safetensors_header(bytes,
 
 void corpus(const std::string& bytes, const std::string& name) {
   for (const bool partial : {true, false}) io::parse_corpus(bytes, name, "", partial);
+  io::parse_prompts(bytes, name, "");
+}
+
+/// Every kernel reads each matrix, from copies of its parts so that a sanitizer sees where they end.
+void packed(const std::string& bytes) {
+  const auto copy = std::make_shared<std::vector<char>>(bytes.begin(), bytes.end());
+  const io::PackedFile file({copy, copy->data()}, std::ssize(bytes), "fuzz");
+  for (const auto& [name, matrix] : file.matrices()) {
+    ops::PanelMatrix::Parts parts = matrix.panels.parts();
+    for (at::Tensor* part : {&parts.values, &parts.masks, &parts.offsets, &parts.negative_zeros, &parts.scales}) {
+      if (part->defined()) *part = part->clone();
+    }
+    const ops::PanelMatrix panels(parts);
+    for (const auto kernel : {ops::PanelKernel::kFused, ops::PanelKernel::kDense, ops::PanelKernel::kSparse}) {
+      ops::multiply(at::ones({2, panels.unpack().size(1)}), panels, {}, kernel);
+    }
+  }
+}
+
+/// A sparse matrix of two panels, a dense one, and a vector.
+std::string packed_sample(std::optional<at::ScalarType> type) {
+  const fs::path path = fs::temp_directory_path() / fmt::format("palmette-fuzz-{}.safetensors", ::getpid());
+  io::SafetensorsWriter writer(path, 200);
+  writer.add("a", (-at::eye(7, 70)).to(at::kBFloat16));
+  writer.add("b", at::ones({64, 2}, at::kHalf));
+  writer.add("c", at::ones({2}, at::kHalf));
+  writer.finish(nullptr);
+  std::vector<File> shards;
+  shards.emplace_back(path, File::Mode::kRead);
+  fs::remove(path);
+  io::write_packed_file(path, shards, {{"a", true}, {"b"}}, type, {}, nullptr);
+  std::string bytes = read_file(path, 1 << 20);
+  fs::remove(path);
+  return bytes;
+}
+
+void detokenizer(const std::string& bytes) {
+  const io::Json json = io::parse_json(bytes, "fuzz");
+  const auto table = io::reading("fuzz", [&] { return io::Detokenizer(json); });
+  io::Detokenizer::Stream stream(table);
+  for (const int64_t id : {0, 1, 2, 1, 1, 3, 4}) stream.push(id);
 }
 
 void tokenizer(const std::string& bytes) {
@@ -47,6 +95,15 @@ const std::vector<FuzzTarget>& fuzz_targets() {
 "post_processor":{"type":"TemplateProcessing","single":[{"SpecialToken":{"id":"s"}},{"Sequence":{}}],
 "special_tokens":{"s":{"ids":[4]}}},"model":{"vocab":{"a":0,"b":1,"ab":2,"abab":3,"<0x31>":5},
 "merges":["a b",["ab","ab"]],"unk_token":"b","byte_fallback":true}})"},
+      {"packed", packed, packed_sample(std::nullopt)},
+      {"packed int8", packed, packed_sample(at::kChar)},
+      {"detokenizer", detokenizer,
+       R"({"decoder":{"type":"Sequence","decoders":[{"type":"Replace","pattern":{"String":"_"},"content":" "},
+{"type":"ByteLevel"},{"type":"ByteFallback"},{"type":"Fuse"},{"type":"Strip","content":" ","start":1}]},
+"added_tokens":[{"id":3,"content":"<s>","special":true}],"model":{"vocab":{"_a":0,"<0xE2>":1,"\u0120":2}}})"},
+      {"questions", [](const std::string& bytes) { io::parse_questions(bytes, "a.jsonl"); },
+       R"({"question":"a","choices":["b",2],"answer":1}
+{"ctx":"a","choices":{"text":["b","c"],"label":["1","2"]},"answerKey":"B"})"},
       {"config", config,
        R"({"model_type":"qwen2","num_hidden_layers":2,"hidden_size":16,"num_attention_heads":2,"num_key_value_heads":1,
 "use_sliding_window":true,"layer_types":["full_attention","sliding_attention"],"eos_token_id":[1],

@@ -41,10 +41,15 @@ std::vector<std::string> solver_names() {
 INSTANTIATE_TEST_SUITE_P(Registry, EverySolver, ::testing::ValuesIn(solver_names()),
                          [](const auto& test) { return test.param; });
 
+/// Each pattern that a method follows, with the size of a group and the number kept in it.
+std::vector<std::tuple<const char*, int, int>> patterns_of(const std::string& name) {
+  if (name == "obs") return {{"channels", 160, 64}};
+  return {{"row", 160, 64}, {"matrix", 3840, 1536}, {"2:4", 4, 2}, {"1:5", 5, 1}};
+}
+
 TEST_P(EverySolver, KeepsExactlyThePatternsCountAndLeavesItsInputs) {
   const at::Tensor original = at::cat({weight, gram});
-  for (const auto& [pattern, group, kept] :
-       {std::tuple("row", 160, 64), {"matrix", 3840, 1536}, {"2:4", 4, 2}, {"1:5", 5, 1}}) {
+  for (const auto& [pattern, group, kept] : patterns_of(GetParam())) {
     SCOPED_TRACE(pattern);
     const PrunedLayer layer = solve(GetParam(), pattern);
     EXPECT_TRUE(layer.mask.view({-1, group}).sum(1).eq(kept).all().item<bool>());
@@ -64,7 +69,7 @@ TEST_P(EverySolver, HandlesAndReportsDeadInputsInASingularGramMatrix) {
   weight[2].zero_();
   for (const at::Tensor& singular : {x.t().mm(x), at::zeros({160, 160})}) {
     gram = singular;
-    const PrunedLayer layer = solve(GetParam(), "row");
+    const PrunedLayer layer = solve(GetParam(), std::get<0>(patterns_of(GetParam())[0]));
     EXPECT_TRUE(layer.weight.isfinite().all().item<bool>());
     EXPECT_TRUE(layer.mask.sum(1).eq(64).all().item<bool>());
     EXPECT_THAT(layer.notes, ::testing::Contains(::testing::HasSubstr("of 160 inputs are dead")));
@@ -72,7 +77,8 @@ TEST_P(EverySolver, HandlesAndReportsDeadInputsInASingularGramMatrix) {
 }
 
 TEST_P(EverySolver, RefusesBadOptionsByName) {
-  EXPECT_THAT([&] { return solve(GetParam(), "2:7"); }, refused_with("160 inputs, which 7 does not divide"));
+  EXPECT_THAT([&] { return solve(GetParam(), "2:7"); },
+              refused_with(GetParam() == "obs" ? "cannot follow" : "160 inputs, which 7 does not divide"));
   for (const OptionInfo& option : method(GetParam()).options) {
     const std::string key = GetParam() + "." + option.name;
     for (const char* value : {"-1", "soon", "nan"}) {

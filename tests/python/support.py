@@ -11,7 +11,7 @@ import torch
 import transformers
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file
-from tokenizers import Tokenizer, models, pre_tokenizers, trainers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 ROOT = Path(__file__).parents[2]
 VOCABULARY = 320
@@ -49,6 +49,27 @@ def prose(sentences, seed=0):
     return "".join(f"The {choose(nouns)} {choose(verbs)} a {choose(nouns)}.{choose(gaps)}" for _ in range(sentences))
 
 
+def questions(count):
+    """The right choice is the one that the prose could go on with."""
+    draw = random.Random(0)
+    asked = []
+    for index in range(count):
+        choices = ["trains a wall.", "wire The", "a a caf\u00e9 frost bends"]
+        draw.shuffle(choices)
+        question = prose(draw.randrange(4), index) + "The pear"
+        asked.append({"question": question, "choices": choices, "answer": choices.index("trains a wall.")})
+    return asked
+
+
+def write_lines(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path
+
+
+def files(folder):
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+
 def random_model(family, **changes):
     extra = {"gpt2": {}, "opt": {"ffn_dim": 48, "word_embed_proj_dim": 32}}.get(family, LLAMA_SHAPE)
     torch.manual_seed(0)
@@ -63,6 +84,7 @@ def random_model(family, **changes):
 def save(model, folder, **options):
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
         vocab_size=VOCABULARY,
         special_tokens=["<s>"],

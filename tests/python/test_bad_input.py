@@ -45,7 +45,7 @@ def assert_refused(model, words, *options, **run_options):
         ("--device cuda:63", "not available"),
         ("--threads 0", "--threads"),
         ("--text-field body", "would have no effect"),
-        ("--set recover.spread=false", "has no biases"),
+        ("--set recover.spread=false", "no attention layer with biases"),
     ],
 )
 def test_options(options, words, model):

@@ -71,7 +71,9 @@ def test_each_block_is_calibrated_on_the_pruned_blocks_before_it(trained, tmp_pa
     assert [layer["wanda_error"] for layer in record["layers"]] == pytest.approx(errors, rel=1e-3)
 
 
-@pytest.mark.parametrize("method", [m["name"] for m in palmette.methods() if m["family"] in ("prune", "refine")])
+@pytest.mark.parametrize(
+    "method", sorted({m["name"] for m in palmette.methods() if m["family"] in ("prune", "refine")} - {"obs"})
+)
 def test_only_methods_that_change_weights_recover_unasked(method, trained, tmp_path, data):
     record = result("prune", trained, "-o", tmp_path / "out", "--method", method, *data)
     before, after = tensors(trained), tensors(tmp_path / "out")

@@ -6,6 +6,7 @@ import random
 import pytest
 from palmette import _core
 from support import shared
+from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerFast
 
 QWEN_PATTERN = (
@@ -128,6 +129,25 @@ def test_ids_match_on_wikitext_and_awkward_unicode(style, tmp_path):
     ):
         same = ids == expected
         assert same, ascii(text[:200])
+
+
+@pytest.mark.parametrize(
+    ("base", "changes"),
+    [
+        ("gpt2", {"added_tokens": added(50257)}),
+        ("smolvlm-256m", {}),
+        ("tinyllama", {}),
+        ("tinyllama", {"decoder": metaspace("always", True)["pre_tokenizer"]}),
+        ("gpt2", {"decoder": None}),
+    ],
+)
+def test_decoded_text_matches(base, changes, tmp_path):
+    reference = Tokenizer.from_file(write_tokenizer(tmp_path, base, changes))
+    generator = random.Random(0)
+    sequences = [reference.encode("".join(generator.choices(PIECES, k=8))).ids for _ in range(500)]
+    if base == "gpt2":  # Single bytes, which are seldom valid UTF-8.
+        sequences += [generator.choices(range(256), k=12) for _ in range(2000)]
+    assert _core.detokenize(str(tmp_path), sequences) == reference.decode_batch(sequences)
 
 
 @pytest.mark.parametrize(

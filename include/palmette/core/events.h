@@ -8,10 +8,10 @@ namespace palmette {
 
 /// What a job reports while it runs. More kinds may be added.
 struct Event {
-  enum class Kind : uint8_t { kProgress, kNote, kWarning };
+  enum class Kind : uint8_t { kProgress, kNote, kWarning, kText };
 
   Kind kind = Kind::kNote;
-  std::string text;  ///< The message, or for progress the name of the activity.
+  std::string text;  ///< The message, the name of an activity in progress, or the next piece of generated text.
   double done = 0;   ///< Progress only: `done` of `total` units of work.
   double total = 0;
 };

@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "palmette/core/events.h"
 
@@ -29,5 +30,22 @@ struct EvaluateResult {
 
 /// A language model's perplexity on a text, in float32. Throws InputError or RunError.
 EvaluateResult evaluate(const EvaluateOptions& options, const EventSink& sink = {});
+
+struct ChoiceOptions {
+  std::string model;
+  std::filesystem::path choices;  ///< The file of questions.
+  std::string device = "cpu";
+};
+
+struct ChoiceResult {
+  double accuracy = 0;
+  double normalized_accuracy = 0;  ///< With each choice's log-likelihood divided by its length in characters.
+  double standard_error = 0;       ///< Of `accuracy`.
+  std::vector<std::vector<double>> log_likelihoods;  ///< For each question, of each choice.
+  double seconds = 0;
+};
+
+/// How often the model finds the right choice the likeliest. Throws InputError or RunError.
+ChoiceResult evaluate_choices(const ChoiceOptions& options, const EventSink& sink = {});
 
 }  // namespace palmette

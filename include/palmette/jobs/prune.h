@@ -17,7 +17,7 @@ struct PruneOptions {
   std::filesystem::path output;
   std::optional<double> sparsity;
   std::string pattern;
-  std::string method = "alps";
+  std::string method;           ///< If empty, the best for the pattern.
   std::optional<bool> recover;  ///< If unset, on for methods that change the weights.
   std::string allocation = "uniform";
   std::vector<std::string> include;
@@ -34,6 +34,8 @@ struct PruneOptions {
   uint64_t seed = 0;
   std::string device = "cpu";
   bool force = false;
+  bool pack = false;
+  std::string weights;  ///< As in PackOptions.
 };
 
 struct PruneResult {

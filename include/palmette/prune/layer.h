@@ -12,9 +12,9 @@ namespace palmette {
 
 /// How to prune a layer. The fields mean what the command's flags of the same names do.
 struct LayerOptions {
-  std::string method = "alps";     ///< One method, or a chain such as "ria+sparsefw+sparseswaps".
+  std::string method;              ///< One, or a chain such as "ria+sparsefw+sparseswaps"; the pattern's best if empty.
   std::optional<double> sparsity;  ///< In [0, 1); 0.5 if unset.
-  std::string pattern;             ///< "row", "matrix" or "N:M"; the first method's own if empty.
+  std::string pattern;             ///< "row", "matrix", "channels" or "N:M"; the first method's own if empty.
   Settings settings;
 };
 

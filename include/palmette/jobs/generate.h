@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "palmette/core/events.h"
+
+namespace palmette {
+
+/// The fields mean what the flags of `palmette generate` do.
+struct GenerateOptions {
+  std::string model;                 ///< A folder, packed or not, or a hub name.
+  std::vector<std::string> prompts;  ///< Give these, or a file of them.
+  std::filesystem::path prompt_file;
+  std::string text_field;
+  std::optional<int64_t> tokens;
+  std::optional<double> temperature;
+  std::optional<int64_t> top_k;
+  std::optional<double> top_p;
+  std::optional<uint64_t> seed;
+  std::vector<std::string> stop;
+  std::vector<int64_t> stop_tokens;
+  bool ignore_eos = false;
+  int64_t batch = 16;
+  std::string device = "cpu";
+};
+
+struct Completion {
+  std::string prompt;
+  int64_t prompt_tokens = 0;
+  std::string text;          ///< What follows the prompt, without special tokens and up to any stop.
+  std::vector<int64_t> ids;  ///< The new tokens, with the one that stopped them.
+  std::string stop_reason;   ///< "length", "context", "token" or "text".
+};
+
+struct GenerateResult {
+  std::vector<Completion> completions;  ///< In the order of the prompts.
+  double tokens_per_second = 0;         ///< Of decoding, over all the prompts together.
+  double prompt_tokens_per_second = 0;
+  double seconds = 0;
+};
+
+/// Continues prompts, computing in float32. For a single prompt the sink gets the text as it is written, in events of
+/// the kind kText. Throws InputError or RunError.
+GenerateResult generate(const GenerateOptions& options, const EventSink& sink = {});
+
+}  // namespace palmette

@@ -1,0 +1,118 @@
+#include "jobs.h"
+
+#include <pybind11/stl.h>
+#include <pybind11/stl/filesystem.h>
+
+#include "jobs/result_json.h"
+#include "palmette/jobs/prune.h"
+
+namespace py = pybind11;
+
+namespace palmette {
+namespace {
+
+/// Turns a job's warnings into Python's, and lets Ctrl-C stop it.
+void tell_python(const Event& event) {
+  const py::gil_scoped_acquire gil;
+  const bool warning = event.kind == Event::Kind::kWarning;
+  if (PyErr_CheckSignals() != 0 || (warning && PyErr_WarnFormat(PyExc_UserWarning, 2, "%s", event.text.c_str()) != 0)) {
+    throw py::error_already_set();
+  }
+}
+
+template <class Options, class Result>
+auto as_json(Result (*job)(const Options&, const EventSink&)) {
+  return [job](const Options& options) { return jobs::json_text(job(options, tell_python)); };
+}
+
+std::string generate_json(const GenerateOptions& options, const py::object& on_text) {
+  return jobs::json_text(generate(options, [&](const Event& event) {
+    tell_python(event);
+    const py::gil_scoped_acquire gil;
+    if (event.kind == Event::Kind::kText && !event.text.empty() && !on_text.is_none()) on_text(event.text);
+  }));
+}
+
+void bind_options(py::module_& module) {
+  py::class_<PruneOptions>(module, "PruneOptions")
+      .def(py::init())
+      .def_readwrite("model", &PruneOptions::model)
+      .def_readwrite("output", &PruneOptions::output)
+      .def_readwrite("sparsity", &PruneOptions::sparsity)
+      .def_readwrite("pattern", &PruneOptions::pattern)
+      .def_readwrite("method", &PruneOptions::method)
+      .def_readwrite("recover", &PruneOptions::recover)
+      .def_readwrite("allocation", &PruneOptions::allocation)
+      .def_readwrite("include", &PruneOptions::include)
+      .def_readwrite("skip", &PruneOptions::skip)
+      .def_readwrite("settings", &PruneOptions::settings)
+      .def_readwrite("calibration", &PruneOptions::calibration)
+      .def_readwrite("text_field", &PruneOptions::text_field)
+      .def_readwrite("samples", &PruneOptions::samples)
+      .def_readwrite("held_out", &PruneOptions::held_out)
+      .def_readwrite("window", &PruneOptions::window)
+      .def_readwrite("eval", &PruneOptions::eval)
+      .def_readwrite("eval_windows", &PruneOptions::eval_windows)
+      .def_readwrite("memory", &PruneOptions::memory)
+      .def_readwrite("seed", &PruneOptions::seed)
+      .def_readwrite("device", &PruneOptions::device)
+      .def_readwrite("force", &PruneOptions::force)
+      .def_readwrite("pack", &PruneOptions::pack)
+      .def_readwrite("weights", &PruneOptions::weights);
+  py::class_<EvaluateOptions>(module, "EvaluateOptions")
+      .def(py::init())
+      .def_readwrite("model", &EvaluateOptions::model)
+      .def_readwrite("text", &EvaluateOptions::text)
+      .def_readwrite("text_field", &EvaluateOptions::text_field)
+      .def_readwrite("window", &EvaluateOptions::window)
+      .def_readwrite("windows", &EvaluateOptions::windows)
+      .def_readwrite("device", &EvaluateOptions::device);
+  py::class_<ChoiceOptions>(module, "ChoiceOptions")
+      .def(py::init())
+      .def_readwrite("model", &ChoiceOptions::model)
+      .def_readwrite("choices", &ChoiceOptions::choices)
+      .def_readwrite("device", &ChoiceOptions::device);
+  py::class_<PackOptions>(module, "PackOptions")
+      .def(py::init())
+      .def_readwrite("model", &PackOptions::model)
+      .def_readwrite("output", &PackOptions::output)
+      .def_readwrite("weights", &PackOptions::weights)
+      .def_readwrite("force", &PackOptions::force);
+  py::class_<UnpackOptions>(module, "UnpackOptions")
+      .def(py::init())
+      .def_readwrite("model", &UnpackOptions::model)
+      .def_readwrite("output", &UnpackOptions::output)
+      .def_readwrite("force", &UnpackOptions::force);
+  py::class_<GenerateOptions>(module, "GenerateOptions")
+      .def(py::init())
+      .def_readwrite("model", &GenerateOptions::model)
+      .def_readwrite("prompts", &GenerateOptions::prompts)
+      .def_readwrite("prompt_file", &GenerateOptions::prompt_file)
+      .def_readwrite("text_field", &GenerateOptions::text_field)
+      .def_readwrite("tokens", &GenerateOptions::tokens)
+      .def_readwrite("temperature", &GenerateOptions::temperature)
+      .def_readwrite("top_k", &GenerateOptions::top_k)
+      .def_readwrite("top_p", &GenerateOptions::top_p)
+      .def_readwrite("seed", &GenerateOptions::seed)
+      .def_readwrite("stop", &GenerateOptions::stop)
+      .def_readwrite("stop_tokens", &GenerateOptions::stop_tokens)
+      .def_readwrite("ignore_eos", &GenerateOptions::ignore_eos)
+      .def_readwrite("batch", &GenerateOptions::batch)
+      .def_readwrite("device", &GenerateOptions::device);
+}
+
+}  // namespace
+
+void bind_jobs(py::module_& module) {
+  const py::call_guard<py::gil_scoped_release> without_gil;
+  bind_options(module);
+  module.def(
+      "prune_model", [](const PruneOptions& options) { return prune_model(options, tell_python).record; }, without_gil);
+  module.def("evaluate", as_json(evaluate), without_gil);
+  module.def("evaluate_choices", as_json(evaluate_choices), without_gil);
+  module.def("pack_model", as_json(pack_model), without_gil);
+  module.def("unpack_model", as_json(unpack_model), without_gil);
+  module.def("generate", generate_json, without_gil);
+}
+
+}  // namespace palmette

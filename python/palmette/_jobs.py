@@ -1,0 +1,118 @@
+"""The command's verbs as functions. Arguments are its flags, and each returns what `--json` prints."""
+
+import json
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from . import _core
+
+_Path = str | os.PathLike[str]
+_Options = TypeVar("_Options")
+
+
+def prune_model(
+    model: _Path,
+    output: _Path,
+    *,
+    sparsity: float | None = None,
+    pattern: str | None = None,
+    method: str | None = None,
+    recover: bool | None = None,
+    allocation: str | None = None,
+    include: Sequence[str] | None = None,
+    skip: Sequence[str] | None = None,
+    settings: Mapping[str, float] | None = None,
+    calibration: _Path | None = None,
+    text_field: str | None = None,
+    samples: int | None = None,
+    held_out: int | None = None,
+    window: int | None = None,
+    eval: _Path | None = None,
+    eval_windows: int | None = None,
+    memory: float | None = None,
+    seed: int | None = None,
+    device: str | None = None,
+    force: bool = False,
+    pack: bool = False,
+    weights: str | None = None,
+) -> dict[str, Any]:
+    """`palmette prune`: prunes a folder or hub model into the folder `output`, and returns its palmette.json.
+
+    The arguments are the command's flags, and None is a flag's default. Bad input raises ValueError, and a failed run
+    RuntimeError. After KeyboardInterrupt, the same call goes on from the last finished block.
+    """
+    arguments = locals() | {"settings": as_text(settings)}
+    return _run(_core.prune_model, _core.PruneOptions(), arguments)
+
+
+def evaluate(
+    model: _Path,
+    text: _Path,
+    *,
+    text_field: str | None = None,
+    window: int | None = None,
+    windows: int | None = None,
+    device: str | None = None,
+) -> dict[str, Any]:
+    """`palmette eval`: a folder or hub model's perplexity on the file `text`, with the other fields of its `--json`."""
+    return _run(_core.evaluate, _core.EvaluateOptions(), locals())
+
+
+def evaluate_choices(model: _Path, choices: _Path, *, device: str | None = None) -> dict[str, Any]:
+    """`palmette eval --choices`: a model's accuracy on a file of multiple-choice questions."""
+    return _run(_core.evaluate_choices, _core.ChoiceOptions(), locals())
+
+
+def pack_model(model: _Path, output: _Path, *, weights: str | None = None, force: bool = False) -> dict[str, Any]:
+    """`palmette pack`: stores a model without its zeros, in float32, float16, bfloat16 or int8."""
+    return _run(_core.pack_model, _core.PackOptions(), locals())
+
+
+def unpack_model(model: _Path, output: _Path, *, force: bool = False) -> dict[str, Any]:
+    """`palmette unpack`: restores a packed model's original folder."""
+    return _run(_core.unpack_model, _core.UnpackOptions(), locals())
+
+
+def generate(
+    model: _Path,
+    prompts: str | Sequence[str] | None = None,
+    *,
+    prompt_file: _Path | None = None,
+    text_field: str | None = None,
+    tokens: int | None = None,
+    temperature: float | None = None,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    seed: int | None = None,
+    stop: str | Sequence[str] | None = None,
+    stop_tokens: Sequence[int] | None = None,
+    ignore_eos: bool = False,
+    batch: int | None = None,
+    device: str | None = None,
+    on_text: Callable[[str], object] | None = None,
+) -> dict[str, Any]:
+    """`palmette generate`: continues one prompt or several. `on_text` gets a single prompt's text as it is written."""
+    arguments = locals() | {"prompts": _listed(prompts), "stop": _listed(stop), "on_text": None}
+    if on_text is not None and len(_listed(prompts) or []) != 1:
+        raise ValueError("on_text needs a single prompt")
+    return _run(lambda options: _core.generate(options, on_text), _core.GenerateOptions(), arguments)
+
+
+def as_text(settings: Mapping[str, float] | None) -> dict[str, str]:
+    return {key: str(value) for key, value in (settings or {}).items()}
+
+
+def _listed(texts: str | Sequence[str] | None) -> Sequence[str] | None:
+    return [texts] if isinstance(texts, str) else texts
+
+
+def _run(job: Callable[[_Options], str], options: _Options, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    for name, value in arguments.items():
+        try:
+            if value is not None:
+                setattr(options, name, os.fspath(value) if name == "model" else value)
+        except TypeError:
+            raise TypeError(f"{name} cannot be {value!r}") from None
+    result: dict[str, Any] = json.loads(job(options))
+    return result

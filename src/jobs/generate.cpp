@@ -1,0 +1,184 @@
+#include "palmette/jobs/generate.h"
+
+#include <set>
+
+#include "core/device.h"
+#include "core/plain_tensors.h"
+#include "core/progress.h"
+#include "core/random.h"
+#include "io/corpus.h"
+#include "io/detokenizer.h"
+#include "io/encoding.h"
+#include "io/records.h"
+#include "io/tokenizer.h"
+#include "tasks/generation.h"
+#include "tasks/windows.h"
+
+namespace palmette {
+namespace {
+
+constexpr int64_t kUsualTokens = 128;
+constexpr int64_t kLargestBatch = 4096;
+
+models::Sampling sampling_of(const GenerateOptions& o, const EventSink& sink) {
+  const bool filtered = o.top_k || o.top_p;
+  const models::Sampling sampling{.temperature = o.temperature.value_or(filtered ? 1 : 0),
+                                  .top_k = o.top_k.value_or(INT64_MAX),
+                                  .top_p = o.top_p.value_or(1)};
+  require(sampling.temperature >= 0 && sampling.temperature < 1e6, "--temperature is {}, outside [0, 1e6)",
+          sampling.temperature);
+  require(sampling.top_k >= 1, "--top-k is {}; it must be at least 1", sampling.top_k);
+  require(sampling.top_p > 0 && sampling.top_p <= 1, "--top-p is {}, outside (0, 1]", sampling.top_p);
+  require(sampling.temperature > 0 || !filtered, "--top-k and --top-p would have no effect at --temperature 0");
+  if (sampling.temperature == 0 && o.seed) {
+    emit(sink, Event::Kind::kWarning,
+         "every --seed gives the same text at temperature 0. Give a --temperature to sample.");
+  }
+  return sampling;
+}
+
+std::vector<std::string> prompts_of(const GenerateOptions& o) {
+  require(o.prompts.empty() != o.prompt_file.empty(), "give either --prompt TEXT or --prompt-file FILE");
+  require(o.text_field.empty() || o.prompts.empty(), "--text-field would have no effect without --prompt-file");
+  return o.prompts.empty() ? io::parse_prompts(io::read_all_bytes(o.prompt_file), o.prompt_file.string(), o.text_field)
+                           : o.prompts;
+}
+
+/// As in transformers, generation_config.json overrides config.json.
+std::set<int64_t> end_tokens(io::ModelSource& source) {
+  for (const char* file : {"generation_config.json", "config.json"}) {
+    const auto path = source.find(file);
+    const io::Json ids = path ? io::member(io::read_json(*path), "eos_token_id") : io::Json();
+    if (ids.is_null()) continue;
+    std::set<int64_t> tokens;
+    for (const io::Json& id : ids) {
+      if (id.is_number_unsigned()) tokens.insert(id.get<int64_t>());
+    }
+    return tokens;
+  }
+  return {};
+}
+
+std::set<int64_t> stop_tokens_of(const GenerateOptions& o, io::ModelSource& source, int64_t vocabulary) {
+  std::set<int64_t> tokens = o.ignore_eos ? std::set<int64_t>() : end_tokens(source);
+  for (const int64_t id : o.stop_tokens) {
+    require(id >= 0 && id < vocabulary, "--stop-token {} is outside the model's {} tokens", id, vocabulary);
+    tokens.insert(id);
+  }
+  return tokens;
+}
+
+tasks::Request request_of(const std::string& prompt, const io::Tokenizer& tokenizer,
+                          const models::DecoderConfig& config, std::optional<int64_t> tokens) {
+  const io::TokenIds ids = tasks::opening_ids(tokenizer.encode(prompt), config);
+  tasks::require_in_vocabulary(ids, config.vocabulary);
+  const int64_t room = config.context + 1 - std::ssize(ids);  // The last new token is not read.
+  require(room >= 1, "it has {} tokens, beyond the model's context of {}", ids.size(), config.context);
+  require(tokens.value_or(1) <= room,
+          "its {} tokens and {} new ones are beyond the model's context of {}. Use --tokens {} or fewer.", ids.size(),
+          tokens.value_or(1), config.context, room);
+  return {.prompt = ids, .tokens = tokens.value_or(std::min(kUsualTokens, room))};
+}
+
+/// Turns a request's tokens into its completion.
+class Writer {
+ public:
+  Writer(Completion& completion, const io::Detokenizer& detokenizer, const io::TokenIds& prompt,
+         const std::vector<std::string>& stops)
+      : completion_(&completion), stream_(detokenizer), stops_(&stops) {
+    for (const int64_t id : prompt) stream_.push(id);  // A token's text depends on whether any came before it.
+  }
+
+  /// `ending` is the reason if this token is the last. Returns the text that can no longer be cut by a stop.
+  std::string add(int64_t token, const std::string& ending) {
+    std::string& text = completion_->text;
+    completion_->ids.push_back(token);
+    completion_->stop_reason = ending;
+    if (ending != "token") text += stream_.push(token);
+    if (!ending.empty()) text += stream_.finish();
+    size_t cut = std::string::npos;
+    for (const std::string& stop : *stops_) cut = std::min(cut, text.find(stop, settled_));
+    if (cut != std::string::npos) {
+      text.resize(cut);
+      completion_->stop_reason = "text";
+    }
+    const size_t begin = settled_;
+    while (settled_ < text.size() && (!completion_->stop_reason.empty() || !may_begin_stop(settled_))) ++settled_;
+    return text.substr(begin, settled_ - begin);
+  }
+
+ private:
+  [[nodiscard]] bool may_begin_stop(size_t offset) const {
+    const std::string_view rest = std::string_view(completion_->text).substr(offset);
+    return std::ranges::any_of(*stops_, [&](const std::string& stop) { return stop.starts_with(rest); });
+  }
+
+  Completion* completion_;
+  io::Detokenizer::Stream stream_;
+  const std::vector<std::string>* stops_;
+  size_t settled_ = 0;
+};
+
+}  // namespace
+
+GenerateResult generate(const GenerateOptions& options, const EventSink& sink) {
+  const Stopwatch clock;
+  const PlainTensors plain;
+  const models::Sampling sampling = sampling_of(options, sink);
+  require(options.tokens.value_or(1) >= 1, "--tokens must be at least 1");
+  require(options.batch >= 1 && options.batch <= kLargestBatch, "--batch is {}, outside [1, {}]", options.batch,
+          kLargestBatch);
+  for (const std::string& stop : options.stop) {
+    require(!stop.empty() && io::valid_utf8_prefix(stop) == stop.size(), "a --stop text is empty or not valid UTF-8");
+  }
+  const at::Device device = usable_device(options.device);
+  const std::vector<std::string> prompts = prompts_of(options);
+  io::ModelSource source(options.model, sink);
+  const models::DecoderConfig config = models::read_config(source);
+  const std::set<int64_t> stop_tokens = stop_tokens_of(options, source, config.vocabulary);
+  const fs::path tokenizer_path = io::Tokenizer::locate(source);
+  const io::Json tokenizer_file = io::read_json(tokenizer_path);
+  const auto tokenizer = io::reading(tokenizer_path.string(), [&] { return io::Tokenizer(tokenizer_file); });
+  const auto detokenizer = io::reading(tokenizer_path.string(), [&] { return io::Detokenizer(tokenizer_file); });
+
+  GenerateResult result{.completions = std::vector<Completion>(prompts.size())};
+  std::vector<tasks::Request> requests;
+  std::vector<Writer> writers;
+  Random seeds(options.seed.value_or(0));
+  double total = 0;
+  for (size_t i = 0; i < prompts.size(); ++i) {
+    tasks::Request& request =
+        requests.emplace_back(io::reading(prompts.size() == 1 ? "the prompt" : fmt::format("prompt {}", i + 1),
+                                          [&] { return request_of(prompts[i], tokenizer, config, options.tokens); }));
+    request.seed = seeds.next();
+    result.completions[i] = {.prompt = prompts[i], .prompt_tokens = std::ssize(request.prompt)};
+    writers.emplace_back(result.completions[i], detokenizer, request.prompt, options.stop);
+    total += static_cast<double>(request.tokens);
+  }
+
+  const models::LanguageModel model(source, device, sink);
+  const models::Decoder decoder = tasks::resident_decoder(model, sink);
+  Progress progress(sink, "generating", total);
+  const auto take = [&](size_t i, int64_t token) {
+    const Completion& completion = result.completions[i];
+    const int64_t left = requests[i].tokens - std::ssize(completion.ids);
+    std::string ending = stop_tokens.contains(token) ? "token" : "";
+    if (ending.empty() && left == 1)
+      ending = requests[i].tokens < options.tokens.value_or(kUsualTokens) ? "context" : "length";
+    const std::string text = writers[i].add(token, ending);
+    if (prompts.size() == 1) {
+      emit(sink, Event::Kind::kText, text);
+    } else {
+      progress.advance(completion.stop_reason.empty() ? 1 : static_cast<double>(left));
+    }
+    return completion.stop_reason.empty();
+  };
+  const tasks::GenerationSpeed speed =
+      tasks::generate_tokens(decoder, requests, options.batch, sampling, take, [&] { progress.advance(0); });
+  result.tokens_per_second = speed.rate(std::ssize(requests));
+  result.prompt_tokens_per_second = speed.prompt_rate();
+  result.seconds = clock.seconds();
+  return result;
+}
+
+}  // namespace palmette

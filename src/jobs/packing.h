@@ -1,0 +1,22 @@
+// The steps of `pack` that `prune --pack` shares.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "models/language_model.h"
+#include "palmette/jobs/pack.h"
+
+namespace palmette::jobs {
+
+/// The type that --weights names; nothing if it is empty.
+std::optional<at::ScalarType> weight_type(const std::string& name);
+
+/// The size of the model's safetensors files.
+int64_t weight_file_bytes(const io::Weights& weights);
+
+/// Fills an empty folder with the packed model and its other files.
+PackResult write_packed(io::ModelSource& source, const models::LanguageModel& model, const fs::path& folder,
+                        std::optional<at::ScalarType> type, const EventSink& sink);
+
+}  // namespace palmette::jobs

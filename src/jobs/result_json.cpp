@@ -1,0 +1,58 @@
+#include "jobs/result_json.h"
+
+#include "io/json.h"
+
+namespace palmette::jobs {
+
+using io::Json;
+
+std::string json_text(const EvaluateResult& result) {
+  return io::to_text({{"perplexity", result.perplexity},
+                      {"windows", result.windows},
+                      {"window", result.window},
+                      {"text_sha256", result.text_sha256},
+                      {"seconds", result.seconds}});
+}
+
+std::string json_text(const ChoiceResult& result) {
+  return io::to_text({{"accuracy", result.accuracy},
+                      {"normalized_accuracy", result.normalized_accuracy},
+                      {"standard_error", result.standard_error},
+                      {"questions", result.log_likelihoods.size()},
+                      {"log_likelihoods", result.log_likelihoods},
+                      {"seconds", result.seconds}});
+}
+
+std::string json_text(const PackResult& result) {
+  Json json = {{"bytes", result.bytes},
+               {"input_bytes", result.input_bytes},
+               {"exact", result.exact},
+               {"seconds", result.seconds}};
+  for (const PackedLayer& layer : result.layers) {
+    json["layers"].push_back({{"name", layer.name},
+                              {"weights", layer.weights},
+                              {"stored", layer.stored},
+                              {"original_bytes", layer.original_bytes},
+                              {"bytes", layer.bytes}});
+  }
+  return io::to_text(json);
+}
+
+std::string json_text(const GenerateResult& result) {
+  Json completions = Json::array();
+  for (const Completion& completion : result.completions) {
+    completions.push_back({{"prompt", completion.prompt},
+                           {"prompt_tokens", completion.prompt_tokens},
+                           {"text", completion.text},
+                           {"ids", completion.ids},
+                           {"stop_reason", completion.stop_reason}});
+  }
+  Json json = completions.at(0);
+  json.update({{"completions", completions},
+               {"tokens_per_second", result.tokens_per_second},
+               {"prompt_tokens_per_second", result.prompt_tokens_per_second},
+               {"seconds", result.seconds}});
+  return io::to_text(json);
+}
+
+}  // namespace palmette::jobs

@@ -1,0 +1,18 @@
+// The jobs' results as `--json` prints them and Python returns them.
+#pragma once
+
+#include <string>
+
+#include "palmette/jobs/evaluate.h"
+#include "palmette/jobs/generate.h"
+#include "palmette/jobs/pack.h"
+
+namespace palmette::jobs {
+
+std::string json_text(const EvaluateResult& result);
+std::string json_text(const ChoiceResult& result);
+std::string json_text(const PackResult& result);
+/// The first completion's fields also stand at the top.
+std::string json_text(const GenerateResult& result);
+
+}  // namespace palmette::jobs

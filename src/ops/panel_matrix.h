@@ -1,0 +1,54 @@
+// A layer's weight as packed models store it and decoding reads it. docs/packing.md gives the layout.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+
+#include "kernels/panels.h"
+
+namespace palmette::ops {
+
+class PanelMatrix {
+ public:
+  /// Contiguous CPU tensors. Those that do not apply are undefined.
+  struct Parts {
+    int64_t outputs = 0;
+    int64_t inputs = 0;
+    at::Tensor values;          ///< float32, float16, bfloat16 or int8.
+    at::Tensor masks;           ///< If sparse: uint8 [panels, inputs, 8].
+    at::Tensor offsets;         ///< If sparse: int64 [panels + 1], into `values`.
+    at::Tensor negative_zeros;  ///< Like `masks`, if some of the zeros that they leave out have a sign.
+    at::Tensor scales;          ///< For int8: bfloat16 [panels, groups, 64].
+    int64_t group = 0;          ///< For int8: inputs that share a scale.
+  };
+
+  struct Size {
+    int64_t stored;  ///< Weights that take room.
+    int64_t bytes;
+  };
+
+  /// Refuses parts that disagree, so that no later read leaves them.
+  explicit PanelMatrix(Parts parts);
+
+  /// From a finite floating-point [outputs, inputs] on the CPU. Its zeros are left out if that takes less room.
+  static PanelMatrix pack(const at::Tensor& weight, at::ScalarType type);
+
+  /// The outputs [begin, end), as [count, inputs] in the stored type, or in float32 from int8.
+  [[nodiscard]] at::Tensor unpack(int64_t begin = 0, int64_t end = INT64_MAX) const;
+
+  [[nodiscard]] const Parts& parts() const { return parts_; }
+  [[nodiscard]] int64_t panels() const;
+  [[nodiscard]] kernels::Panel panel(int64_t index) const;
+  [[nodiscard]] Size size() const;
+
+ private:
+  void check_masks() const;
+
+  Parts parts_;
+};
+
+/// Whether a contiguous CPU tensor of a type that a PanelMatrix stores has no NaN or infinity.
+bool all_finite(const at::Tensor& values);
+
+}  // namespace palmette::ops

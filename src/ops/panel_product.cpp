@@ -1,0 +1,174 @@
+#include "ops/panel_product.h"
+
+#include <ATen/ATen.h>
+#include <ATen/Parallel.h>
+#include <c10/core/CPUAllocator.h>
+
+#include "kernels/gemm.h"
+#include "kernels/sparse_gemm.h"
+#include "ops/matmul.h"
+#include "ops/parallel.h"
+
+namespace palmette::ops {
+namespace {
+
+using kernels::kPanelWidth;
+using kernels::kSparseDepth;
+using kernels::kSparseRows;
+
+/// Row-major matrices.
+struct Operands {
+  const PanelMatrix& weight;
+  const float* x;
+  const float* bias;
+  float* out;
+  int64_t rows;
+  int64_t inputs = weight.parts().inputs;
+  int64_t outputs = weight.parts().outputs;
+
+  [[nodiscard]] const float* bias_from(int64_t output) const { return bias != nullptr ? bias + output : nullptr; }
+};
+
+/// Room that a thread keeps between calls. Each `kUse` has its own.
+template <class T, int kUse = 0>
+T* scratch(int64_t size) {
+  thread_local c10::DataPtr room;
+  thread_local int64_t capacity = 0;
+  if (size > capacity) {
+    room = c10::GetCPUAllocator()->allocate(size * sizeof(T));
+    capacity = size;
+  }
+  return static_cast<T*>(room.get());
+}
+
+/// Each thread takes one run of panels, which is one stream from memory.
+void multiply_fused(const Operands& o) {
+  const int64_t step = divide_up(o.rows, divide_up(o.rows, kernels::most_fused_rows()));
+  at::parallel_for(0, o.weight.panels(), 1, [&](int64_t begin, int64_t end) {
+    float* sums = scratch<float>(step * kPanelWidth);
+    for (int64_t index = begin; index < end; ++index) {
+      const kernels::Panel panel = o.weight.panel(index);
+      const int64_t first = index * kPanelWidth;
+      const int64_t width = std::min(kPanelWidth, o.outputs - first);
+      for (int64_t row = 0; row < o.rows; row += step) {
+        const int64_t rows = std::min(step, o.rows - row);
+        std::fill_n(sums, rows * kPanelWidth, 0.0F);
+        for (int64_t i = 0; o.bias != nullptr && i < rows; ++i)
+          std::copy_n(o.bias + first, width, sums + i * kPanelWidth);
+        kernels::multiply_panel(panel, o.x + row * o.inputs, rows, o.inputs, sums);
+        for (int64_t i = 0; i < rows; ++i)
+          std::copy_n(sums + i * kPanelWidth, width, o.out + (row + i) * o.outputs + first);
+      }
+    }
+  });
+}
+
+/// Calls task(the band's panels, its first output, its width) for bands of up to `most` panels.
+template <class Task>
+void for_each_band(const Operands& o, int64_t most, const Task& task) {
+  const int64_t threads = available_threads();
+  const int64_t size = divide_up(o.weight.panels(), threads * divide_up(o.weight.panels(), threads * most));
+  parallel_tasks(divide_up(o.weight.panels(), size), [&](int64_t band) {
+    std::vector<kernels::Panel> panels;
+    for (int64_t i = band * size; i < std::min(o.weight.panels(), (band + 1) * size); ++i) {
+      panels.push_back(o.weight.panel(i));
+    }
+    const int64_t first = band * size * kPanelWidth;
+    task(panels, first, std::min(size * kPanelWidth, o.outputs - first));
+  });
+}
+
+void multiply_dense(const Operands& o) {
+  const bool tall = o.rows > kSparseRows / 2;
+  const int64_t step = tall ? kernels::kDepthBlock : 128;  // A block stays in the L2 cache, or in L1.
+  const int64_t strip = kernels::packed_strip();
+  for_each_band(o, tall ? 2 : 1, [&](std::vector<kernels::Panel>& panels, int64_t first, int64_t width) {
+    float* block = scratch<float>(step * std::ssize(panels) * kPanelWidth);
+    for (int64_t k = 0; k < o.inputs; k += step) {
+      const int64_t depth = std::min(step, o.inputs - k);
+      for (int64_t i = 0; i < std::ssize(panels); ++i) {
+        kernels::expand_panel(panels[i], depth, strip, block + i * depth * kPanelWidth);
+      }
+      // Only fetched, never read: the values that come next arrive while this block is multiplied.
+      const kernels::Packed upcoming{static_cast<float*>(const_cast<void*>(panels[0].values)), depth, width};
+      kernels::gemm({.a = o.x + k,
+                     .a_stride = o.inputs,
+                     .b = {block, depth, width},
+                     .to = {{{.c = o.out + first, .accumulate = k > 0, .bias = o.bias_from(first)}}},
+                     .c_stride = o.outputs,
+                     .rows = o.rows,
+                     .depth = depth,
+                     .end = width,
+                     .upcoming = &upcoming});
+    }
+  });
+}
+
+void multiply_sparse(const Operands& o) {
+  constexpr int64_t kWidestBand = 8;  // Each band transposes x again.
+  for_each_band(o, kWidestBand, [&](std::vector<kernels::Panel>& panels, int64_t first, int64_t width) {
+    const int64_t columns = std::ssize(panels) * kPanelWidth;
+    const int64_t room = columns * o.inputs + kPanelWidth;  // Pages that no entry reaches are never touched.
+    int64_t* starts = scratch<int64_t>(divide_up(o.inputs, kSparseDepth) * columns + 1);
+    uint8_t* depths = scratch<uint8_t>(room);
+    float* values = scratch<float, 1>(room);
+    float* sums = scratch<float>(columns * kSparseRows);
+    int64_t* next = starts;
+    *next = 0;
+    for (int64_t k = 0; k < o.inputs; k += kSparseDepth) {
+      const int64_t depth = std::min(kSparseDepth, o.inputs - k);
+      for (kernels::Panel& panel : panels) {
+        kernels::expand_panel(panel, depth, kPanelWidth, sums);
+        kernels::list_entries(sums, depth, std::exchange(next, next + kPanelWidth), depths, values);
+      }
+    }
+    for (int64_t row = 0; row < o.rows; row += kSparseRows) {
+      kernels::sparse_gemm({.a = o.x + row * o.inputs,
+                            .b = {starts, depths, values, o.inputs, columns},
+                            .bias = o.bias_from(first),
+                            .c = o.out + row * o.outputs + first,
+                            .c_stride = o.outputs,
+                            .rows = std::min(kSparseRows, o.rows - row),
+                            .begin = 0,
+                            .end = width,
+                            .sums = sums});
+    }
+  });
+}
+
+}  // namespace
+
+PanelKernel fastest_kernel(const PanelMatrix& weight, int64_t rows) {
+  if (rows <= 2 * kernels::most_fused_rows()) return PanelKernel::kFused;
+  // In the time that the dense kernel takes for a row.
+  constexpr double kListing = 20;
+  const double density =
+      static_cast<double>(weight.size().stored) / static_cast<double>(weight.parts().outputs * weight.parts().inputs);
+  const double tile = static_cast<double>(kSparseRows) * (0.08 + 1.3 * density);
+  const double sparse = kListing + static_cast<double>(divide_up(rows, kSparseRows)) * tile;
+  return sparse < static_cast<double>(rows) ? PanelKernel::kSparse : PanelKernel::kDense;
+}
+
+at::Tensor multiply(const at::Tensor& x, const PanelMatrix& weight, const at::Tensor& bias) {
+  return multiply(x, weight, bias, fastest_kernel(weight, x.size(0)));
+}
+
+at::Tensor multiply(const at::Tensor& x, const PanelMatrix& weight, const at::Tensor& bias, PanelKernel kernel) {
+  const int64_t outputs = weight.parts().outputs;
+  TORCH_CHECK(is_cpu_float(x) && x.dim() == 2 && x.size(1) == weight.parts().inputs, "packed product: bad input");
+  TORCH_CHECK(!bias.defined() || (bias.is_contiguous() && bias.numel() == outputs), "packed product: bad bias");
+  const at::Tensor left = row_major(x);
+  at::Tensor out = at::empty({x.size(0), outputs}, x.options());
+  if (x.size(0) == 0) return out;
+  const Operands operands{.weight = weight,
+                          .x = left.const_data_ptr<float>(),
+                          .bias = bias.defined() ? bias.const_data_ptr<float>() : nullptr,
+                          .out = out.data_ptr<float>(),
+                          .rows = x.size(0)};
+  if (kernel == PanelKernel::kFused) multiply_fused(operands);
+  if (kernel == PanelKernel::kDense) multiply_dense(operands);
+  if (kernel == PanelKernel::kSparse) multiply_sparse(operands);
+  return out;
+}
+
+}  // namespace palmette::ops

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <vector>
+
+#include "palmette/ops/sparse.h"
+
+namespace palmette {
+
+/// The weight as a matrix, by rows and by columns. A convolution has a column for each input channel and kernel place.
+struct SparsePattern::Index {
+  struct Lines {
+    std::vector<int32_t> starts;
+    std::vector<int32_t> indices;
+
+    [[nodiscard]] int64_t count() const { return std::ssize(starts) - 1; }
+  };
+
+  std::vector<int64_t> shape;
+  int64_t groups;
+  Lines rows;
+  Lines columns;
+  std::vector<int32_t> value_of;  ///< For each entry of `columns`, its place in `rows`.
+};
+
+}  // namespace palmette

@@ -1,0 +1,108 @@
+#include "tasks/generation.h"
+
+#include <ATen/ATen.h>
+
+#include <list>
+
+#include "core/device.h"
+#include "core/progress.h"
+#include "core/random.h"
+#include "ops/parallel.h"
+
+namespace palmette::tasks {
+namespace {
+
+constexpr int64_t kPromptChunk = 1024;
+
+struct Running {
+  size_t index;
+  int64_t remaining;
+  Random random;
+  models::Sequences cache;
+  int64_t last = 0;
+};
+
+/// Draws the next token of each of the last `logits.size(0)` requests, and drops those that end.
+void advance(std::list<Running>& running, const at::Tensor& logits, const models::Sampling& sampling,
+             const TokenSink& take) {
+  auto request = std::prev(running.end(), logits.size(0));
+  std::vector<double> uniforms;
+  std::for_each(request, running.end(), [&](Running& r) { uniforms.push_back(r.random.uniform()); });
+  const at::Tensor tokens = models::sample_tokens(logits, sampling, at::tensor(uniforms, at::kDouble));
+  for (const int64_t token : std::span(tokens.const_data_ptr<int64_t>(), tokens.numel())) {
+    request->last = token;
+    const bool goes_on = take(request->index, token) && --request->remaining > 0;
+    request = goes_on ? std::next(request) : running.erase(request);
+  }
+}
+
+}  // namespace
+
+double GenerationSpeed::prompt_rate() const { return static_cast<double>(prompt_tokens) / prompt_seconds; }
+
+double GenerationSpeed::rate(int64_t requests) const {
+  return decoded_tokens > 0 ? static_cast<double>(decoded_tokens) / decoding_seconds
+                            : static_cast<double>(requests) / prompt_seconds;
+}
+
+GenerationSpeed generate_tokens(const models::Decoder& decoder, const std::vector<Request>& requests, int64_t batch,
+                                const models::Sampling& sampling, const TokenSink& take,
+                                const std::function<void()>& heartbeat) {
+  GenerationSpeed speed;
+  std::list<Running> running;
+  Stopwatch clock;
+  for (size_t next = 0; next < requests.size() || !running.empty();) {
+    if (next < requests.size() && std::ssize(running) < batch) {
+      const Request& request = requests[next];
+      const int64_t length = std::ssize(request.prompt);
+      running.push_back({next++, request.tokens, Random(request.seed), decoder.start(1, length + request.tokens - 1)});
+      at::Tensor logits;
+      for (const at::Tensor& chunk : at::tensor(request.prompt).unsqueeze(0).split(kPromptChunk, 1)) {
+        heartbeat();
+        logits = decoder.step(chunk, {&running.back().cache});
+      }
+      advance(running, logits, sampling, take);
+      speed.prompt_tokens += length;
+      speed.prompt_seconds += clock.lap();
+      continue;
+    }
+    io::TokenIds last;
+    std::vector<models::Sequences*> caches;
+    for (Running& request : running) {
+      last.push_back(request.last);
+      caches.push_back(&request.cache);
+    }
+    advance(running, decoder.step(at::tensor(last).unsqueeze(1), caches), sampling, take);
+    speed.decoded_tokens += std::ssize(last);
+    speed.decoding_seconds += clock.lap();
+  }
+  return speed;
+}
+
+models::Decoder resident_decoder(const models::LanguageModel& model, const EventSink& sink) {
+  // Packed weights are mapped, so they take no memory that the system cannot reclaim.
+  const bool bounded = model.device().is_cpu() && model.weights().packed() == nullptr;
+  const int64_t room = bounded ? available_memory() / 5 * 4 : INT64_MAX;
+  if (room < models::Decoder::weight_bytes(model)) {
+    emit(sink, Event::Kind::kWarning,
+         "the model does not fit in memory, so a part is read again for every token. A packed copy is faster.");
+  }
+  return {model, room, sink};
+}
+
+double measure_tokens_per_second(const models::LanguageModel& model, const EventSink& sink,
+                                 const std::string& activity) {
+  constexpr int64_t kFewest = 8;
+  const models::Decoder decoder = resident_decoder(model, sink);
+  const int64_t most = std::min<int64_t>(128, model.config().context);
+  Progress progress(sink, activity, 1);
+  const Stopwatch clock;
+  int64_t count = 0;
+  const auto take = [&](size_t, int64_t) {
+    progress.set(clock.seconds());
+    return ++count < kFewest || clock.seconds() < 1;
+  };
+  return generate_tokens(decoder, {{.prompt = {0}, .tokens = most}}, 1, {.temperature = 0}, take, [] {}).rate(1);
+}
+
+}  // namespace palmette::tasks
