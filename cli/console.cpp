@@ -48,7 +48,7 @@ void Console::show(const Event& event) {
   if (event.kind == Event::Kind::kWarning) say("warning", event.text);
   if (event.kind == Event::Kind::kText && streams) {
     clear();
-    fmt::print("{}", printable(event.text));
+    fmt::print("{}", ::isatty(STDOUT_FILENO) == 1 ? printable(event.text) : event.text);
     std::fflush(stdout);
   }
   if (quiet) return;

@@ -6,6 +6,7 @@
 
 #include "arguments.h"
 #include "console.h"
+#include "jobs/result_json.h"
 #include "palmette/core/error.h"
 #include "results.h"
 
@@ -19,10 +20,20 @@ void tune_allocator() {
   ::setenv("THP_MEM_ALLOC_ENABLE", "1", /*replace=*/0);  // LibTorch then asks for huge pages.
 }
 
+/// A single prompt's text is streamed. Of several, each is printed when it is done.
 std::string run_generation(const Arguments& arguments, const EventSink& sink) {
-  const GenerateResult result = generate(arguments.generate, sink);
-  if (arguments.json) return format_generation(result, true);
-  sink({.kind = Event::Kind::kText, .text = format_generation(result, false)});
+  if (arguments.json) return jobs::json_text(generate(arguments.generate, sink));
+  bool streamed = false;
+  int count = 0;
+  GenerateOptions options = arguments.generate;
+  options.on_completion = [&](const Completion& done) {
+    emit(sink, Event::Kind::kText,
+         streamed ? "\n" : fmt::format("--- {} ---\n{}{}\n", ++count, done.prompt, done.text));
+  };
+  const GenerateResult result = generate(options, [&](const Event& event) {
+    streamed |= event.kind == Event::Kind::kText;
+    sink(event);
+  });
   emit(sink, Event::Kind::kNote,
        fmt::format("{:.1f} tokens a second, and {:.0f} of the prompt", result.tokens_per_second,
                    result.prompt_tokens_per_second));
@@ -57,7 +68,7 @@ int run_and_report(int count, char** words) {
     resumable = arguments->verb == "prune";
     const std::string result = run(*arguments, console);
     console.clear();
-    fmt::print("{}", printable(result));
+    fmt::print("{}", arguments->json ? result : printable(result));
     return std::fflush(stdout) == 0 && std::ferror(stdout) == 0 ? 0 : 1;
   } catch (const InputError& error) {
     console.say("error", error.what());

@@ -115,17 +115,6 @@ std::string format_packing(const PackResult& result, const std::filesystem::path
   return aligned(rows);
 }
 
-std::string format_generation(const GenerateResult& result, bool json) {
-  if (json) return jobs::json_text(result);
-  if (result.completions.size() == 1) return "\n";
-  std::string text;
-  for (size_t i = 0; i < result.completions.size(); ++i) {
-    text += fmt::format("{}--- {} ---\n{}{}\n", i > 0 ? "\n" : "", i + 1, result.completions[i].prompt,
-                        result.completions[i].text);
-  }
-  return text;
-}
-
 std::string format_methods(const std::string& name, bool json) {
   const std::vector<MethodInfo> chosen = name.empty() ? methods() : std::vector{method(name)};
   if (json) {

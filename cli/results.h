@@ -5,7 +5,6 @@
 #include <string>
 
 #include "palmette/jobs/evaluate.h"
-#include "palmette/jobs/generate.h"
 #include "palmette/jobs/pack.h"
 #include "palmette/jobs/prune.h"
 
@@ -15,8 +14,6 @@ std::string format_pruning(const PruneResult& result, const std::filesystem::pat
 std::string format_evaluation(const EvaluateResult& result, bool json);
 std::string format_choices(const ChoiceResult& result, bool json);
 std::string format_packing(const PackResult& result, const std::filesystem::path& output, bool json);
-/// A single completion has been streamed, and only gets its line end.
-std::string format_generation(const GenerateResult& result, bool json);
 /// Every method if `name` is empty; else that one, with its options.
 std::string format_methods(const std::string& name, bool json);
 

@@ -1,5 +1,6 @@
 """Layers that store, and train, only their kept weights."""
 
+import copy
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from . import _core
 
 
 class _SparseLayer(torch.nn.Module):
-    mask: torch.Tensor
+    _mask: torch.Tensor
 
     def __init__(self, dense: torch.nn.Linear | torch.nn.Conv2d, mask: torch.Tensor | None, groups: int) -> None:
         super().__init__()
@@ -17,27 +18,36 @@ class _SparseLayer(torch.nn.Module):
         if mask.shape != weight.shape:
             raise ValueError(f"the mask has the shape {list(mask.shape)}, and the weight {list(weight.shape)}")
         self.groups = groups
-        self.register_buffer("mask", mask)
-        self.values = torch.nn.Parameter(weight[mask])
-        self.bias = None if dense.bias is None else torch.nn.Parameter(dense.bias.detach().clone())
+        self.register_buffer("_mask", mask)
+        self.values = torch.nn.Parameter(weight[mask], dense.weight.requires_grad)
+        self.bias = copy.deepcopy(dense.bias)
         self._pattern: _core.SparsePattern | None = None
+
+    @property
+    def mask(self) -> torch.Tensor:
+        """A copy of the mask. To keep other weights, make a new layer."""
+        return self._mask.clone()
 
     def dense_weight(self) -> torch.Tensor:
         """The weight with its zeros."""
         return self._indexed().dense(self.values)
 
     def extra_repr(self) -> str:
-        return f"shape={list(self.mask.shape)}, kept={self.values.numel()}"
+        return f"shape={list(self._mask.shape)}, kept={self.values.numel()}"
 
     def _indexed(self) -> _core.SparsePattern:
         if self._pattern is None:
-            self._pattern = _core.SparsePattern(self.mask, self.groups)
+            self._pattern = _core.SparsePattern(self._mask, self.groups)
         return self._pattern
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        """A saved layer may keep other weights, and another number of them."""
-        if prefix + "mask" in state_dict and prefix + "values" in state_dict:
-            self.values.data = self.values.new_empty(state_dict[prefix + "values"].shape)
+        """A saved layer may keep other weights. If it keeps another number of them, `values` is a new parameter."""
+        mask, values = state_dict.get(prefix + "_mask"), state_dict.get(prefix + "values")
+        if mask is not None and values is not None:
+            if mask.shape != self._mask.shape or values.shape != (mask.sum(),):
+                raise RuntimeError(f"the saved {prefix}_mask does not fit this layer, or the saved values")
+            if values.shape != self.values.shape:
+                self.values = torch.nn.Parameter(self.values.new_empty(values.shape), self.values.requires_grad)
         self._pattern = None
         super()._load_from_state_dict(state_dict, prefix, *rest)
 

@@ -26,8 +26,18 @@ int64_t available_memory() {
   for (std::string word; system >> word;) {
     if (int64_t kilobytes = 0; word == "MemAvailable:" && system >> kilobytes) bytes = kilobytes << 10;
   }
-  int64_t limit = 0;
-  return std::ifstream("/sys/fs/cgroup/memory.max") >> limit ? std::min(bytes, limit) : bytes;
+  std::ifstream groups("/proc/self/cgroup");
+  for (std::string line; std::getline(groups, line);) {  // "0::PATH" in version 2, "N:memory:PATH" in version 1.
+    const bool unified = line.starts_with("0::");
+    if (!unified && line.find(":memory:") == std::string::npos) continue;
+    for (std::string group = line.substr(line.find('/')) + "/"; !group.empty();) {
+      group.resize(group.rfind('/'));
+      std::ifstream file(unified ? "/sys/fs/cgroup" + group + "/memory.max"
+                                 : "/sys/fs/cgroup/memory" + group + "/memory.limit_in_bytes");
+      if (int64_t limit = 0; file >> limit) bytes = std::min(bytes, limit);
+    }
+  }
+  return bytes;
 }
 
 }  // namespace palmette

@@ -9,7 +9,7 @@ namespace palmette {
 /// "cpu", "cuda" or "cuda:N", if this build of torch and this machine have it.
 c10::Device usable_device(const std::string& name);
 
-/// The bytes of main memory that this process could still take, within its container's limit.
+/// The bytes of main memory that are free, or the limit of this process's container or job if that is less.
 int64_t available_memory();
 
 }  // namespace palmette

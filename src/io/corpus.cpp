@@ -14,12 +14,11 @@ namespace {
 
 const Json& text_field(const Json& record, const std::string& field) {
   if (record.is_string() && field.empty()) return record;
-  if (!record.is_object()) throw MissingField("expected an object and found " + excerpt(record));
+  if (!record.is_object()) refuse("expected an object and found {}", excerpt(record));
   const std::string wanted = field.empty() ? "text" : field;
   if (const Json* value = find_field(record, wanted)) return *value;
   if (field.empty() && record.size() == 1) return record.front();
-  throw MissingField(
-      fmt::format("there is no field '{}', only {}. Name the field with --text-field.", wanted, field_names(record)));
+  refuse("there is no field '{}', only {}. Name the field with --text-field.", wanted, field_names(record));
 }
 
 /// In lower case, and without ".gz".
@@ -36,16 +35,18 @@ std::string decoded(std::string bytes, const std::string& name, bool partial) {
   return decode_text(std::move(bytes), name, partial);
 }
 
+bool is_table(const std::string& name) { return format_of(name) == ".csv" || format_of(name) == ".tsv"; }
+
+bool holds_records(std::string_view text, const std::string& name) {
+  const std::string extension = format_of(name);
+  return extension == ".jsonl" || extension == ".ndjson" || extension == ".json" || starts_with_record(text);
+}
+
 /// The field of each record or row, less the empty ones; nothing for plain text.
 std::optional<std::vector<std::string>> fields_of(std::string_view text, const std::string& name,
                                                   const std::string& field, bool partial) {
-  const std::string extension = format_of(name);
-  if (extension == ".csv" || extension == ".tsv") {
-    return read_column(text, extension == ".tsv" ? '\t' : ',', field, name, partial);
-  }
-  if (extension != ".jsonl" && extension != ".ndjson" && extension != ".json" && !starts_with_record(text)) {
-    return std::nullopt;
-  }
+  if (is_table(name)) return read_column(text, format_of(name) == ".tsv" ? '\t' : ',', field, name, partial);
+  if (!holds_records(text, name)) return std::nullopt;
   std::vector<std::string> texts;
   for_each_record(text, name, partial, [&](const Json& record) {
     const Json& value = text_field(record, field);
@@ -56,13 +57,22 @@ std::optional<std::vector<std::string>> fields_of(std::string_view text, const s
   return texts;
 }
 
-/// The field "prompt" if the file has it. Otherwise the rules for any text apply, and theirs is the complaint.
-std::optional<std::vector<std::string>> prompt_fields(std::string_view text, const std::string& name) {
-  try {
-    return fields_of(text, name, "prompt", false);
-  } catch (const MissingField&) {
-    return fields_of(text, name, "", false);
+/// "prompt" if the header or the first record has it; otherwise empty, so that the rules for any text apply.
+std::string usual_prompt_field(std::string_view text, const std::string& name) {
+  if (is_table(name)) {
+    try {
+      fields_of(text, name, "prompt", false);
+      return "prompt";
+    } catch (const MissingColumn&) {
+      return "";
+    }
   }
+  std::optional<bool> found;
+  if (holds_records(text, name)) {
+    for_each_record(text, name, false,
+                    [&](const Json& record) { found = found.value_or(find_field(record, "prompt") != nullptr); });
+  }
+  return found.value_or(false) ? "prompt" : "";
 }
 
 }  // namespace
@@ -76,7 +86,7 @@ Corpus parse_corpus(std::string bytes, const std::string& name, const std::strin
 
 std::vector<std::string> parse_prompts(std::string bytes, const std::string& name, const std::string& field) {
   const std::string text = decoded(std::move(bytes), name, false);
-  auto prompts = field.empty() ? prompt_fields(text, name) : fields_of(text, name, field, false);
+  auto prompts = fields_of(text, name, field.empty() ? usual_prompt_field(text, name) : field, false);
   if (!prompts) {
     require(field.empty(), "--text-field would have no effect: it needs prompts in JSON Lines, JSON, CSV or TSV");
     prompts.emplace();

@@ -7,7 +7,6 @@
 
 #include "core/require.h"
 #include "core/text.h"
-#include "io/json.h"
 
 namespace palmette::io {
 namespace {
@@ -125,7 +124,7 @@ Header only_column(std::string_view text, char usual_separator, const std::strin
   }
   require(!widest.empty(), "{} is empty", origin);
   if (!name.empty() || widest.size() > 1) {
-    throw MissingField(
+    throw MissingColumn(
         fmt::format("{} has no column '{}'; its first row is {:.200}. Name the column with --text-field.", origin,
                     name.empty() ? "text" : name, fmt::format("{}", widest)));
   }

@@ -4,7 +4,13 @@
 #include <string_view>
 #include <vector>
 
+#include "palmette/core/error.h"
+
 namespace palmette::io {
+
+struct MissingColumn : InputError {
+  using InputError::InputError;
+};
 
 /// The cells of one column of a table, less the empty ones. The separator is a comma, semicolon, tab or bar, and the
 /// usual one if the header does not show which. Title rows may come before the header. The column is the one called

@@ -11,11 +11,6 @@ namespace palmette::io {
 
 using Json = nlohmann::json;
 
-/// A record or table has no field of the name that was asked for.
-struct MissingField : InputError {
-  using InputError::InputError;
-};
-
 /// Refuses text that is not JSON or nests deeper than 64 levels. `origin` names the source in errors.
 Json parse_json(std::string_view text, const std::string& origin);
 
@@ -60,8 +55,6 @@ template <class Reader>
 auto reading(const std::string& origin, const Reader& reader) {
   try {
     return reader();
-  } catch (const MissingField& error) {
-    throw MissingField(fmt::format("{}: {}", origin, error.what()));
   } catch (const InputError& error) {
     refuse("{}: {}", origin, error.what());
   } catch (const Json::exception& error) {

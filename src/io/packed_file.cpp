@@ -128,7 +128,11 @@ void PackedFile::restore(const File& file, const fs::path& folder, const EventSi
       if (const auto matrix = matrices_.find(name); matrix == matrices_.end()) {
         copy_tensor(file, table_.at(name), target, entry.offset);
       } else {
-        const at::Tensor weight = matrix->second.panels.unpack().to(floating_type(entry));
+        at::Tensor weight = matrix->second.panels.unpack();
+        if (weight.scalar_type() !=
+            floating_type(entry)) {  // Rounding may have carried a weight past its type's range.
+          weight = weight.to(floating_type(entry)).nan_to_num_();
+        }
         const at::Tensor stored = (matrix->second.transposed ? weight.t() : weight).contiguous();
         target.write(entry.offset, stored.const_data_ptr(), entry.bytes);
       }

@@ -68,6 +68,12 @@ std::set<int64_t> stop_tokens_of(const GenerateOptions& o, io::ModelSource& sour
   return tokens;
 }
 
+std::string name_of(const GenerateOptions& o, size_t index, const std::string& prompt) {
+  if (o.prompts.size() == 1) return "the prompt";
+  return fmt::format("{}prompt {} ({})", o.prompts.empty() ? o.prompt_file.string() + ", " : "", index + 1,
+                     io::excerpt(prompt));
+}
+
 tasks::Request request_of(const std::string& prompt, const io::Tokenizer& tokenizer,
                           const models::DecoderConfig& config, std::optional<int64_t> tokens) {
   const io::TokenIds ids = tasks::opening_ids(tokenizer.encode(prompt), config);
@@ -126,8 +132,9 @@ GenerateResult generate(const GenerateOptions& options, const EventSink& sink) {
   const PlainTensors plain;
   const models::Sampling sampling = sampling_of(options, sink);
   require(options.tokens.value_or(1) >= 1, "--tokens must be at least 1");
-  require(options.batch >= 1 && options.batch <= kLargestBatch, "--batch is {}, outside [1, {}]", options.batch,
-          kLargestBatch);
+  const int64_t batch = options.batch.value_or(16);
+  require(batch >= 1 && batch <= kLargestBatch, "--batch is {}, outside [1, {}]", batch, kLargestBatch);
+  require(!options.batch || options.prompts.size() != 1, "--batch would have no effect on a single prompt");
   for (const std::string& stop : options.stop) {
     require(!stop.empty() && io::valid_utf8_prefix(stop) == stop.size(), "a --stop text is empty or not valid UTF-8");
   }
@@ -147,9 +154,8 @@ GenerateResult generate(const GenerateOptions& options, const EventSink& sink) {
   Random seeds(options.seed.value_or(0));
   double total = 0;
   for (size_t i = 0; i < prompts.size(); ++i) {
-    tasks::Request& request =
-        requests.emplace_back(io::reading(prompts.size() == 1 ? "the prompt" : fmt::format("prompt {}", i + 1),
-                                          [&] { return request_of(prompts[i], tokenizer, config, options.tokens); }));
+    tasks::Request& request = requests.emplace_back(io::reading(
+        name_of(options, i, prompts[i]), [&] { return request_of(prompts[i], tokenizer, config, options.tokens); }));
     request.seed = seeds.next();
     result.completions[i] = {.prompt = prompts[i], .prompt_tokens = std::ssize(request.prompt)};
     writers.emplace_back(result.completions[i], detokenizer, request.prompt, options.stop);
@@ -159,6 +165,7 @@ GenerateResult generate(const GenerateOptions& options, const EventSink& sink) {
   const models::LanguageModel model(source, device, sink);
   const models::Decoder decoder = tasks::resident_decoder(model, sink);
   Progress progress(sink, "generating", total);
+  auto unreported = result.completions.cbegin();
   const auto take = [&](size_t i, int64_t token) {
     const Completion& completion = result.completions[i];
     const int64_t left = requests[i].tokens - std::ssize(completion.ids);
@@ -171,10 +178,13 @@ GenerateResult generate(const GenerateOptions& options, const EventSink& sink) {
     } else {
       progress.advance(completion.stop_reason.empty() ? 1 : static_cast<double>(left));
     }
+    for (; unreported != result.completions.cend() && !unreported->stop_reason.empty(); ++unreported) {
+      if (options.on_completion) options.on_completion(*unreported);
+    }
     return completion.stop_reason.empty();
   };
   const tasks::GenerationSpeed speed =
-      tasks::generate_tokens(decoder, requests, options.batch, sampling, take, [&] { progress.advance(0); });
+      tasks::generate_tokens(decoder, requests, batch, sampling, take, [&] { progress.advance(0); });
   result.tokens_per_second = speed.rate(std::ssize(requests));
   result.prompt_tokens_per_second = speed.prompt_rate();
   result.seconds = clock.seconds();

@@ -3,7 +3,7 @@
 #include <ATen/ATen.h>
 #include <fmt/ranges.h>
 
-#include <set>
+#include <regex>
 
 #include "core/plain_tensors.h"
 #include "core/text.h"
@@ -14,23 +14,40 @@ namespace palmette {
 namespace jobs {
 namespace {
 
-/// Copies the files beside the weights. Folders, and the weights in other formats, would undo the saving.
-void copy_other_files(io::ModelSource& source, const io::Weights& weights, const fs::path& folder,
-                      const EventSink& sink) {
-  static const std::set<std::string> kWeightFormats = {".safetensors", ".bin", ".pt",   ".pth",    ".ckpt", ".h5",
-                                                       ".msgpack",     ".ot",  ".onnx", ".tflite", ".gguf"};
+/// Hub folders often hold the same weights several times, which would undo the saving.
+bool is_other_weights(const fs::path& file) {
+  static const std::regex kName(
+      R"((pytorch_model|tf_model|flax_model|rust_model|consolidated|model)([-.].*)?\.(bin|h5|msgpack|ot|pth|safetensors))"
+      R"(|.*\.(gguf|onnx|onnx_data|tflite|mlpackage))");
+  return std::regex_match(file.filename().string(), kName);
+}
+
+/// Copies all but the weights, hidden folders, and folders of other models or runs. Returns what it left out.
+std::vector<std::string> copy_other_files(io::ModelSource& source, const io::Weights& weights, const fs::path& folder,
+                                          const EventSink& sink) {
   source.companions();  // Fetches them.
   Progress unreported(nullptr, "", 1);
-  std::set<std::string> left_out;
-  for (const fs::directory_entry& entry : fs::directory_iterator(source.folder())) {
-    const std::string name = entry.path().filename();
-    if (entry.is_regular_file() && !kWeightFormats.contains(entry.path().extension())) {
-      copy_contents(entry, folder / name, unreported);
-    } else if (!name.starts_with('.') && std::ranges::count(weights.files(), entry.path()) == 0) {
-      left_out.insert(name);
+  std::vector<std::string> left_out;
+  for (fs::recursive_directory_iterator entry(source.folder()), end; entry != end; ++entry) {
+    const fs::path& path = entry->path();
+    const fs::path name = path.lexically_relative(source.folder());
+    const bool subfolder = entry->is_directory() && !entry->is_symlink();
+    const bool unlisted = subfolder ? path.filename().string().starts_with('.') || path.extension() == ".partial"
+                                    : std::ranges::count(weights.shards(), path, &File::path) > 0;
+    const bool copied =
+        !is_other_weights(path) && (subfolder ? !fs::exists(path / "config.json") : entry->is_regular_file());
+    if (unlisted || !copied) {
+      entry.disable_recursion_pending();
+      if (!unlisted) left_out.push_back(name);
+    } else if (subfolder) {
+      fs::create_directory(folder / name);
+    } else {
+      copy_contents(path, folder / name, unreported);
     }
   }
+  std::ranges::sort(left_out);
   if (!left_out.empty()) emit(sink, Event::Kind::kNote, fmt::format("left out: {}", fmt::join(left_out, ", ")));
+  return left_out;
 }
 
 /// Old GPT-2 files hold each block's causal mask as a tensor: a tenth of their size, which nothing reads.
@@ -41,18 +58,6 @@ std::vector<std::string> unread_masks(const models::LanguageModel& model) {
     if (model.weights().contains(name)) names.push_back(name);
   }
   return names;
-}
-
-/// A sparse matrix takes no more than a dense one, but for its padding.
-int64_t most_packed_bytes(const models::LanguageModel& model, std::optional<at::ScalarType> type) {
-  int64_t bytes = weight_file_bytes(model.weights());
-  for (const io::MatrixName& matrix : model.matrices()) {
-    if (!type) break;
-    const int64_t count = c10::multiply_integers(model.weights().shape(matrix.name));
-    bytes +=
-        count * static_cast<int64_t>(at::elementSize(*type)) + count / 16 - model.weights().stored_bytes(matrix.name);
-  }
-  return bytes;
 }
 
 }  // namespace
@@ -74,6 +79,18 @@ int64_t weight_file_bytes(const io::Weights& weights) {
   return bytes;
 }
 
+/// A sparse matrix takes no more than a dense one, but for its padding.
+int64_t most_packed_bytes(const models::LanguageModel& model, std::optional<at::ScalarType> type) {
+  int64_t bytes = weight_file_bytes(model.weights());
+  for (const io::MatrixName& matrix : model.matrices()) {
+    if (!type) break;
+    const int64_t count = c10::multiply_integers(model.weights().shape(matrix.name));
+    bytes +=
+        count * static_cast<int64_t>(at::elementSize(*type)) + count / 16 - model.weights().stored_bytes(matrix.name);
+  }
+  return bytes;
+}
+
 PackResult write_packed(io::ModelSource& source, const models::LanguageModel& model, const fs::path& folder,
                         std::optional<at::ScalarType> type, const EventSink& sink) {
   const io::Weights& weights = model.weights();
@@ -82,7 +99,7 @@ PackResult write_packed(io::ModelSource& source, const models::LanguageModel& mo
   result.exact =
       std::ranges::all_of(matrices, [&](const io::MatrixName& m) { return !type || weights.dtype(m.name) == type; });
   require_space(folder, most_packed_bytes(model, type), "the packed model");
-  copy_other_files(source, weights, folder, sink);
+  result.left_out = copy_other_files(source, weights, folder, sink);
   const bool keep_all = result.exact || weights.files().size() > 1;  // An index would still list them.
   const std::vector<ops::PanelMatrix::Size> sizes =
       io::write_packed_file(folder / io::kPackedFileName, weights.shards(), matrices, type,
@@ -139,7 +156,7 @@ PackResult unpack_model(const UnpackOptions& options, const EventSink& sink) {
          fmt::format("the matrices get their original type back, with the values that they had in {}",
                      packed->converted_to()));
   }
-  jobs::copy_other_files(source, weights, workspace.staged(), sink);
+  result.left_out = jobs::copy_other_files(source, weights, workspace.staged(), sink);
   packed->restore(weights.shards()[0], workspace.staged(), sink);
   workspace.publish(workspace.staged());
   result.seconds = clock.seconds();

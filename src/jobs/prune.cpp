@@ -111,8 +111,9 @@ class PruneRun {
     files.insert(files.end(), model_.weights().files().begin(), model_.weights().files().end());
     int64_t bytes = 0;
     for (const fs::path& file : files) bytes += static_cast<int64_t>(fs::file_size(file));
-    const int64_t copies = 1 + (plan_.removes_channels() ? 1 : 0) + (options_.pack ? 1 : 0);
-    require_space(workspace_.folder(), copies * bytes + pruner_.scratch_bytes(),
+    const int64_t final_bytes =
+        (plan_.removes_channels() ? bytes : 0) + (options_.pack ? most_packed_bytes(model_, plan_.packed_type) : 0);
+    require_space(workspace_.folder(), bytes + final_bytes + pruner_.scratch_bytes(),
                   "the pruned model with its activations");
     Progress progress(sink_, "copying the model", static_cast<double>(bytes));
     for (const fs::path& file : files) copy_contents(file, workspace_.staged() / file.filename(), progress);
@@ -181,13 +182,19 @@ class PruneRun {
     return folder;
   }
 
-  /// Only for an output that can be smaller and faster.
-  [[nodiscard]] io::Json size_and_speed(const models::LanguageModel& pruned) const {
+  /// Only for an output that can be smaller and faster. Timing holds a whole model, so it needs the room.
+  [[nodiscard]] io::Json size_and_speed(io::ModelSource& written, const models::LanguageModel& pruned) const {
     if (!options_.pack && !plan_.removes_channels()) return io::Json::object();
+    const auto speed = [&](io::ModelSource& source, const models::LanguageModel& model,
+                           const char* activity) -> io::Json {
+      if (weight_file_bytes(model.weights()) > available_memory() / 2) return nullptr;
+      if (model.device().is_cpu()) return tasks::measure_tokens_per_second(model, sink_, activity);
+      return tasks::measure_tokens_per_second({source, at::kCPU}, sink_, activity);
+    };
     return {{"dense_bytes", weight_file_bytes(model_.weights())},
             {"bytes", weight_file_bytes(pruned.weights())},
-            {"dense_tokens_per_second", tasks::measure_tokens_per_second(model_, sink_, "timing the dense model")},
-            {"tokens_per_second", tasks::measure_tokens_per_second(pruned, sink_, "timing the pruned model")}};
+            {"dense_tokens_per_second", speed(source_, model_, "timing the dense model")},
+            {"tokens_per_second", speed(written, pruned, "timing the pruned model")}};
   }
 
   /// The pruned model is scored from the files that were written.
@@ -200,7 +207,7 @@ class PruneRun {
     const models::LanguageModel pruned(written, model_.device());
     PruneResult result{.dense_perplexity = tasks::perplexity(model_, windows, sink_, "scoring the dense model"),
                        .perplexity = tasks::perplexity(pruned, windows, sink_, "scoring the pruned model")};
-    io::Json record = size_and_speed(pruned);
+    io::Json record = size_and_speed(written, pruned);
     charge("scoring");
     double zeros = 0;
     double weights = 0;

@@ -50,18 +50,19 @@ std::string summary(const Json& record) {
 std::string size_and_speed(const Json& record) {
   if (!record.contains("bytes")) return "";
   const auto compared = [&](const std::string& key, const char* title, const char* unit, double scale) {
-    return html::column_chart(
-        {.title = title,
-         .axis = "model",
-         .categories = {"dense", "pruned"},
-         .series = {{.name = title,
-                     .values = {record["dense_" + key].get<double>() * scale, record[key].get<double>() * scale}}},
-         .unit = unit});
+    const auto scaled = [&](const std::string& name) {
+      return record[name].is_null() ? std::nullopt : std::optional(record[name].get<double>() * scale);
+    };
+    return html::column_chart({.title = title,
+                               .axis = "model",
+                               .categories = {"dense", "pruned"},
+                               .series = {{.name = title, .values = {scaled("dense_" + key), scaled(key)}}},
+                               .unit = unit});
   };
   std::vector<std::vector<std::string>> rows = {{"", "Dense", "Pruned"}};
   std::ranges::move(size_and_speed_rows(record), std::back_inserter(rows));
   return fmt::format(
-      R"(<h2>Size and speed</h2><p>Weights on disk, and greedy decoding of one sequence on {} threads.</p>{}<div class="panels">{}{}</div>)",
+      R"(<h2>Size and speed</h2><p>Weights on disk, and greedy decoding of one sequence on {} CPU threads.</p>{}<div class="panels">{}{}</div>)",
       record["threads"].get<int>(), html::table(rows), compared("bytes", "size", " MB", 1e-6),
       compared("tokens_per_second", "tokens a second", "", 1));
 }
@@ -146,7 +147,9 @@ std::string size_text(int64_t bytes) {
 
 std::vector<std::vector<std::string>> size_and_speed_rows(const Json& record) {
   if (!record.contains("bytes")) return {};
-  const auto rate = [&](const char* key) { return fmt::format("{:.1f}", record[key].get<double>()); };
+  const auto rate = [&](const char* key) {
+    return record[key].is_null() ? "too large to time" : fmt::format("{:.1f}", record[key].get<double>());
+  };
   return {{"size", size_text(record["dense_bytes"]), size_text(record["bytes"])},
           {"tokens a second", rate("dense_tokens_per_second"), rate("tokens_per_second")}};
 }

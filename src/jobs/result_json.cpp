@@ -27,6 +27,7 @@ std::string json_text(const PackResult& result) {
   Json json = {{"bytes", result.bytes},
                {"input_bytes", result.input_bytes},
                {"exact", result.exact},
+               {"left_out", result.left_out},
                {"seconds", result.seconds}};
   for (const PackedLayer& layer : result.layers) {
     json["layers"].push_back({{"name", layer.name},

@@ -61,6 +61,9 @@ fs::path checked_output(const fs::path& output, const std::vector<fs::path>& inp
   for (const fs::path& input : inputs) {
     require(input.empty() || !fs::exists(input) || !holds(target, resolved(input)),
             "the output folder {} is or holds the input {}. Choose another.", output.string(), input.string());
+    require(input.empty() || !fs::exists(input) || !holds(target.string() + ".partial", resolved(input)),
+            "{}.partial, where this run would work, holds the input {}. Choose another output.", output.string(),
+            input.string());
   }
   for (const fs::path& precious : {fs::current_path(), fs::path(environment("HOME"))}) {
     require(precious.empty() || !holds(target, resolved(precious)),

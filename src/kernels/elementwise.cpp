@@ -1,8 +1,10 @@
 #include "kernels/elementwise.h"
 
+#include <cmath>
 #include <vector>
 
 #include "kernels/select.h"
+#include "kernels/vector.h"
 
 #include "kernels/targets.h"
 
@@ -89,6 +91,19 @@ void compensate_row_simd(const float* HWY_RESTRICT upper, const float* scale, in
   for (int64_t j = 0; j < size; ++j) w[j] = mask[j] ? w[j] : 0;
 }
 
+void rms_norm_simd(const float* x, const float* weight, float epsilon, float* HWY_RESTRICT out, int64_t size) {
+  float squares = 0;
+  dot_rows(x, x, 0, 1, size, 1 / static_cast<float>(size), &squares);
+  const float scale = 1 / std::sqrt(squares + epsilon);
+  for (int64_t i = 0; i < size; ++i) out[i] = x[i] * scale * weight[i];
+}
+
+void rotate_halves_simd(const float* x, const float* cosine, const float* sine, float* HWY_RESTRICT out, int64_t size) {
+  const int64_t half = size / 2;
+  for (int64_t i = 0; i < half; ++i) out[i] = x[i] * cosine[i] + x[i + half] * sine[i];
+  for (int64_t i = half; i < size; ++i) out[i] = x[i] * cosine[i] + x[i - half] * sine[i];
+}
+
 }  // namespace
 }  // namespace palmette::kernels::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -97,12 +112,22 @@ HWY_AFTER_NAMESPACE();
 namespace palmette::kernels {
 
 HWY_EXPORT(masked_blend_simd);
+HWY_EXPORT(rms_norm_simd);
+HWY_EXPORT(rotate_halves_simd);
 HWY_EXPORT(adamw_simd);
 HWY_EXPORT(compensate_row_simd);
 
 void masked_blend(const bool* mask, float kept, float dropped, const float* x, float y_scale, const float* y,
                   const float* z, float* out, int64_t size) {
   HWY_DYNAMIC_DISPATCH(masked_blend_simd)(mask, kept, dropped, x, y_scale, y, z, out, size);
+}
+
+void rms_norm(const float* x, const float* weight, float epsilon, float* out, int64_t size) {
+  HWY_DYNAMIC_DISPATCH(rms_norm_simd)(x, weight, epsilon, out, size);
+}
+
+void rotate_halves(const float* x, const float* cosine, const float* sine, float* out, int64_t size) {
+  HWY_DYNAMIC_DISPATCH(rotate_halves_simd)(x, cosine, sine, out, size);
 }
 
 void adamw(const AdamWStep& step, const float* gradient, const bool* mask, float* first, float* second, float* weight,

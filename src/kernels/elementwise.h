@@ -9,6 +9,12 @@ namespace palmette::kernels {
 void masked_blend(const bool* mask, float kept, float dropped, const float* x, float y_scale, const float* y,
                   const float* z, float* out, int64_t size);
 
+/// out = weight x / sqrt(mean x^2 + epsilon).
+void rms_norm(const float* x, const float* weight, float epsilon, float* out, int64_t size);
+
+/// out = x cosine + (x with its halves exchanged) sine.
+void rotate_halves(const float* x, const float* cosine, const float* sine, float* out, int64_t size);
+
 struct AdamWStep {
   float beta1;
   float beta2;

@@ -32,39 +32,53 @@ float* panel_at(const Packed& b, int64_t first_depth, int64_t column) {
   return b.data + first_depth * padded(b.columns) + column * std::min(kDepthBlock, b.depth - first_depth);
 }
 
-HWY_INLINE void transpose_4x4(const float* source, int64_t source_stride, float* target, int64_t target_stride) {
-  const hn::FixedTag<float, 4> d;
-  const auto r0 = hn::LoadU(d, source);
-  const auto r1 = hn::LoadU(d, source + source_stride);
-  const auto r2 = hn::LoadU(d, source + 2 * source_stride);
-  const auto r3 = hn::LoadU(d, source + 3 * source_stride);
-  const auto low02 = hn::InterleaveLower(d, r0, r2);
-  const auto low13 = hn::InterleaveLower(d, r1, r3);
-  const auto high02 = hn::InterleaveUpper(d, r0, r2);
-  const auto high13 = hn::InterleaveUpper(d, r1, r3);
-  hn::StoreU(hn::InterleaveLower(d, low02, low13), d, target);
-  hn::StoreU(hn::InterleaveUpper(d, low02, low13), d, target + target_stride);
-  hn::StoreU(hn::InterleaveLower(d, high02, high13), d, target + 2 * target_stride);
-  hn::StoreU(hn::InterleaveUpper(d, high02, high13), d, target + 3 * target_stride);
+/// A square of kSide, by log2(kSide) perfect shuffles of its rows.
+template <int64_t kSide>
+HWY_INLINE void transpose_square(const float* source, int64_t source_stride, float* target, int64_t target_stride) {
+  const hn::FixedTag<float, kSide> d;
+  std::array<hn::Vec<decltype(d)>, kSide> rows;
+  HWY_UNROLL(16)
+  for (int64_t i = 0; i < kSide; ++i) rows[i] = hn::LoadU(d, source + i * source_stride);
+  HWY_UNROLL(4)
+  for (int64_t round = 1; round < kSide; round *= 2) {
+    const auto before = rows;
+    HWY_UNROLL(8)
+    for (int64_t i = 0; i < kSide / 2; ++i) {
+      rows[2 * i] = hn::InterleaveWholeLower(d, before[i], before[i + kSide / 2]);
+      rows[2 * i + 1] = hn::InterleaveWholeUpper(d, before[i], before[i + kSide / 2]);
+    }
+  }
+  HWY_UNROLL(16)
+  for (int64_t i = 0; i < kSide; ++i) hn::StoreU(rows[i], d, target + i * target_stride);
+}
+
+/// By squares of kSide, and the margins by smaller ones.
+template <int64_t kSide>
+void transpose_by(const float* source, int64_t source_stride, int64_t rows, int64_t columns, float* target,
+                  int64_t target_stride) {
+  constexpr int64_t kStrip = kSide == 16 ? 64 : 16;  // Whole cache lines of the target.
+  const int64_t whole_rows = rows / kSide * kSide;
+  const int64_t whole_columns = columns / kSide * kSide;
+  for (int64_t strip = 0; strip < whole_rows; strip += kStrip) {
+    for (int64_t j = 0; j < whole_columns; j += kSide) {
+      for (int64_t i = strip; i < std::min(strip + kStrip, whole_rows); i += kSide) {
+        transpose_square<kSide>(source + i * source_stride + j, source_stride, target + j * target_stride + i,
+                                target_stride);
+      }
+    }
+  }
+  if constexpr (kSide > 1) {
+    transpose_by<kSide / 4>(source + whole_columns, source_stride, whole_rows, columns - whole_columns,
+                            target + whole_columns * target_stride, target_stride);
+    transpose_by<kSide / 4>(source + whole_rows * source_stride, source_stride, rows - whole_rows, columns,
+                            target + whole_rows, target_stride);
+  }
 }
 
 void transpose_simd(const float* source, int64_t source_stride, int64_t rows, int64_t columns, float* target,
                     int64_t target_stride) {
-  constexpr int64_t kStrip = 16;  // One cache line of the target.
-  const int64_t whole_rows = rows / 4 * 4;
-  const int64_t whole_columns = columns / 4 * 4;
-  for (int64_t strip = 0; strip < whole_rows; strip += kStrip) {
-    for (int64_t j = 0; j < whole_columns; j += 4) {
-      for (int64_t i = strip; i < std::min(strip + kStrip, whole_rows); i += 4) {
-        transpose_4x4(source + i * source_stride + j, source_stride, target + j * target_stride + i, target_stride);
-      }
-    }
-  }
-  for (int64_t i = 0; i < rows; ++i) {
-    for (int64_t j = i < whole_rows ? whole_columns : 0; j < columns; ++j) {
-      target[j * target_stride + i] = source[i * source_stride + j];
-    }
-  }
+  // AVX2 has no cheap shuffle across its halves.
+  transpose_by<kLanes == 16 ? 16 : 4>(source, source_stride, rows, columns, target, target_stride);
 }
 
 void pack_simd(const float* source, int64_t depth_stride, int64_t column_stride, int64_t begin, int64_t end,

@@ -41,6 +41,15 @@ struct SpreadTable {
   alignas(64) std::array<std::array<uint8_t, kLanes * kLaneBytes>, size_t{1} << kLanes> rows{};
 };
 
+/// Keeps the load apart from the expansion: Zen 4 and 5 take several times longer to expand from memory.
+template <class V, class Mask>
+HWY_INLINE V expanded(V loaded, Mask mask) {
+#if HWY_TARGET <= HWY_AVX3
+  asm("" : "+v"(loaded.raw));
+#endif
+  return hn::Expand(loaded, mask);
+}
+
 template <class T, bool kMasked>
 class PanelReader {
   static constexpr bool kInt8 = std::is_same_v<T, int8_t>;
@@ -61,10 +70,10 @@ class PanelReader {
 
   /// The next input's weights, in an order of lanes that store() undoes.
   HWY_INLINE Line next() {
-    constexpr int64_t kAhead = 2048;  // Bytes. The processor's own prefetcher stops at each page.
-    constexpr int64_t kLines = kMasked ? (sizeof(T) + 1) / 2 : sizeof(T);
+    constexpr int64_t kAhead = 3072;  // Bytes. The processor's own prefetcher stops at each page.
+    constexpr int64_t kLines = sizeof(T);
     for (int64_t i = 0; i < kLines; ++i) __builtin_prefetch(reinterpret_cast<const char*>(values_) + kAhead + 64 * i);
-    if constexpr (kMasked) __builtin_prefetch(masks_ + 64);
+    if constexpr (kMasked) __builtin_prefetch(masks_ + 256);
     const auto* bits = reinterpret_cast<const uint8_t*>(masks_);
     if constexpr (kMasked) ++masks_;
     Line line;
@@ -101,7 +110,7 @@ class PanelReader {
       hwy::UnsignedFromSize<hn::MaxLanes(d) / 8> mask = 0;
       std::memcpy(&mask, bits + first / 8, sizeof(mask));
       values_ += std::popcount(mask);
-      return hn::Expand(loaded, hn::LoadMaskBits(d, reinterpret_cast<const uint8_t*>(&mask)));
+      return expanded(loaded, hn::LoadMaskBits(d, reinterpret_cast<const uint8_t*>(&mask)));
     } else {
       values_ += hn::MaxLanes(d);
       return loaded;
@@ -172,7 +181,7 @@ class PanelReader {
       if constexpr (kByTable) {
         return spread_by_table(from, mask);
       } else {
-        return hn::Expand(converted(from), hn::LoadMaskBits(Tag(), reinterpret_cast<const uint8_t*>(&mask)));
+        return expanded(converted(from), hn::LoadMaskBits(Tag(), reinterpret_cast<const uint8_t*>(&mask)));
       }
     }
   }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <utility>
 
 #include "kernels/targets.h"
 
@@ -51,25 +52,59 @@ void forward_tile(const SparseLines& w, const FeatureRows& layout, const float* 
   }
 }
 
-template <int kVectors, bool kForInput, bool kForValues>
-void backward_tile(const SparseLines& w, const FeatureRows& layout, int64_t lane, const float* x,
-                   const float* y_gradient, float* x_gradient, float* HWY_RESTRICT value_gradient) {
+/// Lane i of the result is the sum of the lanes of vector i, for kLanes vectors; at fewer, a level on the way there.
+template <int64_t kCount>
+HWY_INLINE hn::Vec<Tag> lane_sums(const float* vectors) {
   const Tag d;
-  const int64_t y_stride = layout.y_stride;
+  if constexpr (kCount == 1) {
+    return hn::Load(d, vectors);
+  } else {
+    const auto low = lane_sums<kCount / 2>(vectors);
+    const auto high = lane_sums<kCount / 2>(vectors + kCount / 2 * kLanes);
+    return hn::Add(hn::ConcatEven(d, high, low), hn::ConcatOdd(d, high, low));
+  }
+}
+
+/// to[i] += the sum of the lanes of vector i. Many at once take a third of the operations that each would alone.
+HWY_INLINE void add_lane_sums(const float* vectors, int64_t count, float* to) {
+  const Tag d;
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes)
+    hn::StoreU(hn::Add(lane_sums<kLanes>(vectors + i * kLanes), hn::LoadU(d, to + i)), d, to + i);
+  for (; i < count; ++i) to[i] += hn::ReduceSum(d, hn::Load(d, vectors + i * kLanes));
+}
+
+template <int kVectors>
+HWY_INLINE hn::Vec<Tag> products_of(const Vectors<kVectors>& a, const Vectors<kVectors>& b) {
+  auto products = hn::Mul(a[0], b[0]);
+  HWY_UNROLL(4)
+  for (int j = 1; j < kVectors; ++j) products = hn::MulAdd(a[j], b[j], products);
+  return products;
+}
+
+template <int kVectors, bool kForInput, bool kForValues>
+void backward_tile(const SparseLines w, const FeatureRows layout, int64_t lane, const float* x, const float* y_gradient,
+                   float* x_gradient, float* value_gradient) {
+  constexpr int64_t kHeld = 128;
+  const Tag d;
+  HWY_ALIGN std::array<float, kHeld * kLanes> held;  // The products of the entries from `first`.
+  int64_t first = w.starts[w.begin];
+  int64_t entry = first;
+  y_gradient += lane;
   for (int64_t column = w.begin; column < w.end; ++column) {
     const int64_t offset = layout.x_offsets[column] + lane;
     Vectors<kVectors> sums;
     sums.fill(hn::Zero(d));
     const Vectors<kVectors> input = kForValues ? load<kVectors>(x + offset) : sums;
-    HWY_UNROLL(1)
-    for (int64_t entry = w.starts[column]; entry < w.starts[column + 1]; ++entry) {
-      const Vectors<kVectors> slope = load<kVectors>(y_gradient + w.indices[entry] * y_stride + lane);
-      if constexpr (kForInput) add_scaled<kVectors>(w.values[entry], slope, sums);
-      if constexpr (kForValues) {
-        auto products = hn::Mul(slope[0], input[0]);
-        HWY_UNROLL(4)
-        for (int j = 1; j < kVectors; ++j) products = hn::MulAdd(slope[j], input[j], products);
-        value_gradient[entry] += hn::ReduceSum(d, products);
+    for (const int64_t last = w.starts[column + 1]; entry < last;) {
+      if (kForValues && entry == first + kHeld)
+        add_lane_sums(held.data(), kHeld, value_gradient + std::exchange(first, entry));
+      const int64_t stop = kForValues ? std::min(last, first + kHeld) : last;
+      HWY_UNROLL(1)
+      for (; entry < stop; ++entry) {
+        const Vectors<kVectors> slope = load<kVectors>(y_gradient + w.indices[entry] * layout.y_stride);
+        if constexpr (kForInput) add_scaled<kVectors>(w.values[entry], slope, sums);
+        if constexpr (kForValues) hn::Store(products_of<kVectors>(slope, input), d, &held[(entry - first) * kLanes]);
       }
     }
     if constexpr (kForInput) {
@@ -79,6 +114,7 @@ void backward_tile(const SparseLines& w, const FeatureRows& layout, int64_t lane
         hn::StoreU(hn::Add(sums[j], hn::LoadU(d, to + j * kLanes)), d, to + j * kLanes);
     }
   }
+  if constexpr (kForValues) add_lane_sums(held.data(), entry - first, value_gradient + first);
 }
 
 int64_t vectors_at(const FeatureRows& layout, int64_t lane) {

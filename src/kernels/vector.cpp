@@ -59,14 +59,25 @@ void add_rows_simd(std::span<const ScaledRow> rows, int64_t size, float* out) {
   for (; i < rows.size(); ++i) add_some_rows<1>(&rows[i], size, out);
 }
 
+/// The last vector of a row overlaps the one before it, which is faster than a masked one.
+template <size_t kWidth>
+void copy_by(const float* source, int64_t source_stride, int64_t count, int64_t size, float* target,
+             int64_t target_stride) {
+  if constexpr (kWidth > 1) {
+    if (size < int64_t{kWidth}) return copy_by<kWidth / 2>(source, source_stride, count, size, target, target_stride);
+  }
+  const hn::CappedTag<float, kWidth> d;
+  const int64_t last = size - int64_t{kWidth};
+  for (int64_t i = 0; i < count; ++i, source += source_stride, target += target_stride) {
+    HWY_UNROLL(1)
+    for (int64_t j = 0; j < last; j += kWidth) hn::StoreU(hn::LoadU(d, source + j), d, target + j);
+    hn::StoreU(hn::LoadU(d, source + last), d, target + last);
+  }
+}
+
 void copy_rows_simd(const float* source, int64_t source_stride, int64_t count, int64_t size, float* target,
                     int64_t target_stride) {
-  const Tag d;
-  const int64_t whole = size / kLanes * kLanes;
-  for (int64_t i = 0; i < count; ++i, source += source_stride, target += target_stride) {
-    for (int64_t j = 0; j < whole; j += kLanes) hn::StoreU(hn::LoadU(d, source + j), d, target + j);
-    if (whole < size) hn::StoreN(hn::LoadN(d, source + whole, size - whole), d, target + whole, size - whole);
-  }
+  if (size > 0) copy_by<kLanes>(source, source_stride, count, size, target, target_stride);
 }
 
 }  // namespace

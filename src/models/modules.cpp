@@ -30,7 +30,7 @@ void Linear::train_only(const at::Tensor& mask) {
 }
 
 at::Tensor Norm::operator()(const at::Tensor& x) const {
-  return rms ? at::rms_norm(x, {x.size(-1)}, weight, epsilon) : at::layer_norm(x, {x.size(-1)}, weight, bias, epsilon);
+  return rms ? ops::rms_norm(x, weight, epsilon) : at::layer_norm(x, {x.size(-1)}, weight, bias, epsilon);
 }
 
 }  // namespace palmette::models

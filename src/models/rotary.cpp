@@ -86,9 +86,6 @@ Rotation::Rotation(const DecoderConfig& config, int64_t first_position, int64_t 
   signed_sine_ = at::cat({-sine, sine}, -1);
 }
 
-at::Tensor Rotation::operator()(const at::Tensor& x) const {
-  const std::vector<at::Tensor> halves = x.chunk(2, -1);
-  return at::addcmul(x * cosine_, at::cat({halves[1], halves[0]}, -1), signed_sine_);
-}
+at::Tensor Rotation::operator()(const at::Tensor& x) const { return ops::rotate(x, cosine_, signed_sine_); }
 
 }  // namespace palmette::models

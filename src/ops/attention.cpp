@@ -1,6 +1,8 @@
 #include "ops/attention.h"
 
 #include <ATen/ATen.h>
+#include <ATen/Parallel.h>
+#include <c10/core/GradMode.h>
 #include <torch/csrc/autograd/custom_function.h>
 
 #include "kernels/attention.h"
@@ -42,15 +44,22 @@ struct Heads {
   }
 };
 
+at::Tensor attend(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v, double scale, int64_t window) {
+  const Heads heads{q, k, v, at::empty(q.sizes(), q.options()), scale, window};
+  // In runs, so that the query heads that share a key head find it in one core's cache.
+  at::parallel_for(0, heads.count(), 1, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) kernels::attend(heads[i]);
+  });
+  return heads.out;
+}
+
 struct AttentionFunction : torch::autograd::Function<AttentionFunction> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
                             double scale, int64_t window) {
     context->save_for_backward({q, k, v});
     context->saved_data["scale"] = scale;
     context->saved_data["window"] = window;
-    const Heads heads{q, k, v, at::empty(q.sizes(), q.options()), scale, window};
-    parallel_tasks(heads.count(), [&](int64_t i) { kernels::attend(heads[i]); });
-    return heads.out;
+    return attend(q, k, v, scale, window);
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
@@ -105,7 +114,8 @@ at::Tensor attention_reference(const at::Tensor& q, const at::Tensor& k, const a
 at::Tensor attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v, double scale, int64_t window) {
   const auto fits = [](const at::Tensor& x) { return is_cpu_float(x) && x.stride(3) == 1; };
   if (!fits(q) || !fits(k) || !fits(v)) return attention_reference(q, k, v, scale, window);
-  return AttentionFunction::apply(q, k, v, scale, window);
+  return c10::GradMode::is_enabled() ? AttentionFunction::apply(q, k, v, scale, window)
+                                     : attend(q, k, v, scale, window);
 }
 
 }  // namespace palmette::ops

@@ -1,11 +1,13 @@
 #include "ops/layers.h"
 
 #include <ATen/ATen.h>
+#include <ATen/Parallel.h>
 #include <c10/core/GradMode.h>
 #include <torch/csrc/autograd/custom_function.h>
 
 #include <numbers>
 
+#include "kernels/elementwise.h"
 #include "kernels/exponential.h"
 #include "kernels/gemm.h"
 #include "ops/matmul.h"
@@ -72,6 +74,23 @@ struct GateFunction : torch::autograd::Function<GateFunction> {
   }
 };
 
+bool is_plain(const at::Tensor& x) {
+  return x.defined() && is_cpu_float(x) && x.is_contiguous() && x.numel() > 0 && !needs_gradient(x);
+}
+
+/// Calls map(index, row of x, row of the result) along the last dimension.
+template <class Map>
+at::Tensor map_rows(const at::Tensor& x, const Map& map) {
+  at::Tensor out = at::empty(x.sizes(), at::kFloat);
+  const int64_t width = x.size(-1);
+  const float* from = x.const_data_ptr<float>();
+  auto* to = out.data_ptr<float>();
+  at::parallel_for(0, x.numel() / width, divide_up(16384, width), [&](int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; ++row) map(row, from + row * width, to + row * width);
+  });
+  return out;
+}
+
 }  // namespace
 
 at::Tensor linear(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias, at::ScalarType type) {
@@ -95,6 +114,30 @@ at::Tensor activate(const at::Tensor& x, Activation activation) {
   const bool gated = activation == Activation::kSilu || activation == Activation::kGeluTanh;
   if (!gated || !is_cpu_float(x) || !x.is_contiguous()) return activate_reference(x, activation);
   return needs_gradient(x) ? GateFunction::apply(x, activation) : gate_into(x, x, activation);
+}
+
+at::Tensor rms_norm(const at::Tensor& x, const at::Tensor& weight, double epsilon) {
+  const int64_t width = x.size(-1);
+  if (!is_plain(x) || !is_plain(weight) || weight.numel() != width) return at::rms_norm(x, {width}, weight, epsilon);
+  return map_rows(x, [&, gains = weight.const_data_ptr<float>()](int64_t, const float* row, float* out) {
+    kernels::rms_norm(row, gains, static_cast<float>(epsilon), out, width);
+  });
+}
+
+at::Tensor rotate_reference(const at::Tensor& x, const at::Tensor& cosine, const at::Tensor& sine) {
+  const std::vector<at::Tensor> halves = x.chunk(2, -1);
+  return at::addcmul(x * cosine, at::cat({halves[1], halves[0]}, -1), sine);
+}
+
+at::Tensor rotate(const at::Tensor& x, const at::Tensor& cosine, const at::Tensor& sine) {
+  if (!is_plain(x)) return rotate_reference(x, cosine, sine);
+  const int64_t positions = x.size(1), heads = x.size(2), width = x.size(3);
+  const float* cosines = cosine.const_data_ptr<float>();
+  const float* sines = sine.const_data_ptr<float>();
+  return map_rows(x, [&](int64_t index, const float* row, float* out) {
+    const int64_t first = index / heads % positions * width;
+    kernels::rotate_halves(row, cosines + first, sines + first, out, width);
+  });
 }
 
 at::Tensor log_sum_exp(const at::Tensor& x) {

@@ -21,6 +21,14 @@ enum class Activation : uint8_t { kRelu, kGelu, kGeluTanh, kSilu };
 at::Tensor activate(const at::Tensor& x, Activation activation);
 at::Tensor activate_reference(const at::Tensor& x, Activation activation);
 
+/// Over the last dimension. The twin is at::rms_norm, which also serves for gradients.
+at::Tensor rms_norm(const at::Tensor& x, const at::Tensor& weight, double epsilon);
+
+/// x cosine + (x with the halves of its last dimension exchanged) sine, for x [batch, positions, heads, width] and
+/// contiguous factors [positions, 1, width]. The twin serves for gradients.
+at::Tensor rotate(const at::Tensor& x, const at::Tensor& cosine, const at::Tensor& sine);
+at::Tensor rotate_reference(const at::Tensor& x, const at::Tensor& cosine, const at::Tensor& sine);
+
 /// log sum exp of each row; overwrites `x` and is not differentiable. The twin is at::logsumexp.
 at::Tensor log_sum_exp(const at::Tensor& x);
 

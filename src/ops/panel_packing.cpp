@@ -61,12 +61,23 @@ at::Tensor offsets_without_zeros(const at::Tensor& lines) {
   return offsets.cumsum(0);
 }
 
-bool saves_room(const at::Tensor& lines, const at::Tensor& offsets, at::ScalarType type) {
+bool has_negative_zero(const at::Tensor& lines) {
+  std::atomic<bool> found = false;
+  with_bits_of(lines, [&]<class Bits>(Bits) {
+    parallel_spans(lines.numel(), [&](int64_t begin, int64_t size) {
+      const Bits* values = static_cast<const Bits*>(lines.const_data_ptr()) + begin;
+      if (std::count(values, values + size, static_cast<Bits>(~kMagnitude<Bits>)) > 0) found = true;
+    });
+  });
+  return found;
+}
+
+bool saves_room(const at::Tensor& lines, const at::Tensor& offsets, at::ScalarType type, int64_t mask_bits) {
   const int64_t size = lines.numel();
   const int64_t zeros = size - offsets[-1].item<int64_t>();
   const int64_t scale_bytes = type == at::kChar ? 2 * (size / kDenseGroup - size / kSparseGroup) : 0;
   return (zeros - 2 * kPanelWidth) * static_cast<int64_t>(at::elementSize(type)) + scale_bytes >
-         size / 8 + static_cast<int64_t>(offsets.nbytes());
+         mask_bits * size / 8 + static_cast<int64_t>(offsets.nbytes());
 }
 
 /// Rounds to the nearest multiple of a scale, so that zeros stay zeros.
@@ -87,10 +98,8 @@ void quantise(Parts& parts, int64_t group) {
   });
 }
 
-/// Returns whether a zero had a sign.
 template <class Bits>
-bool compress_panel(const Bits* lines, int64_t inputs, Bits* values, uint64_t* masks, uint64_t* negative_zeros) {
-  uint64_t any_signed = 0;
+void compress_panel(const Bits* lines, int64_t inputs, Bits* values, uint64_t* masks, uint64_t* negative_zeros) {
   for (int64_t k = 0; k < inputs; ++k, lines += kPanelWidth) {
     uint64_t mask = 0;
     uint64_t set = 0;
@@ -99,10 +108,9 @@ bool compress_panel(const Bits* lines, int64_t inputs, Bits* values, uint64_t* m
       set |= uint64_t{lines[j] != 0} << j;
     }
     masks[k] = mask;
-    any_signed |= negative_zeros[k] = set & ~mask;
+    negative_zeros[k] = set & ~mask;
     for (; mask != 0; mask &= mask - 1) *values++ = lines[std::countr_zero(mask)];
   }
-  return any_signed != 0;
 }
 
 void compress(Parts& parts, const at::Tensor& offsets, bool keep_signs) {
@@ -114,18 +122,15 @@ void compress(Parts& parts, const at::Tensor& offsets, bool keep_signs) {
   parts.values.slice(0, count).zero_();
   parts.masks = at::empty({lines.size(0), inputs, sizeof(uint64_t)}, at::kByte);
   const at::Tensor signs = at::empty_like(parts.masks);
-  std::atomic<bool> any_signed = false;
   with_bits_of(lines, [&]<class Bits>(Bits) {
     parallel_tasks(lines.size(0), [&](int64_t panel) {
-      if (compress_panel(static_cast<const Bits*>(lines.const_data_ptr()) + panel * inputs * kPanelWidth, inputs,
-                         static_cast<Bits*>(parts.values.data_ptr()) + offsets.const_data_ptr<int64_t>()[panel],
-                         static_cast<uint64_t*>(parts.masks.data_ptr()) + panel * inputs,
-                         static_cast<uint64_t*>(signs.data_ptr()) + panel * inputs)) {
-        any_signed = true;
-      }
+      compress_panel(static_cast<const Bits*>(lines.const_data_ptr()) + panel * inputs * kPanelWidth, inputs,
+                     static_cast<Bits*>(parts.values.data_ptr()) + offsets.const_data_ptr<int64_t>()[panel],
+                     static_cast<uint64_t*>(parts.masks.data_ptr()) + panel * inputs,
+                     static_cast<uint64_t*>(signs.data_ptr()) + panel * inputs);
     });
   });
-  if (any_signed && keep_signs) parts.negative_zeros = signs;
+  if (keep_signs) parts.negative_zeros = signs;
 }
 
 }  // namespace
@@ -142,12 +147,13 @@ PanelMatrix PanelMatrix::pack(const at::Tensor& weight, at::ScalarType type) {
             c10::getDtypeNames(type).first);
   }
   at::Tensor offsets = offsets_without_zeros(parts.values);
-  const bool sparse = saves_room(parts.values, offsets, type);
+  const bool keep_signs = !converting && saves_room(parts.values, offsets, type, 1) && has_negative_zero(parts.values);
+  const bool sparse = saves_room(parts.values, offsets, type, keep_signs ? 2 : 1);
   if (type == at::kChar) {
     quantise(parts, sparse ? kSparseGroup : kDenseGroup);
     if (sparse) offsets = offsets_without_zeros(parts.values);
   }
-  if (sparse) compress(parts, offsets, /*keep_signs=*/!converting);
+  if (sparse) compress(parts, offsets, keep_signs);
   return PanelMatrix(std::move(parts));
 }
 

@@ -4,6 +4,7 @@
 #include <torch/csrc/autograd/custom_function.h>
 
 #include "core/require.h"
+#include "kernels/vector.h"
 #include "ops/parallel.h"
 #include "ops/sample_frames.h"
 #include "ops/sparse_pattern.h"
@@ -14,7 +15,7 @@ namespace {
 
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
-using Index = SparsePattern::Index;
+using Index = SparseIndex;
 
 struct Layer : torch::CustomClassHolder {
   Layer(std::shared_ptr<const Index> pattern, std::shared_ptr<const SampleFrame> samples)
@@ -59,9 +60,9 @@ at::Tensor run_forward(const Layer& layer, const at::Tensor& x, const at::Tensor
   return y;
 }
 
-/// Fills the gradients of x and of the values, either of which may be undefined.
+/// Fills the gradients of x, the values and the bias, any of which may be undefined.
 void run_backward(const Layer& layer, const at::Tensor& x, const at::Tensor& values, const at::Tensor& y_gradient,
-                  const at::Tensor& x_gradient, const at::Tensor& value_gradient) {
+                  const at::Tensor& x_gradient, const at::Tensor& value_gradient, at::Tensor& bias_gradient) {
   const SampleFrame& frame = *layer.frame;
   const Index& index = *layer.index;
   const int64_t workers = layer.workers();
@@ -70,6 +71,8 @@ void run_backward(const Layer& layer, const at::Tensor& x, const at::Tensor& val
     for (int64_t i = begin; i < begin + size; ++i) to[i] = from[index.value_of[i]];
   });
   std::vector<at::Tensor> sums(workers);
+  const at::Tensor ones = at::ones({frame.y_stride}, at::kFloat);
+  const at::Tensor chunk_sums = at::empty({bias_gradient.defined() ? frame.chunks : 0, index.rows.count()}, at::kFloat);
   parallel_tasks(workers, [&](int64_t worker) {
     sums[worker] = zeros_if(value_gradient.defined(), values.numel());
     const at::Tensor x_rows = zeros_if(value_gradient.defined(), frame.x_floats);
@@ -79,6 +82,10 @@ void run_backward(const Layer& layer, const at::Tensor& x, const at::Tensor& val
       if (x_rows.defined()) frame.load_input(data_of(x), chunk, data_of(x_rows));
       if (x_slopes.defined()) std::fill_n(data_of(x_slopes), frame.x_floats, 0.0F);
       frame.load_output(data_of(y_gradient), chunk, data_of(y_slopes));
+      if (bias_gradient.defined()) {
+        kernels::dot_rows(data_of(ones), data_of(y_slopes), frame.y_stride, index.rows.count(), frame.lanes(chunk), 1,
+                          data_of(chunk_sums) + chunk * index.rows.count());
+      }
       share_lines(index.columns, data_of(by_column), frame.overlapping, [&](const kernels::SparseLines& columns) {
         kernels::sparse_backward(columns, frame.layout(chunk), data_of(x_rows), data_of(y_slopes), data_of(x_slopes),
                                  data_of(sums[worker]));
@@ -86,6 +93,7 @@ void run_backward(const Layer& layer, const at::Tensor& x, const at::Tensor& val
       if (x_slopes.defined()) frame.store_input(data_of(x_slopes), chunk, data_of(x_gradient));
     }
   });
+  if (bias_gradient.defined()) at::sum_out(bias_gradient, chunk_sums, 0);
   if (!value_gradient.defined()) return;
   for (int64_t worker = 1; worker < workers; ++worker) sums[0].add_(sums[worker]);
   parallel_spans(values.numel(),
@@ -111,22 +119,25 @@ struct SparseFunction : torch::autograd::Function<SparseFunction> {
     for (const size_t i : {0, 1}) {
       if (context->needs_input_grad(i)) result[i] = at::empty(saved[i].sizes(), at::kFloat);
     }
+    if (context->saved_data["biased"].toBool() && context->needs_input_grad(2))
+      result[2] = at::empty({gradient.size(1)}, at::kFloat);
     run_backward(dynamic_cast<const Layer&>(*context->saved_data["layer"].toCapsule()), saved[0], saved[1], gradient,
-                 result[0], result[1]);
-    if (context->saved_data["biased"].toBool() && context->needs_input_grad(2)) {
-      result[2] = (gradient.dim() == 2 ? gradient : gradient.flatten(2).sum(2)).sum(0);
-    }
+                 result[0], result[1], result[2]);
     return result;
   }
 };
 
-/// Checks the parameters, and says whether the kernels apply.
-bool runs_sparse(const at::Tensor& x, const SparsePattern& pattern, const at::Tensor& values, const at::Tensor& bias) {
+/// Checks the parameters, and says whether the kernels apply and are the faster way.
+bool runs_sparse(const at::Tensor& x, int64_t features, const SparsePattern& pattern, const at::Tensor& values,
+                 const at::Tensor& bias) {
   require(values.defined() && values.dim() == 1 && values.numel() == pattern.size(),
           "the pattern needs a vector of {} values", pattern.size());
-  const int64_t outputs = pattern.index()->rows.count();
+  const int64_t outputs = SparseIndex::of(pattern)->rows.count();
   require(!bias.defined() || (bias.dim() == 1 && bias.numel() == outputs), "the bias must be a vector of {} values",
           outputs);
+  constexpr int64_t kManySamples = 512;  // From here making the weight dense costs less than it saves.
+  const bool mostly_kept = 2 * pattern.size() > c10::multiply_integers(SparseIndex::of(pattern)->shape);
+  if (mostly_kept && x.numel() >= kManySamples * features) return false;
   return x.numel() > 0 && is_cpu_float(x) && is_cpu_float(values) && (!bias.defined() || is_cpu_float(bias));
 }
 
@@ -134,7 +145,7 @@ at::Tensor apply(const at::Tensor& x, const SparsePattern& pattern, const at::Te
                  std::shared_ptr<const SampleFrame> frame) {
   return SparseFunction::apply(x.contiguous(), values.contiguous(),
                                bias.defined() ? std::optional(bias.contiguous()) : std::nullopt,
-                               c10::make_intrusive<Layer>(pattern.index(), std::move(frame)));
+                               c10::make_intrusive<Layer>(SparseIndex::of(pattern), std::move(frame)));
 }
 
 }  // namespace
@@ -142,10 +153,10 @@ at::Tensor apply(const at::Tensor& x, const SparsePattern& pattern, const at::Te
 
 at::Tensor sparse_linear(const at::Tensor& x, const SparsePattern& pattern, const at::Tensor& values,
                          const at::Tensor& bias) {
-  const std::vector<int64_t>& shape = pattern.index()->shape;
+  const std::vector<int64_t>& shape = SparseIndex::of(pattern)->shape;
   require(shape.size() == 2 && x.dim() >= 1 && x.size(-1) == shape[1],
           "sparse_linear: an input of shape {} does not fit a weight of shape {}", x.sizes(), shape);
-  if (!ops::runs_sparse(x, pattern, values, bias)) return at::linear(x, pattern.dense(values), bias);
+  if (!ops::runs_sparse(x, shape[1], pattern, values, bias)) return at::linear(x, pattern.dense(values), bias);
   std::vector<int64_t> output_shape = x.sizes().vec();
   output_shape.back() = shape[0];
   const at::Tensor rows = x.reshape({-1, shape[1]});
@@ -157,8 +168,8 @@ at::Tensor sparse_conv2d(const at::Tensor& x, const SparsePattern& pattern, cons
                          const at::Tensor& bias, const Conv2dGeometry& geometry) {
   if (x.dim() == 3) return sparse_conv2d(x.unsqueeze(0), pattern, values, bias, geometry).squeeze(0);
   const auto& [stride, padding, dilation] = geometry;
-  const std::vector<int64_t>& shape = pattern.index()->shape;
-  const int64_t groups = pattern.index()->groups;
+  const std::vector<int64_t>& shape = SparseIndex::of(pattern)->shape;
+  const int64_t groups = SparseIndex::of(pattern)->groups;
   require(shape.size() == 4 && x.dim() == 4 && x.size(1) == groups * shape[1],
           "sparse_conv2d: an input of shape {} does not fit a weight of shape {} in {} groups", x.sizes(), shape,
           groups);
@@ -168,7 +179,7 @@ at::Tensor sparse_conv2d(const at::Tensor& x, const SparsePattern& pattern, cons
   require(within(stride, 1) && within(padding, 0) && within(dilation, 1),
           "sparse_conv2d: the stride {} and dilation {} must be in [1, 4096], and the padding {} in [0, 4096]", stride,
           dilation, padding);
-  if (!ops::runs_sparse(x, pattern, values, bias))
+  if (!ops::runs_sparse(x, x.size(1), pattern, values, bias))
     return at::conv2d(x, pattern.dense(values), bias, stride, padding, dilation, groups);
   return ops::apply(x, pattern, values, bias, ops::convolution_frame(x.sizes(), shape, geometry));
 }

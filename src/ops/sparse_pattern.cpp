@@ -18,7 +18,7 @@ SparsePattern::SparsePattern(const at::Tensor& mask, int64_t groups) {
   const at::Tensor flags = mask.cpu().contiguous();
   const int64_t outputs = mask.size(0);
   const int64_t width = mask.numel() / outputs;
-  Index index{.shape = mask.sizes().vec(), .groups = groups, .rows = {.starts = {0}}};
+  SparseIndex index{.shape = mask.sizes().vec(), .groups = groups, .rows = {.starts = {0}}};
   index.columns.starts.resize(groups * width + 1);
   for (int64_t row = 0; row < outputs; ++row) {
     const bool* kept = flags.const_data_ptr<bool>() + row * width;
@@ -41,7 +41,7 @@ SparsePattern::SparsePattern(const at::Tensor& mask, int64_t groups) {
       index.value_of[place] = entry;
     }
   }
-  index_ = std::make_shared<Index>(std::move(index));
+  index_ = std::make_shared<SparseIndex>(std::move(index));
 }
 
 int64_t SparsePattern::size() const { return std::ssize(index_->value_of); }
@@ -49,13 +49,14 @@ int64_t SparsePattern::size() const { return std::ssize(index_->value_of); }
 at::Tensor SparsePattern::dense(const at::Tensor& values) const {
   require(values.defined() && values.dim() == 1 && values.numel() == size(), "the pattern needs a vector of {} values",
           size());
-  const Index::Lines& rows = index_->rows;
+  const SparseIndex::Lines& rows = index_->rows;
   const int64_t width = index_->columns.count() / index_->groups;
   const at::Tensor places = at::empty({size()}, at::kLong);
   int64_t* place = places.data_ptr<int64_t>();
   for (int64_t row = 0; row < rows.count(); ++row) {
+    const int64_t origin = (row - row / (rows.count() / index_->groups)) * width;
     for (int32_t entry = rows.starts[row]; entry < rows.starts[row + 1]; ++entry)
-      *place++ = row * width + rows.indices[entry] % width;
+      *place++ = origin + rows.indices[entry];
   }
   return values.new_zeros({rows.count() * width}).scatter(0, places.to(values.device()), values).view(index_->shape);
 }

@@ -7,7 +7,9 @@
 namespace palmette {
 
 /// The weight as a matrix, by rows and by columns. A convolution has a column for each input channel and kernel place.
-struct SparsePattern::Index {
+struct SparseIndex {
+  static const std::shared_ptr<const SparseIndex>& of(const SparsePattern& pattern) { return pattern.index_; }
+
   struct Lines {
     std::vector<int32_t> starts;
     std::vector<int32_t> indices;

@@ -35,6 +35,7 @@ void packed(const std::string& bytes) {
       if (part->defined()) *part = part->clone();
     }
     const ops::PanelMatrix panels(parts);
+    std::ignore = panels.unpack(parts.outputs / 2, parts.outputs / 2 + 1);
     for (const auto kernel : {ops::PanelKernel::kFused, ops::PanelKernel::kDense, ops::PanelKernel::kSparse}) {
       ops::multiply(at::ones({2, panels.unpack().size(1)}), panels, {}, kernel);
     }

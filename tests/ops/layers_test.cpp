@@ -34,6 +34,17 @@ TEST_P(Layers, LinearMatchesATenForwardAndBackward) {
   expect_same_function(rounded, at::linear(x, weight, bias), {x, weight, bias}, 1e-2);
 }
 
+TEST_P(Layers, RmsNormAndRotationMatchTheirTwins) {
+  for (const int64_t width : {2, 38, 4096}) {
+    const at::Tensor x = at::randn({2, 5, 3, width});
+    const at::Tensor weight = at::randn({width});
+    EXPECT_TRUE(close(ops::rms_norm(x, weight, 0.1), at::rms_norm(x, {width}, weight, 0.1), 1e-6));
+    const at::Tensor cosine = at::randn({5, 1, width});
+    const at::Tensor sine = at::randn({5, 1, width});
+    EXPECT_TRUE(close(ops::rotate(x, cosine, sine), ops::rotate_reference(x, cosine, sine), 1e-6));
+  }
+}
+
 TEST_P(Layers, ActivationsMatchATenForwardAndBackward) {
   for (const auto activation : {ops::Activation::kGeluTanh, ops::Activation::kSilu}) {
     for (const int64_t size : {3, 16, 40001}) {

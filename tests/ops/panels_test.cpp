@@ -71,14 +71,24 @@ TEST(PanelMatrix, Int8KeepsZerosAndRoundsWithinHalfAStepOfItsGroup) {
   }
 }
 
-TEST(PanelMatrix, TakesItsValuesOneBitAWeightAndUnderTwoPercentMore) {
+TEST(PanelMatrix, TakesItsValuesOneBitAWeightAndUnderTwoPercentOfTheDenseSize) {
   at::manual_seed(7);
   for (const at::ScalarType type : kTypes) {
-    for (const double sparsity : {0.0, 0.05, 0.1, 0.5, 0.7}) {
+    for (const double sparsity : {0.0, 0.05, 0.1, 0.5, 0.7, 0.95}) {
       const at::Tensor weight = layer(768, 768, sparsity);
       const double values = weight.count_nonzero().item<double>() * static_cast<double>(at::elementSize(type));
-      EXPECT_LE(PanelMatrix::pack(weight, type).size().bytes, 1.02 * (values + 768 * 768 / 8.0)) << type << sparsity;
+      EXPECT_LE(PanelMatrix::pack(weight, type).size().bytes,
+                values + 768 * 768 * (0.125 + 0.02 * at::elementSize(type)))
+          << type << sparsity;
     }
+  }
+}
+
+TEST(PanelMatrix, SignedZerosCostOneMoreBitAndNeverMakeItLargerThanDense) {
+  for (const double sparsity : {0.1, 0.6}) {
+    const at::Tensor weight = -layer(768, 768, sparsity).to(at::kBFloat16);
+    const double masked = 2 * weight.count_nonzero().item<double>() + 768 * 768 / 4.0;
+    EXPECT_LE(PanelMatrix::pack(weight, at::kBFloat16).size().bytes, std::min(1.01 * masked, 2.0 * 768 * 768));
   }
 }
 

@@ -55,6 +55,17 @@ TEST_P(SparseLayers, LinearMatchesTheMaskedDenseLayerAtRaggedSizes) {
   }
 }
 
+TEST_P(SparseLayers, AMostlyKeptLayerMatchesOnBothOfItsPaths) {
+  const at::Tensor mask = at::rand({6, 2, 2, 2}) < 0.9;
+  const SparsePattern pattern(mask, 2);
+  for (const int64_t side : {3, 30}) {
+    expect_like_dense(
+        at::randn({1, 4, side, side}) + 1, mask,
+        [&](auto& x, auto& values, auto& bias) { return sparse_conv2d(x, pattern, values, bias); },
+        [](auto& x, auto& weight, auto& bias) { return at::conv2d(x, weight, bias, 1, at::IntArrayRef(0), 1, 2); });
+  }
+}
+
 TEST_P(SparseLayers, ConvolutionMatchesTheMaskedDenseLayerInEveryGeometry) {
   const std::vector<Conv2dGeometry> geometries = {{},
                                                   {.padding = {1, 1}},

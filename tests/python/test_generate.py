@@ -6,7 +6,7 @@ import subprocess
 import palmette
 import pytest
 import torch
-from support import edit_json, hub_model, load, random_model, refusal, result, run, save
+from support import edit_json, hub_model, load, random_model, refusal, result, run, save, write_lines
 from transformers import AutoTokenizer, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 PROMPTS = ["The pear", "The caf\u00e9 trains a wall. The frost", "T", "The wire bends a"]
@@ -121,6 +121,15 @@ def test_prompts_from_a_file(name, contents, encoding, trained, tmp_path):
     (tmp_path / name).write_bytes(contents.encode(encoding))
     record = result("generate", trained, "--prompt-file", tmp_path / name, "--tokens", 2)
     assert [completion["prompt"] for completion in record["completions"]] == PROMPTS
+
+
+def test_a_file_is_printed_in_order_and_keeps_to_one_field(trained, tmp_path):
+    path = write_lines(tmp_path / "p.jsonl", [{"prompt": prompt} for prompt in PROMPTS])
+    done = palmette.generate(trained, PROMPTS, stop=".")["completions"]
+    printed = "".join(f"--- {i + 1} ---\n{c['prompt']}{c['text']}\n" for i, c in enumerate(done))
+    assert run("generate", trained, "--prompt-file", path, "--stop", ".").stdout == printed
+    write_lines(path, [{"prompt": "a", "text": "b"}, {"promt": "c", "text": "d"}])
+    assert "line 2: there is no field 'prompt'" in refusal("generate", trained, "--prompt-file", path)
 
 
 @pytest.mark.parametrize(

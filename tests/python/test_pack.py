@@ -38,8 +38,12 @@ def packed(tmp_path_factory):
 )
 def test_a_packed_model_scores_the_same_and_unpacks_bit_for_bit(family, dtype, shard, tmp_path, text):
     source = sparse_model(tmp_path / "in", family, dtype, max_shard_size=shard)
-    (source / "README.md").write_text("A model card.")
+    (source / "templates").mkdir()
+    for name in ("README.md", "training_args.bin", "templates/a.jinja", "pytorch_model.bin"):
+        (source / name).write_text(name)
     record = result("pack", source, "-o", tmp_path / "packed")
+    assert record["left_out"] == ["pytorch_model.bin"]
+    (source / "pytorch_model.bin").unlink()
     assert record["exact"] and record["bytes"] == (tmp_path / "packed" / "packed.safetensors").stat().st_size
     assert record["bytes"] < sum(path.stat().st_size for path in source.glob("*.safetensors"))
     assert palmette.evaluate(tmp_path / "packed", text)["perplexity"] == palmette.evaluate(source, text)["perplexity"]
@@ -149,3 +153,15 @@ def test_requests_that_make_no_sense_are_refused(packed, model, tmp_path, data):
     save_file({name: 1e6 * value for name, value in tensors(model).items()}, model / "model.safetensors")
     assert "does not fit in float16" in refusal("pack", model, *out, "--weights", "float16")
     assert not list(tmp_path.glob("out*"))
+    assert "holds the input" in refusal(
+        "pack", shutil.copytree(model, tmp_path / "out.partial" / "output"), *out, "--force"
+    )
+
+
+def test_the_largest_float16_weight_comes_back_finite(model, tmp_path):
+    halves = {name: value.half() for name, value in tensors(model).items()}
+    halves[UP][0, 0] = 65504
+    save_file(halves, model / "model.safetensors")
+    palmette.pack_model(model, tmp_path / "packed", weights="bfloat16")
+    palmette.unpack_model(tmp_path / "packed", tmp_path / "back")
+    assert tensors(tmp_path / "back")[UP][0, 0] == 65504

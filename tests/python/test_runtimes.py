@@ -2,12 +2,13 @@
 
 import json
 import os
+import shutil
 import subprocess
 from pathlib import Path
 
 import palmette
 import pytest
-from support import hub_model, questions, shared, write_lines
+from support import hub_model, questions, random_model, shared, write_lines
 
 
 def setting(name):
@@ -25,23 +26,58 @@ def python():
     return setting("PALMETTE_PEER_PYTHON")
 
 
-@pytest.fixture(scope="module", params=["row", "channels"])
-def pruned(request, python, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("runtimes") / "pruned"
-    hub_model("openai-community/gpt2")
-    data = {"calibration": shared("data/text/wiki.valid.raw"), "samples": 4, "held_out": 1, "window": 128}
-    palmette.prune_model("openai-community/gpt2", folder, method="wanda", pattern=request.param, sparsity=0.125, **data)
+def small_llama(folder):
+    """Random, with a real tokenizer, which adds a start token."""
+    model = random_model(
+        "llama",
+        vocab_size=32000,
+        hidden_size=128,
+        intermediate_size=256,
+        max_position_embeddings=256,
+        bos_token_id=1,
+        eos_token_id=2,
+    )
+    model.save_pretrained(folder)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(shared(f"data/tokenizers/tinyllama/{name}"), folder / name)
     return folder
 
 
-def test_llama_cpp_continues_a_prompt_alike(python, pruned, tmp_path):
+@pytest.fixture(scope="module", params=["gpt2-row", "gpt2-channels", "llama-channels"])
+def pruned(request, python, tmp_path_factory):
+    family, pattern = request.param.split("-")
+    folder = tmp_path_factory.mktemp(request.param)
+    model = hub_model("openai-community/gpt2") if family == "gpt2" else small_llama(folder / "dense")
+    data = {"calibration": shared("data/text/wiki.valid.raw"), "samples": 4, "held_out": 1, "window": 128}
+    palmette.prune_model(model, folder / "pruned", method="wanda", pattern=pattern, sparsity=0.125, **data)
+    return folder / "pruned"
+
+
+def test_llama_cpp_continues_a_prompt_alike_and_quantises(python, pruned, tmp_path):
     checkout = Path(setting("PALMETTE_LLAMA_CPP"))
-    built = checkout / "build" / "bin" / "llama-completion"
-    call(python, checkout / "convert_hf_to_gguf.py", pruned, "--outfile", tmp_path / "m.gguf", "--outtype", "f32")
-    prompt = "Monday, Tuesday, Wednesday,"
-    flags = ["-n", 12, "--temp", 0, "-no-cnv", "--no-display-prompt", "-fa", "off", "-ctk", "f32", "-ctv", "f32"]
-    text = call(built if built.exists() else built.name, "-m", tmp_path / "m.gguf", "-p", prompt, *flags)
-    assert text.strip() == palmette.generate(pruned, prompt, tokens=12)["text"].strip()
+
+    def program(name):
+        return checkout / "build" / "bin" / name if (checkout / "build").exists() else name
+
+    def continued(file):
+        flags = ["-n", 8, "--temp", 0, "-no-cnv", "--no-display-prompt", "-fa", "off", "-ctk", "f32", "-ctv", "f32"]
+        return call(program("llama-completion"), "-m", file, "-p", prompt, *flags).strip()
+
+    prompt, whole, quantised = "Monday, Tuesday, Wednesday,", tmp_path / "m.gguf", tmp_path / "q.gguf"
+    call(python, checkout / "convert_hf_to_gguf.py", pruned, "--outfile", whole, "--outtype", "f32")
+    if width := json.loads((pruned / "config.json").read_text()).get("n_inner"):
+        call(
+            python,
+            checkout / "gguf-py/gguf/scripts/gguf_set_metadata.py",
+            whole,
+            "gpt2.feed_forward_length",
+            width,
+            "--force",
+        )
+    expected = palmette.generate(pruned, prompt, tokens=8)["text"].strip()
+    assert continued(whole) == expected
+    call(program("llama-quantize"), whole, quantised, "q8_0")
+    assert continued(quantised)[:3] == expected[:3]  # Rounding may change later tokens.
 
 
 def test_lm_eval_gives_the_same_likelihoods_and_accuracies(python, pruned, tmp_path):

@@ -63,6 +63,10 @@ def test_a_layer_saves_loads_and_copies():
     assert not loaded(x).equal(saved(x))
     loaded.load_state_dict(saved.state_dict())
     assert loaded(x).equal(saved(x)) and copy.deepcopy(saved)(x).equal(saved(x))
+    with pytest.raises(RuntimeError, match="does not fit"):
+        loaded.load_state_dict(palmette.SparseLinear(nn.Linear(40, 5)).state_dict())
+    loaded.mask.zero_()
+    assert loaded(x).equal(saved(x)) and loaded.mask.equal(saved.mask)
     torch.testing.assert_close(saved(x), x @ saved.dense_weight().T + saved.bias)
 
 

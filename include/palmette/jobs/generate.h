@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -9,6 +10,14 @@
 #include "palmette/core/events.h"
 
 namespace palmette {
+
+struct Completion {
+  std::string prompt;
+  int64_t prompt_tokens = 0;
+  std::string text;          ///< What follows the prompt, without special tokens and up to any stop.
+  std::vector<int64_t> ids;  ///< The new tokens, with the one that stopped them.
+  std::string stop_reason;   ///< "length", "context", "token" or "text".
+};
 
 /// The fields mean what the flags of `palmette generate` do.
 struct GenerateOptions {
@@ -24,16 +33,10 @@ struct GenerateOptions {
   std::vector<std::string> stop;
   std::vector<int64_t> stop_tokens;
   bool ignore_eos = false;
-  int64_t batch = 16;
+  std::optional<int64_t> batch;
   std::string device = "cpu";
-};
-
-struct Completion {
-  std::string prompt;
-  int64_t prompt_tokens = 0;
-  std::string text;          ///< What follows the prompt, without special tokens and up to any stop.
-  std::vector<int64_t> ids;  ///< The new tokens, with the one that stopped them.
-  std::string stop_reason;   ///< "length", "context", "token" or "text".
+  /// Gets each completion once it and those before it are done.
+  std::function<void(const Completion&)> on_completion;
 };
 
 struct GenerateResult {

@@ -32,10 +32,11 @@ struct PackedLayer {
 };
 
 struct PackResult {
-  int64_t bytes = 0;                ///< Of the weight files that were written,
-  int64_t input_bytes = 0;          ///< and of those that were read.
-  bool exact = false;               ///< Whether unpacking gives the original files bit for bit.
-  std::vector<PackedLayer> layers;  ///< Empty after unpacking.
+  int64_t bytes = 0;                  ///< Of the weight files that were written,
+  int64_t input_bytes = 0;            ///< and of those that were read.
+  bool exact = false;                 ///< Whether unpacking gives the original weight files bit for bit.
+  std::vector<PackedLayer> layers;    ///< Empty after unpacking.
+  std::vector<std::string> left_out;  ///< Files and folders that were not copied.
   double seconds = 0;
 };
 

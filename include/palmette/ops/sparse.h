@@ -1,5 +1,6 @@
 // Layers that store, and train, only their kept weights: SparseProp (Nikdan et al. 2023, arXiv:2302.04852).
-// For float32 on the CPU they skip the zeros and are differentiable once. Anything else is made dense for ATen.
+// For float32 on the CPU they skip the zeros and are differentiable once. Anything else is made dense for ATen,
+// as is a layer that keeps most of its weights when there are many samples.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -9,6 +10,8 @@
 #include <memory>
 
 namespace palmette {
+
+struct SparseIndex;
 
 /// Which weights of a layer are kept. Their values are a vector, in the order of weight.masked_select(mask).
 class SparsePattern {
@@ -21,11 +24,9 @@ class SparsePattern {
   /// The weight with these values. It is differentiable.
   [[nodiscard]] at::Tensor dense(const at::Tensor& values) const;
 
-  struct Index;  ///< Internal.
-  [[nodiscard]] const std::shared_ptr<const Index>& index() const { return index_; }
-
  private:
-  std::shared_ptr<const Index> index_;
+  friend struct SparseIndex;
+  std::shared_ptr<const SparseIndex> index_;
 };
 
 /// For height and width. The padding is zeros, on both sides.
