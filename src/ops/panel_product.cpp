@@ -139,12 +139,14 @@ void multiply_sparse(const Operands& o) {
 }  // namespace
 
 PanelKernel fastest_kernel(const PanelMatrix& weight, int64_t rows) {
-  if (rows <= 2 * kernels::most_fused_rows()) return PanelKernel::kFused;
+  // With several rows in registers, converting again costs about as little as reading a converted block.
+  const int64_t fused = kernels::most_fused_rows();
+  if (rows <= (fused > 1 ? 12 * fused : 2)) return PanelKernel::kFused;
   // In the time that the dense kernel takes for a row.
   constexpr double kListing = 20;
   const double density =
       static_cast<double>(weight.size().stored) / static_cast<double>(weight.parts().outputs * weight.parts().inputs);
-  const double tile = static_cast<double>(kSparseRows) * (0.08 + 1.3 * density);
+  const double tile = static_cast<double>(kSparseRows) * (0.22 + 1.45 * density);
   const double sparse = kListing + static_cast<double>(divide_up(rows, kSparseRows)) * tile;
   return sparse < static_cast<double>(rows) ? PanelKernel::kSparse : PanelKernel::kDense;
 }

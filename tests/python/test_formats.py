@@ -1,5 +1,6 @@
 """What a release wrote must open in every later one."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -8,6 +9,7 @@ import pytest
 from support import ROOT, result
 
 FIXTURE = ROOT / "tests" / "fixtures" / "prune-v1"
+PACKED = ROOT / "tests" / "fixtures" / "packed-v1"
 
 
 def test_a_version_1_work_folder_resumes_to_a_record_with_the_version_1_fields(tmp_path):
@@ -20,3 +22,13 @@ def test_a_version_1_work_folder_resumes_to_a_record_with_the_version_1_fields(t
     expected = json.loads((FIXTURE / "palmette.json").read_text())
     assert record["perplexity"] == pytest.approx(expected["perplexity"], rel=0.02)
     assert record.keys() >= expected.keys() and record["layers"][-1].keys() >= expected["layers"][-1].keys()
+
+
+@pytest.mark.parametrize("kind", ["exact", "int8"])
+def test_a_version_1_packed_model_generates_and_unpacks_as_it_did(kind, tmp_path):
+    folder = shutil.copytree(FIXTURE / "model", tmp_path / "in", ignore=shutil.ignore_patterns("*.safetensors"))
+    shutil.copyfile(PACKED / f"{kind}.safetensors", folder / "packed.safetensors")
+    expected = json.loads((PACKED / "expected.json").read_text())[kind]
+    assert result("generate", folder, "--prompt", "The", "--tokens", 8)["ids"] == expected["ids"]
+    result("unpack", folder, "-o", tmp_path / "out")
+    assert hashlib.sha256((tmp_path / "out" / "model.safetensors").read_bytes()).hexdigest() == expected["sha256"]

@@ -63,10 +63,10 @@ def test_each_type_runs_as_its_unpacked_weights_do_in_transformers(family, weigh
     for name, value in tensors(tmp_path / "back").items():
         assert (value - before[name]).abs().max() <= error * before[name].abs().max()
         assert not value[before[name] == 0].any()
-    ids = torch.randint(320, (4, 60))
+    ids = torch.randint(320, (6, 64))
     with torch.no_grad():
         expected = load(tmp_path / "back")(ids).logits
-    for chunk in (1, 10, 60):  # One for each kernel.
+    for chunk in (1, 16, 64):  # One for each kernel.
         actual = _core.decode_logits(str(tmp_path / "packed"), ids, chunk, 1 << 30, "cpu")
         torch.testing.assert_close(actual, expected[:, chunk - 1 :: chunk], atol=1e-3, rtol=1e-3)
 

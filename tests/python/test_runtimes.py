@@ -8,7 +8,8 @@ from pathlib import Path
 
 import palmette
 import pytest
-from support import hub_model, questions, random_model, shared, write_lines
+from support import hub_model, load, questions, random_model, shared, write_lines
+from transformers import AutoTokenizer
 
 
 def setting(name):
@@ -24,6 +25,13 @@ def call(*words):
 @pytest.fixture(scope="module")
 def python():
     return setting("PALMETTE_PEER_PYTHON")
+
+
+def gpt2(folder):
+    """Saved again, since the converter stumbles over the causal masks in the hub's file."""
+    load(hub_model("openai-community/gpt2")).save_pretrained(folder)
+    AutoTokenizer.from_pretrained("openai-community/gpt2").save_pretrained(folder)
+    return folder
 
 
 def small_llama(folder):
@@ -47,7 +55,7 @@ def small_llama(folder):
 def pruned(request, python, tmp_path_factory):
     family, pattern = request.param.split("-")
     folder = tmp_path_factory.mktemp(request.param)
-    model = hub_model("openai-community/gpt2") if family == "gpt2" else small_llama(folder / "dense")
+    model = (gpt2 if family == "gpt2" else small_llama)(folder / "dense")
     data = {"calibration": shared("data/text/wiki.valid.raw"), "samples": 4, "held_out": 1, "window": 128}
     palmette.prune_model(model, folder / "pruned", method="wanda", pattern=pattern, sparsity=0.125, **data)
     return folder / "pruned"
@@ -63,7 +71,7 @@ def test_llama_cpp_continues_a_prompt_alike_and_quantises(python, pruned, tmp_pa
         flags = ["-n", 8, "--temp", 0, "-no-cnv", "--no-display-prompt", "-fa", "off", "-ctk", "f32", "-ctv", "f32"]
         return call(program("llama-completion"), "-m", file, "-p", prompt, *flags).strip()
 
-    prompt, whole, quantised = "Monday, Tuesday, Wednesday,", tmp_path / "m.gguf", tmp_path / "q.gguf"
+    prompt, whole, quantised = "a, b, c, d,", tmp_path / "m.gguf", tmp_path / "q.gguf"
     call(python, checkout / "convert_hf_to_gguf.py", pruned, "--outfile", whole, "--outtype", "f32")
     if width := json.loads((pruned / "config.json").read_text()).get("n_inner"):
         call(
