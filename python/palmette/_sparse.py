@@ -8,7 +8,7 @@ import torch
 from . import _core
 
 
-class _SparseLayer(torch.nn.Module):
+class _SparseLayer(torch.nn.Module):  # type: ignore[misc]
     _mask: torch.Tensor
 
     def __init__(self, dense: torch.nn.Linear | torch.nn.Conv2d, mask: torch.Tensor | None, groups: int) -> None:

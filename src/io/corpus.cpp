@@ -12,7 +12,7 @@
 namespace palmette::io {
 namespace {
 
-const Json& text_field(const Json& record, const std::string& field) {
+Json text_field(const Json& record, const std::string& field) {
   if (record.is_string() && field.empty()) return record;
   if (!record.is_object()) refuse("expected an object and found {}", excerpt(record));
   const std::string wanted = field.empty() ? "text" : field;
@@ -49,7 +49,7 @@ std::optional<std::vector<std::string>> fields_of(std::string_view text, const s
   if (!holds_records(text, name)) return std::nullopt;
   std::vector<std::string> texts;
   for_each_record(text, name, partial, [&](const Json& record) {
-    const Json& value = text_field(record, field);
+    const Json value = text_field(record, field);
     if (value.is_null()) return;
     if (!value.is_string()) refuse("the text is {}, not a string", excerpt(value));
     if (!trimmed(value.get_ref<const std::string&>()).empty()) texts.push_back(value);

@@ -1,7 +1,6 @@
 #include "ops/attention.h"
 
 #include <ATen/ATen.h>
-#include <ATen/Parallel.h>
 #include <c10/core/GradMode.h>
 #include <torch/csrc/autograd/custom_function.h>
 
@@ -47,9 +46,7 @@ struct Heads {
 at::Tensor attend(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v, double scale, int64_t window) {
   const Heads heads{q, k, v, at::empty(q.sizes(), q.options()), scale, window};
   // In runs, so that the query heads that share a key head find it in one core's cache.
-  at::parallel_for(0, heads.count(), 1, [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) kernels::attend(heads[i]);
-  });
+  parallel_runs(heads.count(), [&](int64_t i) { kernels::attend(heads[i]); });
   return heads.out;
 }
 

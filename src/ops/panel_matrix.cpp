@@ -155,7 +155,7 @@ at::Tensor PanelMatrix::unpack(int64_t begin, int64_t end) const {
   const Parts& p = parts_;
   end = std::min(end, p.outputs);
   TORCH_CHECK(begin >= 0 && begin < end, "a matrix of ", p.outputs, " outputs has none from ", begin);
-  const at::Tensor rows = at::empty({end - begin, p.inputs}, p.values.options());
+  at::Tensor rows = at::empty({end - begin, p.inputs}, p.values.options());
   const uint64_t* signs = words_of(p.negative_zeros);
   const int64_t first_panel = begin / kPanelWidth;
   const int64_t end_panel = divide_up(end, kPanelWidth);

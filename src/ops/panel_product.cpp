@@ -1,7 +1,6 @@
 #include "ops/panel_product.h"
 
 #include <ATen/ATen.h>
-#include <ATen/Parallel.h>
 #include <c10/core/CPUAllocator.h>
 
 #include "kernels/gemm.h"
@@ -41,24 +40,22 @@ T* scratch(int64_t size) {
   return static_cast<T*>(room.get());
 }
 
-/// Each thread takes one run of panels, which is one stream from memory.
+/// A run of panels is one stream from memory.
 void multiply_fused(const Operands& o) {
   const int64_t step = divide_up(o.rows, divide_up(o.rows, kernels::most_fused_rows()));
-  at::parallel_for(0, o.weight.panels(), 1, [&](int64_t begin, int64_t end) {
+  parallel_runs(o.weight.panels(), [&](int64_t index) {
     float* sums = scratch<float>(step * kPanelWidth);
-    for (int64_t index = begin; index < end; ++index) {
-      const kernels::Panel panel = o.weight.panel(index);
-      const int64_t first = index * kPanelWidth;
-      const int64_t width = std::min(kPanelWidth, o.outputs - first);
-      for (int64_t row = 0; row < o.rows; row += step) {
-        const int64_t rows = std::min(step, o.rows - row);
-        std::fill_n(sums, rows * kPanelWidth, 0.0F);
-        for (int64_t i = 0; o.bias != nullptr && i < rows; ++i)
-          std::copy_n(o.bias + first, width, sums + i * kPanelWidth);
-        kernels::multiply_panel(panel, o.x + row * o.inputs, rows, o.inputs, sums);
-        for (int64_t i = 0; i < rows; ++i)
-          std::copy_n(sums + i * kPanelWidth, width, o.out + (row + i) * o.outputs + first);
-      }
+    const kernels::Panel panel = o.weight.panel(index);
+    const int64_t first = index * kPanelWidth;
+    const int64_t width = std::min(kPanelWidth, o.outputs - first);
+    for (int64_t row = 0; row < o.rows; row += step) {
+      const int64_t rows = std::min(step, o.rows - row);
+      std::fill_n(sums, rows * kPanelWidth, 0.0F);
+      for (int64_t i = 0; o.bias != nullptr && i < rows; ++i)
+        std::copy_n(o.bias + first, width, sums + i * kPanelWidth);
+      kernels::multiply_panel(panel, o.x + row * o.inputs, rows, o.inputs, sums);
+      for (int64_t i = 0; i < rows; ++i)
+        std::copy_n(sums + i * kPanelWidth, width, o.out + (row + i) * o.outputs + first);
     }
   });
 }

@@ -3,6 +3,7 @@
 #include <ATen/Parallel.h>
 
 #include <atomic>
+#include <vector>
 
 namespace palmette::ops {
 
@@ -12,6 +13,27 @@ void parallel_tasks(int64_t count, const std::function<void(int64_t)>& task) {
   std::atomic<int64_t> next = 0;
   at::parallel_for(0, std::min(count, available_threads()), 1, [&](int64_t, int64_t) {
     for (int64_t i = next++; i < count; i = next++) task(i);
+  });
+}
+
+void parallel_runs(int64_t count, const std::function<void(int64_t)>& task) {
+  struct alignas(64) Run {
+    std::atomic<int64_t> next;
+    int64_t end;
+  };
+  const int64_t threads = std::min(count, available_threads());
+  std::vector<Run> runs(threads);
+  for (int64_t i = 0; i < threads; ++i) {
+    runs[i].next = count * i / threads;
+    runs[i].end = count * (i + 1) / threads;
+  }
+  at::parallel_for(0, threads, 1, [&](int64_t own, int64_t) {
+    for (int64_t step = 0; step < threads; ++step) {
+      Run& run = runs[(own + step) % threads];
+      while (run.next.load(std::memory_order_relaxed) < run.end) {
+        if (const int64_t i = run.next++; i < run.end) task(i);
+      }
+    }
   });
 }
 

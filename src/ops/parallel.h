@@ -18,6 +18,9 @@ int64_t available_threads();
 /// Calls task(i) for i in [0, count) on ATen's threads, each taking the next i when it is free.
 void parallel_tasks(int64_t count, const std::function<void(int64_t)>& task);
 
+/// The same, but each thread goes through a run of its own before it helps with the others.
+void parallel_runs(int64_t count, const std::function<void(int64_t)>& task);
+
 /// Calls body(begin, size) on pieces of [0, size) that are large enough to be worth a thread.
 void parallel_spans(int64_t size, const std::function<void(int64_t, int64_t)>& body);
 

@@ -12,7 +12,7 @@ std::vector<Continuation> choice_continuations(const std::vector<io::Question>& 
     // White space before the choice belongs to the choice's first token.
     const io::TokenIds context = tokenizer.encode(text.substr(0, text.find_last_not_of(" \t\n\r\f\v") + 1));
     for (const std::string& choice : questions[i].choices) {
-      const io::TokenIds whole = tokenizer.encode(text + " " + choice);
+      const io::TokenIds whole = tokenizer.encode(fmt::format("{} {}", text, choice));
       require(whole.size() > context.size(), "question {}: the choice '{:.60}' adds no token", i + 1, choice);
       Continuation& scored = continuations.emplace_back(opening_ids(context, config), 0);
       scored.first_scored = std::ssize(scored.ids);
