@@ -26,7 +26,7 @@ def thin(source: str, target: str, sparsity: str) -> Measurement:
 
 
 def transformers_speed(folder: str, dtype: str, prompt: str, tokens: str) -> Measurement:
-    """The best of three, with a cache and without the overhead of `generate`."""
+    """The best of two, with a cache and without the overhead of `generate`."""
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=getattr(torch, dtype))
 
     def rate(first: int, steps: int) -> float:
@@ -41,8 +41,8 @@ def transformers_speed(folder: str, dtype: str, prompt: str, tokens: str) -> Mea
 
     return {
         "bytes": model.get_memory_footprint(),
-        "decoding": max(rate(1, int(tokens)) for _ in range(3)),
-        "prompt": max(rate(int(prompt), 0) for _ in range(3)),
+        "decoding": max(rate(1, int(tokens)) for _ in range(2)),
+        "prompt": max(rate(int(prompt), 0) for _ in range(2)),
     }
 
 

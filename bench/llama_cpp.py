@@ -27,6 +27,7 @@ class LlamaCpp:
                 [sys.executable, script, model, "--outfile", half, "--outtype", "f16"], capture_output=True, check=True
             )
         self.run("llama-quantize", half, file, kind)
+        os.sync()
         return file
 
     def speed(self, file: Path, prompt: int, tokens: int) -> Measurement:

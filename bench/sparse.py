@@ -18,7 +18,8 @@ FORMS = {
     "pruned-bfloat16": ("pruned", "bfloat16"),
     "pruned-int8": ("pruned", "int8"),
 }
-GGUF_TYPES = ["f16", "bf16", "q8_0", "q4_0", "q4_k_m"]
+# Each of llama.cpp's types, and the packed one that it is compared with.
+GGUF_TYPES = {"f16": "bfloat16", "bf16": "bfloat16", "q8_0": "int8", "q4_0": None, "q4_k_m": None}
 
 
 class Suite:
@@ -44,22 +45,32 @@ class Suite:
         source = self.source(model, kind)
         if weights is None:
             return source
-        command("pack", source, "-o", self.folder / "packed", "--weights", weights, "--force")
-        return self.folder / "packed"
+        packed = source.with_name(f"{source.name}-{weights}")
+        if not packed.exists():
+            command("pack", source, "-o", packed, "--weights", weights)
+        return packed
 
-    def ours(self, model: str, kind: str, weights: str | None) -> Measurement:
-        path = self.model(model, kind, weights)
-
+    def speed(self, model: str, path: Path) -> Measurement:
         def best(key: str, words: int, tokens: int) -> float:
             prompt = " ".join(["a"] * words)  # A token each, and the 1B model adds a start token.
-            runs = [command("generate", path, "--prompt", prompt, "--tokens", tokens, "--ignore-eos") for _ in range(3)]
+            runs = [command("generate", path, "--prompt", prompt, "--tokens", tokens, "--ignore-eos") for _ in range(2)]
             return float(max(run[key] for run in runs))
 
-        measured = {
-            "bytes": float(sum(file.stat().st_size for file in path.glob("*.safetensors"))),
+        return {
             "decoding": best("tokens_per_second", 1, NEW_TOKENS + 1),
             "prompt": best("prompt_tokens_per_second", PROMPT_TOKENS - (model == "1b"), 1),
         }
+
+    def beside(self, model: str, weights: str | None, peer: Measurement) -> Measurement:
+        """Adds the pruned 1B model's speed-ups, taken straight after the peer since a shared machine's speed drifts."""
+        if model != "1b" or weights is None:
+            return peer
+        ours = self.speed(model, self.model(model, "pruned", weights))
+        return peer | {f"pruned_{weights}_{key}_ratio": value / peer[key] for key, value in ours.items()}
+
+    def ours(self, model: str, kind: str, weights: str | None) -> Measurement:
+        path = self.model(model, kind, weights)
+        measured = self.speed(model, path) | {"bytes": sum(file.stat().st_size for file in path.glob("*.safetensors"))}
         if model == "gpt2":
             measured["perplexity"] = self.perplexity(path)
         if model == "1b" and (kind, weights) == ("dense", None):  # It reads all but the embedding for each token.
@@ -73,9 +84,10 @@ class Suite:
         )
 
     def transformers(self, model: str, dtype: str) -> Measurement:
-        return in_python(
+        peer = in_python(
             "decoding_peers", "transformers_speed", self.source(model, "dense"), dtype, PROMPT_TOKENS, NEW_TOKENS
         )
+        return self.beside(model, "bfloat16", peer)
 
     def gguf(self, model: str, kind: str) -> Measurement:
         assert self.llama_cpp is not None
@@ -88,7 +100,7 @@ class Suite:
             measured["perplexity"] = self.perplexity(rounded)
             shutil.rmtree(rounded)
         file.unlink()
-        return measured
+        return self.beside(model, GGUF_TYPES[kind], measured)
 
 
 def cases(folder: Path, arguments: argparse.Namespace) -> Iterator[Case]:
