@@ -30,11 +30,12 @@ def thinned(shape: tuple[int, ...], sparsity: float) -> torch.Tensor:
 
 
 def bandwidth() -> Measurement:
-    """The fastest of several plain ways to read 2 GB once."""
+    """The fastest of several plain ways to read 2 GB ten times over, as decoding reads its weights."""
     data = torch.ones(1 << 29)
     readers: dict[str, Work] = {"sum": data.sum, "max": data.view(torch.int32).max}
     readers |= {f"{streams} streams": partial(_core.read_memory, data, streams) for streams in (1, 4, 8)}
-    return {"bandwidth_gigabytes_per_second": data.nbytes / 1e9 / min(best_seconds(readers, 5).values())}
+    passes = {name: partial(lambda once: [once() for _ in range(10)], reader) for name, reader in readers.items()}
+    return {"bandwidth_gigabytes_per_second": 10 * data.nbytes / 1e9 / min(best_seconds(passes, 1).values())}
 
 
 def decoding() -> Measurement:
@@ -71,7 +72,7 @@ def kernel_choice() -> Measurement:
             for rows in (1, 4, 16, 48, 96, 160, 512):
                 x, count = torch.randn(rows, shape[1]), max(1, copies * 16 // max(rows, 16))
                 each = {f"{kernel}": stream(sparse[:count], x, kernel) for kernel in (None, 0, 1, 2)}
-                seconds = best_seconds({**each, "dense": stream(dense[:count], x, None)}, 4)
+                seconds = best_seconds({**each, "dense": stream(dense[:count], x, None)}, 8)
                 over_dense = max(over_dense, seconds["None"] / seconds.pop("dense"))
                 over_best = max(over_best, seconds["None"] / min(seconds.values()))
     return {"worst_time_over_best_kernel": over_best, "worst_time_over_dense": over_dense}

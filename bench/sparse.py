@@ -73,10 +73,18 @@ class Suite:
         measured = self.speed(model, path) | {"bytes": sum(file.stat().st_size for file in path.glob("*.safetensors"))}
         if model == "gpt2":
             measured["perplexity"] = self.perplexity(path)
-        if model == "1b" and (kind, weights) == ("dense", None):  # It reads all but the embedding for each token.
-            measured["gigabytes_per_second"] = measured["decoding"] * (measured["bytes"] - 2 * 32000 * 2048) / 1e9
-            measured |= in_python("layer_speeds", "bandwidth")
         return measured
+
+    def bandwidth_share(self) -> Measurement:
+        """The median of five turns. Each token reads all of the dense model but its embedding."""
+        path = self.source("1b", "dense")
+        gigabytes = ((path / "model.safetensors").stat().st_size - 2 * 32000 * 2048) / 1e9
+        turns = []
+        for _ in range(5):
+            run = command("generate", path, "--prompt", "a", "--tokens", NEW_TOKENS + 1, "--ignore-eos")
+            turns.append((gigabytes * run["tokens_per_second"], *in_python("layer_speeds", "bandwidth").values()))
+        read, bandwidth = sorted(turns, key=lambda turn: turn[0] / turn[1])[2]
+        return {"gigabytes_per_second": read, "bandwidth_gigabytes_per_second": bandwidth, "share": read / bandwidth}
 
     def perplexity(self, model: Path) -> float:
         return float(
@@ -107,6 +115,7 @@ def cases(folder: Path, arguments: argparse.Namespace) -> Iterator[Case]:
     suite = Suite(folder, arguments.llama_cpp)
     for name in ("decoding", "kernel_choice", "linear_training", "convolution_training"):
         yield f"layers/{name}", partial(in_python, "layer_speeds", name)
+    yield "layers/1b-bandwidth", suite.bandwidth_share
     for model in ("1b", "gpt2"):
         for name, (kind, weights) in FORMS.items():
             yield f"{model}/{name}", partial(suite.ours, model, kind, weights)

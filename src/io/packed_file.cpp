@@ -164,11 +164,11 @@ std::vector<ops::PanelMatrix::Size> write_packed_file(const fs::path& path, cons
 
   std::vector<ops::PanelMatrix::Size> sizes;
   Progress progress(sink, "packing", static_cast<double>(matrices.size()));
-  for (const auto& [name, transposed] : matrices) {
+  for (const auto& [name, transposed, input_sizes] : matrices) {
     const TensorEntry entry = tensors.extract(name).mapped();
     const at::Tensor weight = tensor_at(shard_of.at(name)->map(entry.offset, entry.bytes), entry);
     const ops::PanelMatrix packed = reading(fmt::format("cannot pack '{}'", name), [&] {
-      return ops::PanelMatrix::pack(transposed ? weight.t() : weight, type.value_or(weight.scalar_type()));
+      return ops::PanelMatrix::pack(transposed ? weight.t() : weight, type.value_or(weight.scalar_type()), input_sizes);
     });
     for (const auto& [suffix, part] : kParts) {
       if ((packed.parts().*part).defined()) writer.add(name + suffix, packed.parts().*part);

@@ -22,6 +22,7 @@ inline constexpr const char* kPackedFileName = "packed.safetensors";
 struct MatrixName {
   std::string name;
   bool transposed = false;  ///< Stored [inputs, outputs].
+  at::Tensor input_sizes;   ///< As PanelMatrix::pack takes them.
 };
 
 class PackedFile {

@@ -70,12 +70,7 @@ class PanelReader {
 
   /// The next input's weights, in an order of lanes that store() undoes.
   HWY_INLINE Line next() {
-    constexpr int64_t kAhead = 3072;  // Bytes. The processor's own prefetcher stops at each page.
-    constexpr int64_t kLines = sizeof(T);
-    for (int64_t i = 0; i < kLines; ++i) __builtin_prefetch(reinterpret_cast<const char*>(values_) + kAhead + 64 * i);
-    if constexpr (kMasked) __builtin_prefetch(masks_ + 256);
-    const auto* bits = reinterpret_cast<const uint8_t*>(masks_);
-    if constexpr (kMasked) ++masks_;
+    const uint8_t* bits = begin_line();
     Line line;
     if constexpr (kWide) {
       read_wide(bits, line);
@@ -85,6 +80,9 @@ class PanelReader {
     }
     return line;
   }
+
+  /// The same as they are stored, for int8 in registers of 64 bytes.
+  HWY_INLINE auto next_bytes() { return read_register(begin_line(), 0); }
 
   /// Writes 64 floats in the order of the outputs.
   static HWY_INLINE void store(const Line& line, float* out) {
@@ -101,6 +99,17 @@ class PanelReader {
   }
 
  private:
+  /// Returns the next input's mask.
+  HWY_INLINE const uint8_t* begin_line() {
+    constexpr int64_t kAhead = 3072;  // Bytes. The processor's own prefetcher stops at each page.
+    constexpr int64_t kLines = sizeof(T);
+    for (int64_t i = 0; i < kLines; ++i) __builtin_prefetch(reinterpret_cast<const char*>(values_) + kAhead + 64 * i);
+    if constexpr (kMasked) __builtin_prefetch(masks_ + 256);
+    const auto* bits = reinterpret_cast<const uint8_t*>(masks_);
+    if constexpr (kMasked) ++masks_;
+    return bits;
+  }
+
   /// A register of values, with zeros where the mask has none. Its first lane is output `first`.
   HWY_INLINE auto read_register(const uint8_t* bits, int64_t first) {
     using Lane = hwy::MakeUnsigned<T>;

@@ -101,9 +101,13 @@ std::vector<io::MatrixName> LanguageModel::block_matrices(int64_t index) const {
 }
 
 std::vector<io::MatrixName> LanguageModel::matrices() const {
-  std::vector<io::MatrixName> names = {{tokens_}};
+  const ModuleNames& n = config_->names;
+  std::vector<io::MatrixName> names;
+  if (head_ != tokens_) names.push_back({tokens_});
   for (int64_t i = 0; i < config_->layers; ++i) std::ranges::move(block_matrices(i), std::back_inserter(names));
-  if (head_ != tokens_) names.push_back({head_});
+  // The last norm's gains single out the output layer's large inputs: in GPT-2, a few are hundreds of times the rest.
+  const bool reads_norm = !n.final_norm.empty() && n.project_out.empty();
+  names.push_back({.name = head_, .input_sizes = reads_norm ? load_norm(n.base + n.final_norm).weight : at::Tensor()});
   return names;
 }
 

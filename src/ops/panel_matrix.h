@@ -32,7 +32,8 @@ class PanelMatrix {
   explicit PanelMatrix(Parts parts);
 
   /// From a finite floating-point [outputs, inputs] on the CPU. Its zeros are left out if that takes less room.
-  static PanelMatrix pack(const at::Tensor& weight, at::ScalarType type);
+  /// `input_sizes` [inputs], if known, lets int8 round the weights of large inputs more closely.
+  static PanelMatrix pack(const at::Tensor& weight, at::ScalarType type, const at::Tensor& input_sizes = {});
 
   /// The outputs [begin, end), as [count, inputs] in the stored type, or in float32 from int8.
   [[nodiscard]] at::Tensor unpack(int64_t begin = 0, int64_t end = INT64_MAX) const;

@@ -80,21 +80,44 @@ bool saves_room(const at::Tensor& lines, const at::Tensor& offsets, at::ScalarTy
          mask_bits * size / 8 + static_cast<int64_t>(offsets.nbytes());
 }
 
+at::Tensor steps_of(const at::Tensor& grouped, const at::Tensor& scales) {
+  return (grouped / scales).round_().clamp_(-127, 127);
+}
+
+/// For [groups, inputs, outputs]: the finest scales, or of a few coarser ones those with the least error in the
+/// outputs.
+at::Tensor scales_of(const at::Tensor& grouped, const at::Tensor& input_sizes) {
+  constexpr int kTrials = 8;
+  const at::Tensor finest = (grouped.abs().amax(1, true) / 127).clamp_min_(0x1p-100);
+  const auto trial = [&](int i) { return (finest * (1 + i / 128.0)).to(at::kBFloat16).to(at::kFloat); };
+  at::Tensor best = trial(0);
+  at::Tensor least = at::full_like(best, INFINITY);
+  for (int i = 0; input_sizes.defined() && i < kTrials; ++i) {
+    const at::Tensor scales = trial(i);
+    const at::Tensor error =
+        steps_of(grouped, scales).mul_(scales).sub_(grouped).mul_(input_sizes).square_().sum(1, true);
+    best = at::where(error < least, scales, best);
+    least = at::fmin(error, least);
+  }
+  return best;
+}
+
 /// Rounds to the nearest multiple of a scale, so that zeros stay zeros.
-void quantise(Parts& parts, int64_t group) {
+void quantise(Parts& parts, int64_t group, const at::Tensor& input_sizes) {
   const at::Tensor lines = parts.values;
   const int64_t groups = divide_up(parts.inputs, group);
   parts.group = group;
   parts.values = at::empty(lines.sizes(), at::kChar);
   parts.scales = at::empty({lines.size(0), groups, kPanelWidth}, at::kBFloat16);
+  const auto in_groups = [&](const at::Tensor& x) {
+    return at::constant_pad_nd(x.to(at::kFloat), {0, 0, 0, groups * group - parts.inputs}).view({groups, group, -1});
+  };
+  const at::Tensor sizes = input_sizes.defined() ? in_groups(input_sizes.unsqueeze(1)) : at::Tensor();
   parallel_tasks(lines.size(0), [&](int64_t panel) {
-    const at::Tensor grouped =
-        at::constant_pad_nd(lines[panel].to(at::kFloat), {0, 0, 0, groups * group - parts.inputs})
-            .view({groups, group, kPanelWidth});
-    const at::Tensor scales = (grouped.abs().amax(1) / 127).clamp_min_(0x1p-100).to(at::kBFloat16);
-    parts.scales[panel].copy_(scales);
-    const at::Tensor steps = (grouped / scales.to(at::kFloat).unsqueeze(1)).round_().clamp_(-127, 127);
-    parts.values[panel].copy_(steps.flatten(0, 1).narrow(0, 0, parts.inputs));
+    const at::Tensor grouped = in_groups(lines[panel]);
+    const at::Tensor scales = scales_of(grouped, sizes);
+    parts.scales[panel].copy_(scales.squeeze(1));
+    parts.values[panel].copy_(steps_of(grouped, scales).flatten(0, 1).narrow(0, 0, parts.inputs));
   });
 }
 
@@ -135,7 +158,7 @@ void compress(Parts& parts, const at::Tensor& offsets, bool keep_signs) {
 
 }  // namespace
 
-PanelMatrix PanelMatrix::pack(const at::Tensor& weight, at::ScalarType type) {
+PanelMatrix PanelMatrix::pack(const at::Tensor& weight, at::ScalarType type, const at::Tensor& input_sizes) {
   TORCH_CHECK(weight.is_cpu() && weight.dim() == 2 && weight.numel() > 0 && weight.is_floating_point() &&
                   weight.element_size() <= 4,
               "pack: bad weight");
@@ -150,7 +173,7 @@ PanelMatrix PanelMatrix::pack(const at::Tensor& weight, at::ScalarType type) {
   const bool keep_signs = !converting && saves_room(parts.values, offsets, type, 1) && has_negative_zero(parts.values);
   const bool sparse = saves_room(parts.values, offsets, type, keep_signs ? 2 : 1);
   if (type == at::kChar) {
-    quantise(parts, sparse ? kSparseGroup : kDenseGroup);
+    quantise(parts, sparse ? kSparseGroup : kDenseGroup, input_sizes);
     if (sparse) offsets = offsets_without_zeros(parts.values);
   }
   if (sparse) compress(parts, offsets, keep_signs);

@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 #include <c10/core/CPUAllocator.h>
 
+#include "kernels/fixed_point.h"
 #include "kernels/gemm.h"
 #include "kernels/sparse_gemm.h"
 #include "ops/matmul.h"
@@ -43,6 +44,10 @@ T* scratch(int64_t size) {
 /// A run of panels is one stream from memory.
 void multiply_fused(const Operands& o) {
   const int64_t step = divide_up(o.rows, divide_up(o.rows, kernels::most_fused_rows()));
+  const int64_t group = o.weight.parts().group;
+  thread_local kernels::FixedPointRow room;
+  const kernels::FixedPointRow* fixed =
+      o.rows == 1 && group > 0 && kernels::to_fixed_point(o.x, o.inputs, group, room) ? &room : nullptr;
   parallel_runs(o.weight.panels(), [&](int64_t index) {
     float* sums = scratch<float>(step * kPanelWidth);
     const kernels::Panel panel = o.weight.panel(index);
@@ -53,7 +58,11 @@ void multiply_fused(const Operands& o) {
       std::fill_n(sums, rows * kPanelWidth, 0.0F);
       for (int64_t i = 0; o.bias != nullptr && i < rows; ++i)
         std::copy_n(o.bias + first, width, sums + i * kPanelWidth);
-      kernels::multiply_panel(panel, o.x + row * o.inputs, rows, o.inputs, sums);
+      if (fixed != nullptr) {
+        kernels::multiply_fixed_point(panel, *fixed, sums);
+      } else {
+        kernels::multiply_panel(panel, o.x + row * o.inputs, rows, o.inputs, sums);
+      }
       for (int64_t i = 0; i < rows; ++i)
         std::copy_n(sums + i * kPanelWidth, width, o.out + (row + i) * o.outputs + first);
     }

@@ -42,6 +42,19 @@ TEST_P(Panels, EveryKernelMatchesFloat64InEveryTypeAtRaggedSizes) {
   }
 }
 
+TEST_P(Panels, OneRowTimesInt8KeepsFloat32AccuracyForInputsOfAnySize) {
+  for (const double sparsity : {0.0, 0.6}) {
+    const PanelMatrix packed = PanelMatrix::pack(layer(70, 560, sparsity), at::kChar);
+    for (const double size : {1e-20, 1.0, 1e20}) {
+      const at::Tensor x = at::randn({1, 560}) * at::randn({560}).mul(2).exp() * size;
+      x.slice(1, 256, 512).zero_();
+      EXPECT_TRUE(close(ops::multiply(x, packed, {}), x.to(at::kDouble).mm(packed.unpack().t().to(at::kDouble)), 1e-6));
+      x[0][3] = NAN;
+      EXPECT_TRUE(ops::multiply(x, packed, {})[0][0].isnan().item<bool>());
+    }
+  }
+}
+
 TEST(PanelMatrix, UnpacksToTheSameBitsWithSignedZerosAndInAnyRange) {
   at::manual_seed(7);
   for (const at::ScalarType type : {at::kFloat, at::kHalf, at::kBFloat16}) {
@@ -69,6 +82,17 @@ TEST(PanelMatrix, Int8KeepsZerosAndRoundsWithinHalfAStepOfItsGroup) {
     EXPECT_FALSE(packed.unpack().masked_select(weight == 0).any().item<bool>());
     EXPECT_TRUE(packed.unpack(65, 66).equal(packed.unpack().slice(0, 65, 66)));
   }
+}
+
+TEST(PanelMatrix, Int8RoundsTheWeightsOfLargeInputsMoreClosely) {
+  at::manual_seed(7);
+  const at::Tensor weight = layer(500, 70, 0);
+  const at::Tensor sizes = at::ones({70});
+  sizes[40] = -100;
+  const auto error = [&](const at::Tensor& known) {
+    return ((PanelMatrix::pack(weight, at::kChar, known).unpack() - weight) * sizes).square().sum().item<double>();
+  };
+  EXPECT_LT(error(sizes), 0.4 * error({}));
 }
 
 TEST(PanelMatrix, TakesItsValuesOneBitAWeightAndUnderTwoPercentOfTheDenseSize) {

@@ -53,7 +53,7 @@ def test_a_packed_model_scores_the_same_and_unpacks_bit_for_bit(family, dtype, s
 
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 @pytest.mark.parametrize(
-    ("weights", "error"), [("float32", 0), ("float16", 2**-11), ("bfloat16", 2**-8), ("int8", 0.51 / 127)]
+    ("weights", "error"), [("float32", 0), ("float16", 2**-11), ("bfloat16", 2**-8), ("int8", 0.54 / 127)]
 )
 def test_each_type_runs_as_its_unpacked_weights_do_in_transformers(family, weights, error, tmp_path):
     source = sparse_model(tmp_path / "in", family)
