@@ -139,6 +139,8 @@ std::vector<std::string> read_column(std::string_view text, char usual_separator
                                      const std::string& origin, bool partial) {
   const auto named = find_header(text, usual_separator, name.empty() ? "text" : name, origin);
   Header header = named ? *named : only_column(text, usual_separator, name, origin);
+  // A space after each separator, if the header has one too, is no part of the text.
+  const bool spaced = header.column > 0 && header.names[header.column].starts_with(' ');
   std::vector<std::string> cells;
   while (auto row = header.rest.next()) {
     if (partial && header.rest.at_end()) break;
@@ -148,8 +150,9 @@ std::vector<std::string> read_column(std::string_view text, char usual_separator
       refuse("{}, line {}: {} cells under a header of {}. Put quotes round text that holds the separator.", origin,
              header.rest.line(), row->size(), header.names.size());
     }
-    if (header.column < row->size() && !is_blank((*row)[header.column]))
-      cells.push_back(std::move((*row)[header.column]));
+    if (header.column >= row->size() || is_blank((*row)[header.column])) continue;
+    const std::string& cell = (*row)[header.column];
+    cells.push_back(cell.substr(spaced && cell.starts_with(' ') ? 1 : 0));
   }
   return cells;
 }

@@ -41,7 +41,7 @@ html::Series series_of(const Layers& layers, const std::string& kind, const std:
 std::string summary(const Json& record) {
   const auto number = [&](const char* key) { return record[key].is_number() ? record[key].get<double>() : INFINITY; };
   return fmt::format(
-      R"(<p>{}</p><div class="cards"><div><b>{:.1f}%</b>zeros in the pruned layers</div><div><b>{:.2f}</b>dense perplexity</div>)"
+      R"(<p>{}</p><div class="cards"><div><b>{:.1f}%</b>of the pruned layers removed</div><div><b>{:.2f}</b>dense perplexity</div>)"
       R"(<div><b>{:.2f}</b>pruned perplexity</div><div><b>{:.0f} s</b>in all</div></div><p>Perplexity on {}.</p>)",
       html::escape(method_text(record)), 100 * number("sparsity"), number("dense_perplexity"), number("perplexity"),
       number("seconds"), html::escape(scored_text(record)));
@@ -61,10 +61,11 @@ std::string size_and_speed(const Json& record) {
   };
   std::vector<std::vector<std::string>> rows = {{"", "Dense", "Pruned"}};
   std::ranges::move(size_and_speed_rows(record), std::back_inserter(rows));
+  const auto threads = record["threads"].get<int>();
   return fmt::format(
-      R"(<h2>Size and speed</h2><p>Weights on disk, and greedy decoding of one sequence on {} CPU threads.</p>{}<div class="panels">{}{}</div>)",
-      record["threads"].get<int>(), html::table(rows), compared("bytes", "size", " MB", 1e-6),
-      compared("tokens_per_second", "tokens a second", "", 1));
+      R"(<h2>Size and speed</h2><p>Weights on disk, and greedy decoding of one sequence on {} CPU thread{}.</p><div class="panels">{}{}</div>{})",
+      threads, threads == 1 ? "" : "s", compared("bytes", "size", " MB", 1e-6),
+      compared("tokens_per_second", "tokens a second", "", 1), html::table(rows));
 }
 
 std::string errors(const Layers& layers, const std::string& method) {

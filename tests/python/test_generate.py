@@ -113,6 +113,7 @@ def test_the_command_prints_the_text_and_takes_flags_literally(trained):
     [
         ("p.txt", "\r\n\r\n".join(PROMPTS), "utf-16"),
         ("p.jsonl", "\n".join(json.dumps({"text": "no", "Prompt": p}) for p in PROMPTS), "utf-8-sig"),
+        ("spaced.csv", "id, prompt\n" + "".join(f"1, {p}\n" for p in PROMPTS), "utf-8"),
         ("p.json", json.dumps(PROMPTS), "utf-8"),
         ("p.csv", "id;text\n" + "".join(f"1;{p}\n" for p in PROMPTS), "utf-8"),
     ],
