@@ -10,7 +10,8 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from .harness import Measurement, serve
+from .harness import Measurement
+from .pytorch_peers import serve_quietly
 
 
 def thin(source: str, target: str, sparsity: str) -> Measurement:
@@ -63,7 +64,4 @@ def gpt2_from_gguf(checkout: str, file: str, source: str, target: str) -> Measur
 
 
 if __name__ == "__main__":
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    with torch.no_grad():
-        serve(globals())
+    serve_quietly(globals())

@@ -4,6 +4,7 @@ import json
 import shutil
 import time
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
@@ -72,8 +73,12 @@ def save_model(name: str, folder: str) -> Measurement:
     return {}
 
 
-if __name__ == "__main__":
+def serve_quietly(functions: dict[str, Any]) -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     with torch.no_grad():
-        serve(globals())
+        serve(functions)
+
+
+if __name__ == "__main__":
+    serve_quietly(globals())

@@ -133,7 +133,6 @@ void bind_layers(py::module_& module) {
   });
   py::class_<ops::PanelMatrix>(module, "PanelMatrix")
       .def(py::init([](const at::Tensor& weight, at::ScalarType type) { return ops::PanelMatrix::pack(weight, type); }))
-      .def("bytes", [](const ops::PanelMatrix& weight) { return weight.size().bytes; })
       .def("multiply", [](const ops::PanelMatrix& weight, const at::Tensor& x, std::optional<int> kernel) {
         return ops::multiply(x, weight, {},
                              kernel ? static_cast<ops::PanelKernel>(*kernel) : fastest_kernel(weight, x.size(0)));

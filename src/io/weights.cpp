@@ -6,6 +6,7 @@
 #include <set>
 
 #include "io/json.h"
+#include "io/safetensors_writer.h"
 
 namespace palmette::io {
 namespace {
@@ -99,11 +100,10 @@ const Weights::Location& Weights::find(const std::string& name) const {
 
 at::ScalarType Weights::dtype(const std::string& name) const {
   const std::string& stored = find(name).entry.dtype;
-  if (stored == "F16") return at::kHalf;
-  if (stored == "BF16") return at::kBFloat16;
-  require(stored == "F32", "{}: tensor '{}' is {}; only F32, F16 and BF16 weights are supported", origin_, name,
-          stored);
-  return at::kFloat;
+  const at::ScalarType type = scalar_type_of(stored).value_or(at::kByte);
+  require(at::isFloatingType(type), "{}: tensor '{}' is {}; only F32, F16 and BF16 weights are supported", origin_,
+          name, stored);
+  return type;
 }
 
 at::Tensor Weights::view(const std::string& name, int64_t begin, int64_t end) const {

@@ -82,8 +82,8 @@ int64_t weight_file_bytes(const io::Weights& weights) {
 /// A sparse matrix takes no more than a dense one, but for its padding.
 int64_t most_packed_bytes(const models::LanguageModel& model, std::optional<at::ScalarType> type) {
   int64_t bytes = weight_file_bytes(model.weights());
+  if (!type) return bytes;
   for (const io::MatrixName& matrix : model.matrices()) {
-    if (!type) break;
     const int64_t count = c10::multiply_integers(model.weights().shape(matrix.name));
     bytes +=
         count * static_cast<int64_t>(at::elementSize(*type)) + count / 16 - model.weights().stored_bytes(matrix.name);

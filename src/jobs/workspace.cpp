@@ -17,6 +17,8 @@ fs::path resolved(const fs::path& path) {
   return full.has_filename() ? full : full.parent_path();
 }
 
+fs::path work_folder(const fs::path& output) { return output.string() + ".partial"; }
+
 bool holds(const fs::path& folder, const fs::path& path) {
   return std::ranges::mismatch(folder, path).in1 == folder.end();
 }
@@ -61,7 +63,7 @@ fs::path checked_output(const fs::path& output, const std::vector<fs::path>& inp
   for (const fs::path& input : inputs) {
     require(input.empty() || !fs::exists(input) || !holds(target, resolved(input)),
             "the output folder {} is or holds the input {}. Choose another.", output.string(), input.string());
-    require(input.empty() || !fs::exists(input) || !holds(target.string() + ".partial", resolved(input)),
+    require(input.empty() || !fs::exists(input) || !holds(work_folder(target), resolved(input)),
             "{}.partial, where this run would work, holds the input {}. Choose another output.", output.string(),
             input.string());
   }
@@ -81,10 +83,7 @@ fs::path checked_output(const fs::path& output, const std::vector<fs::path>& inp
 }
 
 Workspace::Workspace(fs::path output, io::Json identity, bool force)
-    : output_(std::move(output)),
-      folder_(output_.string() + ".partial"),
-      identity_(std::move(identity)),
-      force_(force) {
+    : output_(std::move(output)), folder_(work_folder(output_)), identity_(std::move(identity)), force_(force) {
   require(!fs::exists(folder_) || fs::exists(folder_ / kLock) || (fs::is_directory(folder_) && fs::is_empty(folder_)),
           "{} is in the way: this run keeps its work under that name. Move it, or choose another output.",
           folder_.string());

@@ -13,7 +13,7 @@
 namespace palmette::models {
 namespace {
 
-double total_of(const std::vector<int32_t>& tokens, std::span<const float> weights) {
+double total_of(std::span<const int32_t> tokens, std::span<const float> weights) {
   return std::transform_reduce(tokens.begin(), tokens.end(), 0.0, std::plus(),
                                [&](int32_t i) -> double { return weights[i]; });
 }
@@ -36,10 +36,12 @@ std::vector<int32_t> candidates(std::span<const float> weights, const Sampling& 
       const auto middle = low + (high - low) / 2;
       std::nth_element(low, middle, high, likelier);
       const double held = total_of({low, middle}, weights);
-      if (held < needed)
-        needed -= held, low = middle;
-      else
+      if (held < needed) {
+        needed -= held;
+        low = middle;
+      } else {
         high = middle;
+      }
     }
     tokens.erase(high, tokens.end());
   }
