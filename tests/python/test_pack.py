@@ -106,6 +106,24 @@ def test_prune_packs_and_reports_size_and_speed(trained, tmp_path, text, data):
     assert record["perplexity"] == pytest.approx(perplexity(load(tmp_path / "back"), windows), rel=1e-4)
 
 
+def test_a_2_of_4_model_takes_half_its_values_and_runs_as_in_transformers(tmp_path, data):
+    source = save(random_model("llama", hidden_size=128, intermediate_size=192), tmp_path / "in")
+    result("prune", source, "-o", tmp_path / "pruned", "--method", "wanda", "--pattern", "2:4", *data)
+    layers = palmette.pack_model(tmp_path / "pruned", tmp_path / "packed")["layers"]
+    pruned = [layer for layer in layers if ".layers." in layer["name"]]
+    assert len(pruned) == 14
+    for layer in pruned:
+        assert 2 * layer["stored"] == layer["weights"]
+        assert layer["bytes"] <= 0.52 * layer["original_bytes"] + layer["weights"] / 8
+    ids = torch.randint(320, (2, 10))
+    with torch.no_grad():
+        expected = load(tmp_path / "pruned")(ids).logits
+    actual = _core.decode_logits(str(tmp_path / "packed"), ids, 1, 1 << 30, "cpu")
+    torch.testing.assert_close(actual, expected, atol=1e-3, rtol=1e-3)
+    palmette.unpack_model(tmp_path / "packed", tmp_path / "back")
+    assert files(tmp_path / "back") == files(tmp_path / "pruned")
+
+
 def in_manifest(change):
     def damage(_, metadata):
         manifest = json.loads(metadata["manifest"])
