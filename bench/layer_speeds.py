@@ -99,7 +99,8 @@ def training(
     layouts = [x, x.contiguous(memory_format=torch.channels_last)] if x.dim() == 4 else [x]
     contenders = {}
     for index, given in enumerate(layouts):
-        contenders[f"bfloat16 {index}"] = passes(in_bfloat16, dense, given)
+        if torch.ops.mkldnn._is_mkldnn_bf16_supported():  # Emulated, it would take hours.
+            contenders[f"bfloat16 {index}"] = passes(in_bfloat16, dense, given)
         contenders |= {
             f"float32 {name} {index}": passes(path, dense, given) for name, path in {"torch": dense, **others}.items()
         }
@@ -107,9 +108,8 @@ def training(
         layer = sparse(torch.rand_like(dense.weight) >= sparsity)
         contenders[f"{sparsity}"] = passes(layer, layer, x)
     seconds = best_seconds(contenders, 25)
-    fastest = {
-        kind: min(value for name, value in seconds.items() if name.startswith(kind)) for kind in ("float32", "bfloat16")
-    }
+    kinds = {name.split()[0] for name in seconds if " " in name}
+    fastest = {kind: min(value for name, value in seconds.items() if name.startswith(kind)) for kind in sorted(kinds)}
     return {f"{kind}_ms": 1e3 * value for kind, value in fastest.items()} | {
         f"{sparsity}_over_{kind}": value / seconds[sparsity]
         for kind, value in fastest.items()

@@ -132,7 +132,9 @@ void bind_layers(py::module_& module) {
     return ops::linear(x, weight, bias);
   });
   py::class_<ops::PanelMatrix>(module, "PanelMatrix")
-      .def(py::init([](const at::Tensor& weight, at::ScalarType type) { return ops::PanelMatrix::pack(weight, type); }))
+      .def(py::init([](const at::Tensor& weight, at::ScalarType type) {
+        return ops::PanelMatrix::pack(weight, type).for_decoding();
+      }))
       .def("multiply", [](const ops::PanelMatrix& weight, const at::Tensor& x, std::optional<int> kernel) {
         return ops::multiply(x, weight, {},
                              kernel ? static_cast<ops::PanelKernel>(*kernel) : fastest_kernel(weight, x.size(0)));

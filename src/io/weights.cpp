@@ -90,7 +90,7 @@ ops::PanelMatrix Weights::panels(const MatrixName& matrix) const {
 
 int64_t Weights::stored_bytes(const std::string& name) const {
   const PackedFile::Matrix* packed = find_packed(name);
-  return packed != nullptr ? packed->panels.size().bytes : find(name).entry.bytes;
+  return packed != nullptr ? packed->panels.decoding_bytes() : find(name).entry.bytes;
 }
 
 const Weights::Location& Weights::find(const std::string& name) const {

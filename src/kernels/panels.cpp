@@ -113,6 +113,8 @@ const Loops& loops_of(const Panel& panel) {
 
 int64_t most_fused_rows_simd() { return kFusedRows; }
 
+bool spreads_bytes_natively_simd() { return HWY_TARGET <= HWY_AVX3_DL; }
+
 void multiply_panel_simd(const Panel& panel, const float* x, int64_t rows, int64_t inputs, float* out) {
   loops_of(panel).multiply.at(rows - 1)(panel, x, inputs, out);
 }
@@ -129,10 +131,13 @@ HWY_AFTER_NAMESPACE();
 namespace palmette::kernels {
 
 HWY_EXPORT(most_fused_rows_simd);
+HWY_EXPORT(spreads_bytes_natively_simd);
 HWY_EXPORT(multiply_panel_simd);
 HWY_EXPORT(expand_panel_simd);
 
 int64_t most_fused_rows() { return HWY_DYNAMIC_DISPATCH(most_fused_rows_simd)(); }
+
+bool spreads_bytes_natively() { return HWY_DYNAMIC_DISPATCH(spreads_bytes_natively_simd)(); }
 
 void multiply_panel(const Panel& panel, const float* x, int64_t rows, int64_t inputs, float* out) {
   HWY_DYNAMIC_DISPATCH(multiply_panel_simd)(panel, x, rows, inputs, out);

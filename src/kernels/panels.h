@@ -23,6 +23,9 @@ struct Panel {
 /// The most rows that multiply_panel takes: as many as have their sums in registers.
 int64_t most_fused_rows();
 
+/// Whether one instruction spreads a register of bytes by a mask (AVX-512 VBMI2).
+bool spreads_bytes_natively();
+
 /// out[rows, 64] += x[rows, inputs] times a whole panel, which is converted on the way.
 void multiply_panel(const Panel& panel, const float* x, int64_t rows, int64_t inputs, float* out);
 

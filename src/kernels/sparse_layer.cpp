@@ -18,7 +18,8 @@ namespace {
 namespace hn = hwy::HWY_NAMESPACE;
 using Tag = hn::ScalableTag<float>;
 constexpr int64_t kLanes = hn::MaxLanes(Tag());
-constexpr int64_t kMostVectors = 4;
+constexpr int64_t kForwardVectors = 8;   // Independent sums, to hide the latency of a multiply-add.
+constexpr int64_t kBackwardVectors = 6;  // With as many inputs, they fill sixteen registers.
 
 template <int kVectors>
 using Vectors = std::array<hn::Vec<Tag>, kVectors>;
@@ -26,14 +27,14 @@ using Vectors = std::array<hn::Vec<Tag>, kVectors>;
 template <int kVectors>
 HWY_INLINE Vectors<kVectors> load(const float* from) {
   Vectors<kVectors> vectors;
-  HWY_UNROLL(4)
+  HWY_UNROLL(8)
   for (int j = 0; j < kVectors; ++j) vectors[j] = hn::LoadU(Tag(), from + j * kLanes);
   return vectors;
 }
 
 template <int kVectors>
 HWY_INLINE void add_scaled(float scale, const Vectors<kVectors>& x, Vectors<kVectors>& sums) {
-  HWY_UNROLL(4)
+  HWY_UNROLL(8)
   for (int j = 0; j < kVectors; ++j) sums[j] = hn::MulAdd(hn::Set(Tag(), scale), x[j], sums[j]);
 }
 
@@ -47,7 +48,7 @@ void forward_tile(const SparseLines& w, const FeatureRows& layout, const float* 
     for (int64_t entry = w.starts[row]; entry < w.starts[row + 1]; ++entry) {
       add_scaled<kVectors>(w.values[entry], load<kVectors>(x + layout.x_offsets[w.indices[entry]]), sums);
     }
-    HWY_UNROLL(4)
+    HWY_UNROLL(8)
     for (int j = 0; j < kVectors; ++j) hn::StoreU(sums[j], d, y + row * layout.y_stride + j * kLanes);
   }
 }
@@ -77,22 +78,21 @@ HWY_INLINE void add_lane_sums(const float* vectors, int64_t count, float* to) {
 template <int kVectors>
 HWY_INLINE hn::Vec<Tag> products_of(const Vectors<kVectors>& a, const Vectors<kVectors>& b) {
   auto products = hn::Mul(a[0], b[0]);
-  HWY_UNROLL(4)
+  HWY_UNROLL(8)
   for (int j = 1; j < kVectors; ++j) products = hn::MulAdd(a[j], b[j], products);
   return products;
 }
 
 template <int kVectors, bool kForInput, bool kForValues>
-void backward_tile(const SparseLines w, const FeatureRows layout, int64_t lane, const float* x, const float* y_gradient,
-                   float* x_gradient, float* value_gradient) {
+void backward_tile(const SparseLines w, const FeatureRows layout, int64_t x_lane, const float* x,
+                   const float* y_gradient, float* x_gradient, float* value_gradient) {
   constexpr int64_t kHeld = 128;
   const Tag d;
   HWY_ALIGN std::array<float, kHeld * kLanes> held;  // The products of the entries from `first`.
   int64_t first = w.starts[w.begin];
   int64_t entry = first;
-  y_gradient += lane;
   for (int64_t column = w.begin; column < w.end; ++column) {
-    const int64_t offset = layout.x_offsets[column] + lane;
+    const int64_t offset = layout.x_offsets[column] + x_lane;
     Vectors<kVectors> sums;
     sums.fill(hn::Zero(d));
     const Vectors<kVectors> input = kForValues ? load<kVectors>(x + offset) : sums;
@@ -109,7 +109,7 @@ void backward_tile(const SparseLines w, const FeatureRows layout, int64_t lane, 
     }
     if constexpr (kForInput) {
       float* to = x_gradient + offset;
-      HWY_UNROLL(4)
+      HWY_UNROLL(8)
       for (int j = 0; j < kVectors; ++j)
         hn::StoreU(hn::Add(sums[j], hn::LoadU(d, to + j * kLanes)), d, to + j * kLanes);
     }
@@ -117,31 +117,43 @@ void backward_tile(const SparseLines w, const FeatureRows layout, int64_t lane, 
   if constexpr (kForValues) add_lane_sums(held.data(), entry - first, value_gradient + first);
 }
 
-int64_t vectors_at(const FeatureRows& layout, int64_t lane) {
-  return std::min(kMostVectors, (layout.lanes - lane) / kLanes);
+/// Calls tile(vectors, first lane in x, first lane in y) for tiles of nearly equal widths.
+template <class Tile>
+void for_each_tile(const FeatureRows& layout, int64_t most_vectors, const Tile& tile) {
+  const int64_t vectors = layout.lanes / kLanes;
+  const int64_t tiles = (vectors + most_vectors - 1) / most_vectors;
+  for (int64_t i = 0; i < tiles; ++i) {
+    const int64_t first = vectors * i / tiles;
+    for (int64_t run = 0; run < layout.runs; ++run) {
+      tile(vectors * (i + 1) / tiles - first, run * layout.x_run_stride + first * kLanes,
+           run * layout.lanes + first * kLanes);
+    }
+  }
 }
 
 void sparse_forward_simd(const SparseLines& rows, const FeatureRows& layout, const float* x, const float* bias,
                          float* y) {
-  constexpr std::array kByVectors = {&forward_tile<1>, &forward_tile<2>, &forward_tile<3>, &forward_tile<4>};
-  for (int64_t lane = 0; lane < layout.lanes; lane += kMostVectors * kLanes) {
-    kByVectors[vectors_at(layout, lane) - 1](rows, layout, x + lane, bias, y + lane);
-  }
+  constexpr std::array kByVectors = {&forward_tile<1>, &forward_tile<2>, &forward_tile<3>, &forward_tile<4>,
+                                     &forward_tile<5>, &forward_tile<6>, &forward_tile<7>, &forward_tile<8>};
+  for_each_tile(layout, kForwardVectors, [&](int64_t vectors, int64_t x_lane, int64_t y_lane) {
+    kByVectors[vectors - 1](rows, layout, x + x_lane, bias, y + y_lane);
+  });
 }
 
 template <bool kForInput, bool kForValues>
 constexpr std::array kBackwardTiles = {
     &backward_tile<1, kForInput, kForValues>, &backward_tile<2, kForInput, kForValues>,
-    &backward_tile<3, kForInput, kForValues>, &backward_tile<4, kForInput, kForValues>};
+    &backward_tile<3, kForInput, kForValues>, &backward_tile<4, kForInput, kForValues>,
+    &backward_tile<5, kForInput, kForValues>, &backward_tile<6, kForInput, kForValues>};
 
 void sparse_backward_simd(const SparseLines& columns, const FeatureRows& layout, const float* x,
                           const float* y_gradient, float* x_gradient, float* value_gradient) {
   if (x_gradient == nullptr && value_gradient == nullptr) return;
   const auto& for_values = x_gradient != nullptr ? kBackwardTiles<true, true> : kBackwardTiles<false, true>;
   const auto& by_vectors = value_gradient != nullptr ? for_values : kBackwardTiles<true, false>;
-  for (int64_t lane = 0; lane < layout.lanes; lane += kMostVectors * kLanes) {
-    by_vectors[vectors_at(layout, lane) - 1](columns, layout, lane, x, y_gradient, x_gradient, value_gradient);
-  }
+  for_each_tile(layout, kBackwardVectors, [&](int64_t vectors, int64_t x_lane, int64_t y_lane) {
+    by_vectors[vectors - 1](columns, layout, x_lane, x, y_gradient + y_lane, x_gradient, value_gradient);
+  });
 }
 
 }  // namespace

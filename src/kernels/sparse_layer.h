@@ -20,7 +20,9 @@ struct SparseLines {
 struct FeatureRows {
   const int64_t* x_offsets;  ///< Where each row of x begins. Rows may overlap, as a convolution's do.
   int64_t y_stride;
-  int64_t lanes;  ///< A multiple of kLaneMultiple.
+  int64_t lanes;     ///< A multiple of kLaneMultiple.
+  int64_t runs = 1;  ///< Of so many lanes each. They are end to end in y, and `x_run_stride` apart in x.
+  int64_t x_run_stride = 0;
 };
 
 /// `bias` may be null.

@@ -123,7 +123,7 @@ int64_t LanguageModel::block_bytes(int64_t index) const {
 }
 
 Linear LanguageModel::load_linear(const io::MatrixName& matrix, const at::Tensor& bias, Use use) const {
-  if (use == Use::kDecoding && device_.is_cpu()) return {weights_.panels(matrix), bias};
+  if (use == Use::kDecoding && device_.is_cpu()) return {weights_.panels(matrix).for_decoding(), bias};
   return {load(matrix.name, matrix.transposed), bias};
 }
 

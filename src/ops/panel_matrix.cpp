@@ -151,6 +151,37 @@ PanelMatrix::Size PanelMatrix::size() const {
   return size;
 }
 
+double PanelMatrix::density() const {
+  return static_cast<double>(size().stored - spread_zeros_) / static_cast<double>(parts_.outputs * parts_.inputs);
+}
+
+bool PanelMatrix::decodes_faster_spread() const {
+  return parts_.masks.defined() && parts_.group > 0 && !kernels::spreads_bytes_natively();
+}
+
+int64_t PanelMatrix::decoding_bytes() const {
+  return decodes_faster_spread() ? panels() * parts_.inputs * kPanelWidth + static_cast<int64_t>(parts_.scales.nbytes())
+                                 : size().bytes;
+}
+
+PanelMatrix PanelMatrix::for_decoding() const {
+  if (!decodes_faster_spread()) return *this;
+  const Parts& p = parts_;
+  const at::Tensor values = at::zeros({panels(), p.inputs, kPanelWidth}, at::kChar);
+  parallel_tasks(panels(), [&](int64_t index) {
+    const kernels::Panel source = panel(index);
+    const auto* next = static_cast<const int8_t*>(source.values);
+    int8_t* line = values.data_ptr<int8_t>() + index * p.inputs * kPanelWidth;
+    for (int64_t k = 0; k < p.inputs; ++k, line += kPanelWidth) {
+      for (uint64_t mask = source.masks[k]; mask != 0; mask &= mask - 1) line[std::countr_zero(mask)] = *next++;
+    }
+  });
+  PanelMatrix spread(
+      {.outputs = p.outputs, .inputs = p.inputs, .values = values, .scales = p.scales, .group = p.group});
+  spread.spread_zeros_ = spread.size().stored - size().stored;
+  return spread;
+}
+
 at::Tensor PanelMatrix::unpack(int64_t begin, int64_t end) const {
   const Parts& p = parts_;
   end = std::min(end, p.outputs);

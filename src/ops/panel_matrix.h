@@ -42,11 +42,19 @@ class PanelMatrix {
   [[nodiscard]] int64_t panels() const;
   [[nodiscard]] kernels::Panel panel(int64_t index) const;
   [[nodiscard]] Size size() const;
+  /// The share of the weights that the masks keep, or kept.
+  [[nodiscard]] double density() const;
+
+  /// Itself, or a copy with its zeros written out on a processor that is slower to skip them than to read them.
+  [[nodiscard]] PanelMatrix for_decoding() const;
+  [[nodiscard]] int64_t decoding_bytes() const;
 
  private:
   void check_masks() const;
+  [[nodiscard]] bool decodes_faster_spread() const;
 
   Parts parts_;
+  int64_t spread_zeros_ = 0;
 };
 
 /// Whether a contiguous CPU tensor of a type that a PanelMatrix stores has no NaN or infinity.

@@ -8,6 +8,7 @@
 #include "kernels/sparse_gemm.h"
 #include "ops/matmul.h"
 #include "ops/parallel.h"
+#include "ops/sparse_matrix.h"
 
 namespace palmette::ops {
 namespace {
@@ -150,9 +151,7 @@ PanelKernel fastest_kernel(const PanelMatrix& weight, int64_t rows) {
   if (rows <= (fused > 1 ? 12 * fused : 2)) return PanelKernel::kFused;
   // In the time that the dense kernel takes for a row.
   constexpr double kListing = 20;
-  const double density =
-      static_cast<double>(weight.size().stored) / static_cast<double>(weight.parts().outputs * weight.parts().inputs);
-  const double tile = static_cast<double>(kSparseRows) * (0.22 + 1.45 * density);
+  const double tile = static_cast<double>(kSparseRows) * sparse_product_cost(weight.density());
   const double sparse = kListing + static_cast<double>(divide_up(rows, kSparseRows)) * tile;
   return sparse < static_cast<double>(rows) ? PanelKernel::kSparse : PanelKernel::kDense;
 }

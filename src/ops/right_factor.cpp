@@ -10,12 +10,11 @@ namespace palmette::ops {
 namespace {
 
 constexpr int64_t kTallRows = 256;
-constexpr double kDensestSparse = 0.55;  // The sparse kernel does about 0.7 of the dense one's work in the same time.
 
 RightFactor::Layout fastest_when_tall(const at::Tensor& matrix) {
   const std::vector<int64_t> counts = entries_per_column(matrix);
   const auto entries = static_cast<double>(std::reduce(counts.begin(), counts.end()));
-  if (entries <= kDensestSparse * static_cast<double>(matrix.numel())) return SparseMatrix(matrix);
+  if (sparse_product_cost(entries / static_cast<double>(matrix.numel())) < 1) return SparseMatrix(matrix);
   // Strassen's sums would turn an empty column's exact zeros into noise, and hide the next layer's dead input.
   const auto large_and_even = [](int64_t size) { return size >= 512 && size % 2 == 0; };
   if (std::ranges::all_of(matrix.sizes(), large_and_even) && std::ranges::min(counts) > 0)

@@ -1,4 +1,3 @@
-// The one place that chooses how a layer's product is computed.
 #pragma once
 
 #include <ATen/core/Tensor.h>

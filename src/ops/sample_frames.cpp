@@ -14,6 +14,9 @@ using kernels::kLaneMultiple;
 
 int64_t whole_lanes(int64_t count) { return divide_up(count, kLaneMultiple) * kLaneMultiple; }
 
+/// An odd number of cache lines keeps the rows out of each other's cache sets.
+int64_t odd_lines(int64_t floats) { return (divide_up(floats, kLaneMultiple) | 1) * kLaneMultiple; }
+
 /// A chunk is transposed.
 class LinearFrame final : public SampleFrame {
  public:
@@ -80,8 +83,6 @@ class ConvolutionFrame final : public SampleFrame {
         outputs_(weight_shape[0]),
         area_(down_.pitch * across_.pitch),
         per_chunk_(std::min(divide_up(images_, available_threads()), divide_up(kWantedLanes, area_))) {
-    // An odd number of cache lines keeps the rows out of each other's cache sets.
-    const auto odd_lines = [](int64_t floats) { return (divide_up(floats, kLaneMultiple) | 1) * kLaneMultiple; };
     output_shape = {images_, outputs_, down_.output, across_.output};
     chunks = divide_up(images_, per_chunk_);
     y_stride = odd_lines(lanes(0));
@@ -194,6 +195,80 @@ class ConvolutionFrame final : public SampleFrame {
   int64_t channel_floats_ = 0;
 };
 
+/// A chunk is kLaneMultiple images, interleaved: every load is aligned, and no lane works on padding. No strides.
+class InterleavedFrame final : public SampleFrame {
+ public:
+  InterleavedFrame(at::IntArrayRef x_shape, at::IntArrayRef weight_shape, const Conv2dGeometry& geometry)
+      : down_(x_shape[2], weight_shape[2], geometry, 0),
+        across_(x_shape[3], weight_shape[3], geometry, 1),
+        images_(x_shape[0]),
+        channels_(x_shape[1]),
+        outputs_(weight_shape[0]) {
+    output_shape = {images_, outputs_, down_.output, across_.output};
+    chunks = divide_up(images_, kLaneMultiple);
+    runs = down_.output;
+    x_run_stride = across_.pitch * kLaneMultiple;
+    y_stride = odd_lines(down_.output * across_.output * kLaneMultiple);
+    overlapping = down_.kernel * across_.kernel;
+    channel_floats_ = odd_lines(place(down_.input + 2 * down_.padding, across_.padding));
+    x_floats = channels_ * channel_floats_;
+    for (int64_t j = 0; j < channels_ * overlapping; ++j) {
+      x_offsets.push_back(j / overlapping * channel_floats_ + place(j % overlapping / across_.kernel * down_.dilation,
+                                                                    j % across_.kernel * across_.dilation));
+    }
+  }
+
+  [[nodiscard]] int64_t lanes(int64_t /*chunk*/) const override { return across_.output * kLaneMultiple; }
+
+  void load_input(const float* x, int64_t chunk, float* rows) const override {
+    const int64_t area = down_.input * across_.input, line = across_.input * kLaneMultiple;
+    std::vector<float> plane(area * kLaneMultiple);
+    for (int64_t c = 0; c < channels_; ++c) {
+      kernels::transpose(x + (chunk * kLaneMultiple * channels_ + c) * area, channels_ * area, count(chunk), area,
+                         plane.data(), kLaneMultiple);
+      kernels::copy_rows(plane.data(), line, down_.input, line, rows + origin(c), x_run_stride);
+    }
+  }
+
+  void store_input(const float* rows, int64_t chunk, float* x) const override {
+    const int64_t area = down_.input * across_.input, line = across_.input * kLaneMultiple;
+    std::vector<float> plane(area * kLaneMultiple);
+    for (int64_t c = 0; c < channels_; ++c) {
+      kernels::copy_rows(rows + origin(c), x_run_stride, down_.input, line, plane.data(), line);
+      kernels::transpose(plane.data(), kLaneMultiple, area, count(chunk),
+                         x + (chunk * kLaneMultiple * channels_ + c) * area, channels_ * area);
+    }
+  }
+
+  void load_output(const float* y, int64_t chunk, float* rows) const override {
+    if (count(chunk) < kLaneMultiple) std::fill_n(rows, outputs_ * y_stride, 0.0F);
+    const int64_t area = down_.output * across_.output;
+    for (int64_t c = 0; c < outputs_; ++c) {
+      kernels::transpose(y + (chunk * kLaneMultiple * outputs_ + c) * area, outputs_ * area, count(chunk), area,
+                         rows + c * y_stride, kLaneMultiple);
+    }
+  }
+
+  void store_output(const float* rows, int64_t chunk, float* y) const override {
+    const int64_t area = down_.output * across_.output;
+    for (int64_t c = 0; c < outputs_; ++c) {
+      kernels::transpose(rows + c * y_stride, kLaneMultiple, area, count(chunk),
+                         y + (chunk * kLaneMultiple * outputs_ + c) * area, outputs_ * area);
+    }
+  }
+
+ private:
+  [[nodiscard]] int64_t count(int64_t chunk) const { return std::min(kLaneMultiple, images_ - chunk * kLaneMultiple); }
+  [[nodiscard]] int64_t place(int64_t row, int64_t column) const { return row * x_run_stride + column * kLaneMultiple; }
+  [[nodiscard]] int64_t origin(int64_t channel) const {
+    return channel * channel_floats_ + place(down_.padding, across_.padding);
+  }
+
+  Axis down_, across_;
+  int64_t images_, channels_, outputs_;
+  int64_t channel_floats_ = 0;
+};
+
 }  // namespace
 
 std::shared_ptr<const SampleFrame> linear_frame(int64_t samples, int64_t inputs, int64_t outputs) {
@@ -202,6 +277,12 @@ std::shared_ptr<const SampleFrame> linear_frame(int64_t samples, int64_t inputs,
 
 std::shared_ptr<const SampleFrame> convolution_frame(at::IntArrayRef x_shape, at::IntArrayRef weight_shape,
                                                      const Conv2dGeometry& geometry) {
+  // Interleaving reads three times as many cache lines, so it pays only where it saves a fifth of the lanes.
+  const Axis down(x_shape[2], weight_shape[2], geometry, 0), across(x_shape[3], weight_shape[3], geometry, 1);
+  const int64_t end_to_end = x_shape[0] * down.pitch * across.pitch;
+  const int64_t interleaved = whole_lanes(x_shape[0]) * down.output * across.output;
+  if (down.stride == 1 && across.stride == 1 && 5 * interleaved <= 4 * end_to_end)
+    return std::make_shared<InterleavedFrame>(x_shape, weight_shape, geometry);
   return std::make_shared<ConvolutionFrame>(x_shape, weight_shape, geometry);
 }
 

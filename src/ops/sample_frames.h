@@ -22,13 +22,17 @@ class SampleFrame {
   virtual void load_output(const float* y, int64_t chunk, float* rows) const = 0;
   virtual void store_output(const float* rows, int64_t chunk, float* y) const = 0;
 
-  [[nodiscard]] kernels::FeatureRows layout(int64_t chunk) const { return {x_offsets.data(), y_stride, lanes(chunk)}; }
+  [[nodiscard]] kernels::FeatureRows layout(int64_t chunk) const {
+    return {x_offsets.data(), y_stride, lanes(chunk), runs, x_run_stride};
+  }
 
   std::vector<int64_t> output_shape;
   int64_t chunks = 0;
   std::vector<int64_t> x_offsets;
   int64_t x_floats = 0;
   int64_t y_stride = 0;
+  int64_t runs = 1;
+  int64_t x_run_stride = 0;
   int64_t overlapping = 1;  ///< The rows of x overlap only within runs of so many.
 };
 

@@ -83,8 +83,8 @@ void run_backward(const Layer& layer, const at::Tensor& x, const at::Tensor& val
       if (x_slopes.defined()) std::fill_n(data_of(x_slopes), frame.x_floats, 0.0F);
       frame.load_output(data_of(y_gradient), chunk, data_of(y_slopes));
       if (bias_gradient.defined()) {
-        kernels::dot_rows(data_of(ones), data_of(y_slopes), frame.y_stride, index.rows.count(), frame.lanes(chunk), 1,
-                          data_of(chunk_sums) + chunk * index.rows.count());
+        kernels::dot_rows(data_of(ones), data_of(y_slopes), frame.y_stride, index.rows.count(),
+                          frame.runs * frame.lanes(chunk), 1, data_of(chunk_sums) + chunk * index.rows.count());
       }
       share_lines(index.columns, data_of(by_column), frame.overlapping, [&](const kernels::SparseLines& columns) {
         kernels::sparse_backward(columns, frame.layout(chunk), data_of(x_rows), data_of(y_slopes), data_of(x_slopes),

@@ -55,6 +55,15 @@ TEST_P(Panels, OneRowTimesInt8KeepsFloat32AccuracyForInputsOfAnySize) {
   }
 }
 
+TEST_P(Panels, Int8IsSpreadForDecodingExactlyWhereTheProcessorCannotSkipItsZeros) {
+  const PanelMatrix packed = PanelMatrix::pack(layer(70, 300, 0.8), at::kChar);
+  const PanelMatrix ready = packed.for_decoding();
+  EXPECT_EQ(ready.parts().masks.defined(), GetParam() == HWY_AVX3_DL);
+  EXPECT_TRUE(ready.unpack().equal(packed.unpack()));
+  EXPECT_EQ(ready.density(), packed.density());
+  EXPECT_EQ(ready.size().bytes, packed.decoding_bytes());
+}
+
 TEST(PanelMatrix, UnpacksToTheSameBitsWithSignedZerosAndInAnyRange) {
   at::manual_seed(7);
   for (const at::ScalarType type : {at::kFloat, at::kHalf, at::kBFloat16}) {

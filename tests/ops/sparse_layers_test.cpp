@@ -70,12 +70,13 @@ TEST_P(SparseLayers, ConvolutionMatchesTheMaskedDenseLayerInEveryGeometry) {
   const std::vector<Conv2dGeometry> geometries = {{},
                                                   {.padding = {1, 1}},
                                                   {.padding = {4, 3}},
+                                                  {.padding = {2, 3}, .dilation = {2, 3}},
                                                   {.stride = {2, 2}, .padding = {1, 1}},
                                                   {.stride = {3, 1}, .padding = {0, 2}, .dilation = {2, 3}},
                                                   {.stride = {1, 9}, .padding = {2, 1}, .dilation = {3, 2}}};
   for (const Conv2dGeometry& g : geometries) {
     for (const auto& [images, groups, height, width] :
-         {std::array<int64_t, 4>{1, 1, 3, 3}, {7, 2, 3, 2}, {2, 1, 1, 1}}) {
+         {std::array<int64_t, 4>{1, 1, 3, 3}, {7, 2, 3, 2}, {2, 1, 1, 1}, {31, 2, 3, 3}}) {
       SCOPED_TRACE(fmt::format("{} images, stride {}, padding {}", images, g.stride[0], g.padding[0]));
       const at::Tensor mask = random_mask({6, 3, height, width});
       const SparsePattern pattern(mask, groups);
