@@ -26,6 +26,7 @@ find_package(hwy 1.2 REQUIRED)
 find_package(fmt REQUIRED)
 find_package(nlohmann_json 3.11 REQUIRED)
 find_package(CLI11 REQUIRED)
+find_package(tomlplusplus 3.3 REQUIRED)
 find_package(CURL 7.85 REQUIRED)
 find_package(OpenSSL REQUIRED COMPONENTS Crypto)
 find_package(ZLIB REQUIRED)
@@ -56,9 +57,10 @@ target_link_libraries(palmette_internal INTERFACE
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
 list(REMOVE_ITEM sources ${kernel_sources})
-add_library(palmette_objects OBJECT ${sources})
+include(EmbedManual)
+add_library(palmette_objects OBJECT ${sources} "${manual_source}")
 target_link_libraries(palmette_objects PRIVATE
-  palmette_internal CURL::libcurl OpenSSL::Crypto ZLIB::ZLIB PkgConfig::unicode)
+  palmette_internal CURL::libcurl OpenSSL::Crypto ZLIB::ZLIB PkgConfig::unicode tomlplusplus::tomlplusplus)
 target_precompile_headers(palmette_objects PRIVATE
   <ATen/ATen.h> <fmt/format.h> <fmt/ranges.h> <nlohmann/json.hpp> <filesystem>)
 set_source_files_properties(src/core/version.cpp PROPERTIES COMPILE_DEFINITIONS PALMETTE_VERSION="${PROJECT_VERSION}")

@@ -18,6 +18,7 @@ dependencies:
   - libhwy=1.4
   - cli11=2
   - nlohmann_json=3.12
+  - tomlplusplus=3
   - fmt=12
   - pcre2=10
   - libutf8proc=2.11

@@ -64,6 +64,34 @@ void add_prune(CLI::App& root, Arguments& arguments, std::vector<std::string>& s
   add_job_flags(app, arguments, &o.device);
 }
 
+void add_training(CLI::App& root, Arguments& arguments, std::vector<std::string>& settings) {
+  CLI::App& app = *root.add_subcommand("train", "Train a model as a TOML file describes");
+  TrainOptions& o = arguments.train;
+  const auto add = option_adder(app);
+  add("CONFIG", "", o.config, "The run's TOML file")->required();
+  add("-o,--output", "DIR", o.output, "The run's folder, which also gets the model")->required();
+  add("--set", "KEY=VALUE", settings, "Override a key, such as train.steps=500; may be repeated");
+  add("--seed", "N", o.seed, "The same as --set train.seed=N");
+  app.add_flag("--resume", o.resume, "Go on from the folder's latest checkpoint, if it has one");
+  app.add_flag("--force", o.force, "Replace the folder; with --resume, accept changed [train] and [optimizer] keys");
+  add_job_flags(app, arguments, &o.device);
+
+  CLI::App& report = *root.add_subcommand("report", "Overlay training runs in one HTML page");
+  report.add_option("DIR", arguments.report.runs, "The runs' folders")->type_name("")->required();
+  option_adder(report)("-o,--output", "FILE", arguments.report.output,
+                       "The page [report.html; for one run, in its folder]");
+  report.add_flag("--force", arguments.report.force, "Replace the page");
+  report.add_flag("--json", arguments.json, "Print the result as one JSON object");
+
+  CLI::App& demo =
+      *root.add_subcommand("demo", "Train a small model, prune it, pack it and let it write; needs no data");
+  option_adder(demo)("-o,--output", "DIR", arguments.demo.output, "The folder to write [demo]");
+  option_adder(demo)("--steps", "N", arguments.demo.steps, "Training steps [600]");
+  option_adder(demo)("--seed", "N", arguments.demo.seed, "For every stage [0]");
+  demo.add_flag("--force", arguments.demo.force, "Replace the folder");
+  add_job_flags(demo, arguments, nullptr);
+}
+
 void add_evaluate(CLI::App& root, Arguments& arguments) {
   CLI::App& app = *root.add_subcommand("eval", "Measure a language model's perplexity, or its accuracy on questions");
   EvaluateOptions& o = arguments.evaluate;
@@ -150,6 +178,7 @@ std::optional<Arguments> parse_arguments(int count, char** words) {
   CLI::App root("Palmette: high-performance computing for learning.", "palmette");
   root.set_version_flag("--version", std::string("palmette ") + version());
   root.require_subcommand(0, 1);
+  add_training(root, arguments, settings);
   add_prune(root, arguments, settings);
   add_packing(root, arguments, "pack", "Store a model without its zeros, to be smaller and faster");
   add_packing(root, arguments, "unpack", "Restore a packed model's original folder");
@@ -173,11 +202,12 @@ std::optional<Arguments> parse_arguments(int count, char** words) {
           "eval needs --text FILE or --choices FILE. See --help.");
   require(arguments.threads.value_or(1) >= 1 && arguments.threads.value_or(1) <= 4096,
           "--threads must be in [1, 4096]");
+  Settings& given = arguments.verb == "train" ? arguments.train.settings : arguments.prune.settings;
   for (const std::string& setting : settings) {
     const size_t equals = setting.find('=');
-    require(equals != std::string::npos, "--set {} has no value. Write METHOD.OPTION=VALUE.", setting);
+    require(equals != std::string::npos, "--set {} has no value. Write KEY=VALUE.", setting);
     const std::string key = setting.substr(0, equals);
-    require(arguments.prune.settings.emplace(key, setting.substr(equals + 1)).second, "--set gives '{}' twice", key);
+    require(given.emplace(key, setting.substr(equals + 1)).second, "--set gives '{}' twice", key);
   }
   return arguments;
 }

@@ -3,10 +3,12 @@
 #include <optional>
 #include <string>
 
+#include "jobs/demo.h"
 #include "palmette/jobs/evaluate.h"
 #include "palmette/jobs/generate.h"
 #include "palmette/jobs/pack.h"
 #include "palmette/jobs/prune.h"
+#include "palmette/jobs/train.h"
 
 namespace palmette::cli {
 
@@ -17,6 +19,9 @@ struct Arguments {
   std::filesystem::path choices;  ///< For eval, in place of its text.
   PackOptions pack;               ///< Also for unpack.
   GenerateOptions generate;
+  TrainOptions train;
+  ReportOptions report;
+  jobs::DemoOptions demo;
   std::string method;
   std::optional<int> threads;
   bool json = false;

@@ -54,6 +54,9 @@ void Console::show(const Event& event) {
   if (quiet) return;
   if (event.kind == Event::Kind::kNote) say("note", event.text);
   if (event.kind == Event::Kind::kProgress) show_progress(event);
+  if (event.metrics.contains("validation_loss"))
+    say("validation",
+        fmt::format("step {:.0f}, loss {:.4f}", event.metrics.at("step"), event.metrics.at("validation_loss")));
 }
 
 void Console::say(const char* label, const std::string& text) {
@@ -69,7 +72,7 @@ void Console::clear() {
 void Console::show_progress(const Event& event) {
   constexpr double kRedrawSeconds = 0.2;
   constexpr double kLineSeconds = 30;
-  constexpr size_t kBarWidth = 24;
+  const size_t bar_width = event.metrics.empty() ? 24 : 8;
   static const bool terminal = on_terminal();
   if (event.text != activity_) {
     activity_ = event.text;
@@ -81,6 +84,10 @@ void Console::show_progress(const Event& event) {
   since_shown_.lap();
   const double share = std::clamp(event.done / event.total, 0.0, 1.0);
   std::string status = fmt::format("{:.0f}%", 100 * share);
+  if (event.metrics.contains("loss")) {
+    status += fmt::format(", step {:.0f}, loss {:.3f}, {:.0f} tokens/s", event.metrics.at("step"),
+                          event.metrics.at("loss"), event.metrics.at("tokens_per_second"));
+  }
   if (event.done > done_at_start_ && since_start_.seconds() > 1) {
     status += fmt::format(
         ", {} left", duration(since_start_.seconds() * (event.total - event.done) / (event.done - done_at_start_)));
@@ -89,8 +96,8 @@ void Console::show_progress(const Event& event) {
     fmt::print(stderr, "{}: {}\n", printable(activity_), status);
     return;
   }
-  const std::string filled(static_cast<size_t>(share * kBarWidth), '=');
-  const std::string line = fmt::format("{} [{:{}}] {}", printable(activity_), filled, kBarWidth, status);
+  const std::string filled(static_cast<size_t>(share * static_cast<double>(bar_width)), '=');
+  const std::string line = fmt::format("{} [{:{}}] {}", printable(activity_), filled, bar_width, status);
   fmt::print(stderr, "\r{}\033[K", line.substr(0, terminal_width() - 1));
   bar_visible_ = true;
 }

@@ -50,6 +50,9 @@ std::string run(const Arguments& arguments, Console& console) {
   const PackOptions& pack = arguments.pack;
   const EvaluateOptions& eval = arguments.evaluate;
   if (verb == "prune") return format_pruning(prune_model(arguments.prune, sink), arguments.prune.output, json);
+  if (verb == "train") return format_training(train(arguments.train, sink), arguments.train.output, json);
+  if (verb == "report") return format_report(write_report(arguments.report), json);
+  if (verb == "demo") return format_demo(jobs::run_demo(arguments.demo, sink), json);
   if (verb == "pack") return format_packing(pack_model(pack, sink), pack.output, json);
   if (verb == "unpack")
     return format_packing(unpack_model({pack.model, pack.output, pack.force}, sink), pack.output, json);
@@ -61,11 +64,12 @@ std::string run(const Arguments& arguments, Console& console) {
 
 int run_and_report(int count, char** words) {
   Console console;
-  bool resumable = false;
+  const char* after_stop = "no result";
   try {
     const std::optional<Arguments> arguments = parse_arguments(count, words);
     if (!arguments) return 0;
-    resumable = arguments->verb == "prune";
+    if (arguments->verb == "prune") after_stop = "run the same command again to go on from the last finished block";
+    if (arguments->verb == "train") after_stop = "run the same command with --resume to go on";
     const std::string result = run(*arguments, console);
     console.clear();
     fmt::print("{}", arguments->json ? result : printable(result));
@@ -74,8 +78,7 @@ int run_and_report(int count, char** words) {
     console.say("error", error.what());
     return 2;
   } catch (const Interrupted& stop) {
-    console.say("stopped",
-                resumable ? "run the same command again to go on from the last finished block" : "no result");
+    console.say("stopped", after_stop);
     return 128 + stop.signal;
   } catch (const c10::Error& error) {
     console.say("error", error.what_without_backtrace());

@@ -1,6 +1,6 @@
 #include "results.h"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <cmath>
 
@@ -29,7 +29,7 @@ std::string aligned(const Rows& rows) {
 }
 
 Json to_json(const OptionValue& value) {
-  return std::visit([](auto x) { return Json(x); }, value);
+  return std::visit([](const auto& x) { return Json(x); }, value);
 }
 
 Json to_json(const MethodInfo& info) {
@@ -40,6 +40,7 @@ Json to_json(const MethodInfo& info) {
                        {"help", option.help},
                        {"min", option.min},
                        {"max", option.max}});
+    if (!option.choices.empty()) options.back()["choices"] = option.choices;
   }
   return {{"name", info.name},
           {"family", info.family},
@@ -52,8 +53,13 @@ std::string describe(const MethodInfo& info) {
   std::string text = fmt::format("{} ({})\n{}\n{}\n", info.name, info.family, info.summary, info.paper);
   if (info.options.empty()) return text;
   Rows rows = {{"--set", "default", "meaning"}};
-  for (const OptionInfo& option : info.options)
-    rows.push_back({info.name + "." + option.name, to_json(option.default_value).dump(), option.help});
+  for (const OptionInfo& option : info.options) {
+    rows.push_back({(info.family == "optimizer" ? info.family : info.name) + "." + option.name,
+                    to_json(option.default_value).dump(),
+                    option.choices.empty()
+                        ? option.help
+                        : fmt::format("{} One of {}.", option.help, fmt::join(option.choices, ", "))});
+  }
   return text + "\n" + aligned(rows);
 }
 
@@ -113,6 +119,30 @@ std::string format_packing(const PackResult& result, const std::filesystem::path
   rows.push_back({"time", fmt::format("{:.1f} s", result.seconds)});
   rows.push_back({"model", output.string()});
   return aligned(rows);
+}
+
+std::string format_training(const TrainResult& result, const std::filesystem::path& output, bool json) {
+  if (json) return jobs::json_text(result);
+  return aligned({{"validation loss", fmt::format("{:.4f}", result.validation_loss)},
+                  {"training loss", fmt::format("{:.4f}", result.loss)},
+                  {"steps", fmt::format("{}, of {} tokens in all", result.step, result.tokens)},
+                  {"stopped by", "train." + result.stop_reason},
+                  {"time", fmt::format("{:.1f} s of training, at {:.0f} tokens a second", result.train_seconds,
+                                       result.tokens_per_second)},
+                  {"model", output.string()},
+                  {"report", result.report.string()}});
+}
+
+std::string format_report(const std::filesystem::path& page, bool json) {
+  return json ? io::to_text({{"report", page.string()}}) : page.string() + "\n";
+}
+
+std::string format_demo(const jobs::DemoResult& result, bool json) {
+  if (!json) return aligned(result.summary) + "\n" + result.text + "\n\nreport  " + result.report.string() + "\n";
+  return io::to_text({{"report", result.report.string()},
+                      {"validation_loss", result.validation_loss},
+                      {"text", result.text},
+                      {"seconds", result.seconds}});
 }
 
 std::string format_methods(const std::string& name, bool json) {

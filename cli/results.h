@@ -4,9 +4,11 @@
 #include <filesystem>
 #include <string>
 
+#include "jobs/demo.h"
 #include "palmette/jobs/evaluate.h"
 #include "palmette/jobs/pack.h"
 #include "palmette/jobs/prune.h"
+#include "palmette/jobs/train.h"
 
 namespace palmette::cli {
 
@@ -14,6 +16,9 @@ std::string format_pruning(const PruneResult& result, const std::filesystem::pat
 std::string format_evaluation(const EvaluateResult& result, bool json);
 std::string format_choices(const ChoiceResult& result, bool json);
 std::string format_packing(const PackResult& result, const std::filesystem::path& output, bool json);
+std::string format_training(const TrainResult& result, const std::filesystem::path& output, bool json);
+std::string format_report(const std::filesystem::path& page, bool json);
+std::string format_demo(const jobs::DemoResult& result, bool json);
 /// Every method if `name` is empty; else that one, with its options.
 std::string format_methods(const std::string& name, bool json);
 

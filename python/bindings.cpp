@@ -9,8 +9,10 @@
 #include "jobs.h"
 #include "kernels/vector.h"
 #include "models/decoder.h"
+#include "ops/linear.h"
 #include "ops/panel_product.h"
 #include "ops/parallel.h"
+#include "optim/optimizer.h"
 #include "palmette/core/version.h"
 #include "palmette/ops/sparse.h"
 #include "palmette/prune/layer.h"
@@ -107,6 +109,22 @@ void read_memory(const at::Tensor& data, int64_t streams) {
   });
 }
 
+void bind_optimizer(py::module_& module) {
+  using Named = std::tuple<std::string, at::Tensor, std::string>;
+  py::class_<optim::Optimizer>(module, "Optimizer")
+      .def(py::init([](const std::string& name, const Settings& settings, const std::vector<Named>& named) {
+        std::vector<Parameter> parameters;
+        for (const auto& [own_name, value, role] : named) {
+          const auto* found = std::ranges::find(kRoleNames, role);
+          require(found != kRoleNames.end(), "unknown role '{}'", role);
+          parameters.push_back({own_name, value, static_cast<Role>(found - kRoleNames.begin())});
+        }
+        return std::make_unique<optim::Optimizer>(name, settings, parameters);
+      }))
+      .def("step", &optim::Optimizer::step, py::call_guard<py::gil_scoped_release>())
+      .def("state", &optim::Optimizer::state);
+}
+
 void bind_layers(py::module_& module) {
   using Bias = const std::optional<at::Tensor>&;
   using Pair = std::array<int64_t, 2>;
@@ -152,6 +170,7 @@ PYBIND11_MODULE(_core, module) {
   module.def("prune_layer", palmette::prune_layer_parts, without_gil);
   palmette::bind_jobs(module);
   palmette::bind_layers(module);
+  palmette::bind_optimizer(module);
   module.def("detokenize", palmette::detokenize, without_gil);
   module.def("tokenize", palmette::tokenize, without_gil);
   module.def("decode_logits", palmette::decode_logits, without_gil);

@@ -59,6 +59,15 @@ void bind_options(py::module_& module) {
       .def_readwrite("force", &PruneOptions::force)
       .def_readwrite("pack", &PruneOptions::pack)
       .def_readwrite("weights", &PruneOptions::weights);
+  py::class_<TrainOptions>(module, "TrainOptions")
+      .def(py::init())
+      .def_readwrite("config", &TrainOptions::config)
+      .def_readwrite("output", &TrainOptions::output)
+      .def_readwrite("settings", &TrainOptions::settings)
+      .def_readwrite("seed", &TrainOptions::seed)
+      .def_readwrite("device", &TrainOptions::device)
+      .def_readwrite("resume", &TrainOptions::resume)
+      .def_readwrite("force", &TrainOptions::force);
   py::class_<EvaluateOptions>(module, "EvaluateOptions")
       .def(py::init())
       .def_readwrite("model", &EvaluateOptions::model)
@@ -108,6 +117,12 @@ void bind_jobs(py::module_& module) {
   bind_options(module);
   module.def(
       "prune_model", [](const PruneOptions& options) { return prune_model(options, tell_python).record; }, without_gil);
+  module.def("train", as_json(train), without_gil);
+  module.def(
+      "write_report",
+      [](const std::vector<std::filesystem::path>& runs, const std::optional<std::filesystem::path>& output,
+         bool force) { return write_report({runs, output.value_or(""), force}); },
+      without_gil);
   module.def("evaluate", as_json(evaluate), without_gil);
   module.def("evaluate_choices", as_json(evaluate_choices), without_gil);
   module.def("pack_model", as_json(pack_model), without_gil);

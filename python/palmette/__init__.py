@@ -1,4 +1,4 @@
-"""Pruning, packed models and sparse layers, on PyTorch tensors and on model folders."""
+"""Training, pruning, packed models and sparse layers, on PyTorch tensors and on model folders."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,7 +7,17 @@ from typing import Any
 import torch
 
 from . import _core
-from ._jobs import as_text, evaluate, evaluate_choices, generate, pack_model, prune_model, unpack_model
+from ._jobs import (
+    as_text,
+    evaluate,
+    evaluate_choices,
+    generate,
+    pack_model,
+    prune_model,
+    train,
+    unpack_model,
+    write_report,
+)
 from ._sparse import SparseConv2d, SparseLinear
 
 __all__ = [
@@ -21,7 +31,9 @@ __all__ = [
     "pack_model",
     "prune_layer",
     "prune_model",
+    "train",
     "unpack_model",
+    "write_report",
 ]
 __version__ = _core.version()
 

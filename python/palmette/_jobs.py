@@ -3,12 +3,36 @@
 import json
 import os
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
 from . import _core
 
 _Path = str | os.PathLike[str]
 _Options = TypeVar("_Options")
+
+
+def train(
+    config: _Path | None,
+    output: _Path,
+    *,
+    settings: Mapping[str, object] | None = None,
+    seed: int | None = None,
+    device: str | None = None,
+    resume: bool = False,
+    force: bool = False,
+) -> dict[str, Any]:
+    """`palmette train`: runs the TOML file `config` into the folder `output`.
+
+    `settings` holds the `--set` values, such as {"train.steps": 500}, and may be the whole config. Bad input raises
+    ValueError, and a run that diverges RuntimeError. KeyboardInterrupt saves a checkpoint, for `resume=True`.
+    """
+    return _run(_core.train, _core.TrainOptions(), locals() | {"settings": as_text(settings)})
+
+
+def write_report(*runs: _Path, output: _Path | None = None, force: bool = False) -> Path:
+    """`palmette report`: overlays training runs in one HTML page, and returns its path."""
+    return _core.write_report(runs, output, force)
 
 
 def prune_model(
@@ -99,8 +123,12 @@ def generate(
     return _run(lambda options: _core.generate(options, on_text), _core.GenerateOptions(), arguments)
 
 
-def as_text(settings: Mapping[str, float] | None) -> dict[str, str]:
-    return {key: str(value) for key, value in (settings or {}).items()}
+def as_text(settings: Mapping[str, object] | None) -> dict[str, str]:
+    """As `--set` takes them: a list in TOML's notation, which is JSON's too."""
+    return {
+        key: json.dumps(value, default=str, ensure_ascii=False) if isinstance(value, list | tuple) else str(value)
+        for key, value in (settings or {}).items()
+    }
 
 
 def _listed(texts: str | Sequence[str] | None) -> Sequence[str] | None:

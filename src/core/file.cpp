@@ -110,6 +110,14 @@ void write_file_atomically(const fs::path& path, std::string_view contents) {
   }
 }
 
+void move_into_place(const fs::path& from, const fs::path& to) {
+  fs::rename(from, to);
+  const int folder = ::open(fs::absolute(to).parent_path().c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+  if (folder < 0) return;
+  ::fsync(folder);  // Some file systems cannot, and the rename stands anyway.
+  ::close(folder);
+}
+
 void copy_contents(const fs::path& from, const fs::path& to, Progress& progress) {
   constexpr int64_t kChunk = int64_t{16} << 20;
   const File source(from, File::Mode::kRead);

@@ -48,6 +48,9 @@ std::string read_file(const fs::path& path, int64_t limit);
 /// A reader sees the old contents or the new, also after a crash.
 void write_file_atomically(const fs::path& path, std::string_view contents);
 
+/// Renames a finished file, and flushes its folder so that the new name outlives a power cut.
+void move_into_place(const fs::path& from, const fs::path& to);
+
 /// Copies a file's contents but not its permissions, and flushes the copy to disk. Progress is in bytes.
 void copy_contents(const fs::path& from, const fs::path& to, Progress& progress);
 

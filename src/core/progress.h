@@ -23,6 +23,8 @@ class Progress {
 
   void advance(double amount = 1) { set(event_.done + amount); }
 
+  void show(const std::string& metric, double value) { event_.metrics[metric] = value; }
+
   void set(double done) {
     event_.done = done;
     if (sink_) sink_(event_);

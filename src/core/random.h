@@ -1,5 +1,6 @@
 #pragma once
 
+#include <bit>
 #include <cstdint>
 #include <numeric>
 #include <utility>
@@ -34,5 +35,21 @@ class Random {
  private:
   uint64_t state_;
 };
+
+/// Where a seeded shuffle of [0, size) puts `index`, without holding the shuffle: a Feistel network, walked until it
+/// lands in range.
+inline int64_t shuffled(int64_t index, int64_t size, uint64_t seed) {
+  const auto half = static_cast<int>(std::bit_width(static_cast<uint64_t>(size)) + 1) / 2;
+  const uint64_t mask = (uint64_t{1} << half) - 1;
+  auto value = static_cast<uint64_t>(index);
+  do {
+    Random keys(seed);
+    for (int round = 0; round < 4; ++round) {
+      const uint64_t low = value & mask;
+      value = low << half | ((value >> half) ^ (Random(keys.next() ^ low).next() & mask));
+    }
+  } while (std::cmp_greater_equal(value, size));
+  return static_cast<int64_t>(value);
+}
 
 }  // namespace palmette

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <charconv>
 #include <cmath>
+#include <ranges>
 
 #include "core/require.h"
 #include "core/text.h"
@@ -18,25 +19,40 @@ std::map<std::string, MethodInfo>& registry() {
 }
 
 template <class Number>
-Number parse_number(const std::string& key, std::string_view text, const OptionInfo& option) {
-  Number value{};
+bool read_whole(std::string_view text, Number& value) {
   const auto [end, error] = std::from_chars(text.begin(), text.end(), value);
-  const auto real = static_cast<double>(value);
-  require(error == std::errc() && end == text.end() && std::isfinite(real), "{}: '{}' is not {}", key, text,
-          std::is_integral_v<Number> ? "a whole number" : "a number");
-  require(real >= option.min && real <= option.max, "{}: {} is outside [{}, {}]", key, text, option.min, option.max);
-  return value;
+  return error == std::errc() && end == text.end();
 }
 
-OptionValue parse(const std::string& key, std::string_view text, const OptionInfo& option) {
-  if (std::holds_alternative<int64_t>(option.default_value)) return parse_number<int64_t>(key, text, option);
-  if (std::holds_alternative<double>(option.default_value)) return parse_number<double>(key, text, option);
-  const std::string word = lower_case(text);
-  require(word == "true" || word == "false", "{}: '{}' is neither true nor false", key, text);
-  return word == "true";
+/// As TOML writes them, with underscores; a whole number may also be written as 1e6.
+OptionValue parse_number(const std::string& key, std::string_view text, const OptionInfo& option) {
+  const bool whole = std::holds_alternative<int64_t>(option.default_value);
+  const std::string digits = replaced(text, "_", "");
+  double real = 0;
+  int64_t integer = 0;
+  const bool exact = read_whole(digits, integer);
+  require(read_whole(digits, real) && std::isfinite(real) &&
+              (!whole || exact || (real == std::floor(real) && std::abs(real) < 0x1p53)),
+          "{}: '{}' is not {}", key, text, whole ? "a whole number" : "a number");
+  require(real >= option.min && real <= option.max, "{}: {} is outside [{}, {}]", key, text, option.min, option.max);
+  if (!whole) return real;
+  return exact ? integer : static_cast<int64_t>(real);
 }
 
 }  // namespace
+
+OptionValue parse_option(const std::string& key, std::string_view text, const OptionInfo& option) {
+  const std::string word = lower_case(trimmed(text));
+  if (std::holds_alternative<std::string>(option.default_value)) {
+    if (option.choices.empty()) return std::string(text);
+    require(std::ranges::count(option.choices, word) > 0, "{}: '{}' is not one of {}. Did you mean '{}'?", key, text,
+            fmt::join(option.choices, ", "), nearest(word, option.choices));
+    return word;
+  }
+  if (!std::holds_alternative<bool>(option.default_value)) return parse_number(key, trimmed(text), option);
+  require(word == "true" || word == "false", "{}: '{}' is neither true nor false", key, text);
+  return word == "true";
+}
 
 bool register_method(MethodInfo info) {
   const std::string name = info.name;
@@ -58,11 +74,37 @@ const MethodInfo& method(const std::string& name) {
   refuse("unknown method '{}'. Did you mean '{}'? `palmette methods` lists them all.", name, nearest(name, names));
 }
 
-Options::Options(const std::string& method_name, const Settings& settings) {
-  for (const OptionInfo& option : method(method_name).options) {
-    const auto given = settings.find(method_name + "." + option.name);
-    values_[option.name] =
-        given == settings.end() ? option.default_value : parse(given->first, trimmed(given->second), option);
+Options::Options(const std::string& method_name, const Settings& settings)
+    : Options(method_name, method(method_name).options, settings) {}
+
+Options::Options(std::string prefix, const std::vector<OptionInfo>& declared, const Settings& settings,
+                 const Settings& defaults)
+    : prefix_(std::move(prefix)) {
+  for (const OptionInfo& option : declared) {
+    const std::string key = prefix_ + "." + option.name;
+    if (settings.contains(key)) given_.insert(option.name);
+    const Settings& source = settings.contains(key) ? settings : defaults;
+    values_[option.name] = source.contains(key) ? parse_option(key, source.at(key), option) : option.default_value;
+  }
+}
+
+std::vector<std::string> Options::list(const std::string& name) const {
+  std::vector<std::string> items;
+  for (const auto line : std::views::split(text(name), '\n')) items.emplace_back(line.begin(), line.end());
+  return items;
+}
+
+void Options::forbid(const std::string& name, std::string_view reason) const {
+  require(!given(name), "'{}.{}' would have no effect: {}", prefix_, name, reason);
+}
+
+void require_declared(const Settings& settings, const std::string& prefix, const std::vector<OptionInfo>& declared) {
+  std::vector<std::string> keys;
+  keys.reserve(declared.size());
+  for (const OptionInfo& option : declared) keys.push_back(prefix + "." + option.name);
+  for (const auto& [key, value] : settings) {
+    if (key.starts_with(prefix + ".") && std::ranges::count(keys, key) == 0)
+      refuse("unknown key '{}'. Did you mean '{}'?", key, nearest(key, keys));
   }
 }
 

@@ -27,11 +27,15 @@ std::string format_of(const std::string& name) {
   return (path.extension() == ".gz" ? path.stem() : path).extension();
 }
 
-std::string decoded(std::string bytes, const std::string& name, bool partial) {
+void require_text_format(const std::string& name) {
   for (const char* binary : {".parquet", ".arrow", ".zip", ".zst", ".xz", ".bz2", ".xlsx", ".docx", ".pdf"}) {
     require(format_of(name) != binary, "{}: {} files are not read. Export the text as plain text, JSON Lines or CSV.",
             name, binary);
   }
+}
+
+std::string decoded(std::string bytes, const std::string& name, bool partial) {
+  require_text_format(name);
   return decode_text(std::move(bytes), name, partial);
 }
 
@@ -42,19 +46,25 @@ bool holds_records(std::string_view text, const std::string& name) {
   return extension == ".jsonl" || extension == ".ndjson" || extension == ".json" || starts_with_record(text);
 }
 
+std::vector<std::string> record_fields(std::string_view text, const std::string& name, const std::string& field,
+                                       bool partial, size_t first_line) {
+  std::vector<std::string> texts;
+  const auto add = [&](const Json& record) {
+    const Json value = text_field(record, field);
+    if (value.is_null()) return;
+    if (!value.is_string()) refuse("the text is {}, not a string", excerpt(value));
+    if (!trimmed(value.get_ref<const std::string&>()).empty()) texts.push_back(value);
+  };
+  for_each_record(text, name, partial, add, first_line);
+  return texts;
+}
+
 /// The field of each record or row, less the empty ones; nothing for plain text.
 std::optional<std::vector<std::string>> fields_of(std::string_view text, const std::string& name,
                                                   const std::string& field, bool partial) {
   if (is_table(name)) return read_column(text, format_of(name) == ".tsv" ? '\t' : ',', field, name, partial);
   if (!holds_records(text, name)) return std::nullopt;
-  std::vector<std::string> texts;
-  for_each_record(text, name, partial, [&](const Json& record) {
-    const Json value = text_field(record, field);
-    if (value.is_null()) return;
-    if (!value.is_string()) refuse("the text is {}, not a string", excerpt(value));
-    if (!trimmed(value.get_ref<const std::string&>()).empty()) texts.push_back(value);
-  });
-  return texts;
+  return record_fields(text, name, field, partial, 1);
 }
 
 /// "prompt" if the header or the first record has it; otherwise empty, so that the rules for any text apply.
@@ -97,6 +107,39 @@ std::vector<std::string> parse_prompts(std::string bytes, const std::string& nam
   }
   require(!prompts->empty(), "{} holds no prompts", name);
   return *prompts;
+}
+
+bool stream_corpus(const fs::path& path, const std::string& field, const std::function<void(const Passage&)>& visit,
+                   int piece_bytes) {
+  const std::string name = path.string();
+  require_text_format(name);
+  LineDecoder decoder(name);
+  std::optional<bool> records;
+  bool held_whole = is_table(name);
+  std::string held;
+  for_each_piece(path, piece_bytes, [&](std::string_view piece) {
+    const bool last = std::ssize(piece) < piece_bytes;
+    held += decoder.decode(piece, last);
+    require(std::cmp_less_equal(held.size() + decoder.pending_bytes(), kLargestText),
+            "{}: a line, a table or one JSON value may hold at most {} MiB. Save it as JSON Lines.", name,
+            kLargestText >> 20);
+    const bool opens = !records;
+    if (opens && !last && trimmed(held).empty()) return true;
+    if (opens) records = is_table(name) || holds_records(held, name);
+    held_whole |= opens && *records && is_one_value(held);
+    if (held_whole && !last) return true;
+    if (!*records) {
+      visit({held, opens, last});
+    } else {
+      for (const std::string& text : opens || held_whole
+                                         ? fields_of(held, name, field, false).value_or(std::vector<std::string>())
+                                         : record_fields(held, name, field, false, decoder.first_line()))
+        visit({text});
+    }
+    held.clear();
+    return true;
+  });
+  return records.value_or(false);
 }
 
 Corpus read_corpus(const fs::path& path, const CorpusOptions& options) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -24,6 +25,17 @@ Corpus read_corpus(const fs::path& path, const CorpusOptions& options);
 
 /// As read_corpus, from a file's bytes. Its name tells the format; if `partial`, the bytes are only the file's start.
 Corpus parse_corpus(std::string bytes, const std::string& name, const std::string& field, bool partial);
+
+/// A record, a row, or some lines of a plain text, which is one document.
+struct Passage {
+  std::string_view text;
+  bool opens = true;
+  bool closes = true;
+};
+
+/// The same texts without holding the file, unless it is a table or one JSON value. Returns whether it has fields.
+bool stream_corpus(const fs::path& path, const std::string& field, const std::function<void(const Passage&)>& visit,
+                   int piece_bytes = 1 << 20);
 
 /// A prompt from each line of a plain text, or from each record or row; the field is by default "prompt", or as above.
 std::vector<std::string> parse_prompts(std::string bytes, const std::string& name, const std::string& field);

@@ -9,6 +9,26 @@ namespace palmette::io {
 /// `origin` names the source in errors. If `partial`, the bytes may stop inside a character.
 std::string decode_text(std::string bytes, const std::string& origin, bool partial = false);
 
+/// decode_text for a file that arrives in pieces.
+class LineDecoder {
+ public:
+  explicit LineDecoder(std::string origin) : origin_(std::move(origin)) {}
+
+  /// The lines that these bytes complete; after the `last` bytes, all that is left.
+  std::string decode(std::string_view bytes, bool last);
+
+  /// The number of the first line that decode last returned.
+  [[nodiscard]] size_t first_line() const { return first_line_; }
+  [[nodiscard]] size_t pending_bytes() const { return pending_.size(); }
+
+ private:
+  std::string origin_;
+  std::string head_;  // The file's first bytes, which tell its encoding.
+  std::string pending_;
+  size_t first_line_ = 1;
+  size_t next_line_ = 1;
+};
+
 /// The length of the longest prefix that is valid UTF-8.
 size_t valid_utf8_prefix(std::string_view text);
 

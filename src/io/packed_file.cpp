@@ -45,7 +45,7 @@ Json checked_manifest(const Json& metadata) {
 
 at::ScalarType floating_type(const TensorEntry& entry) {
   const at::ScalarType type = scalar_type_of(entry.dtype).value_or(at::kByte);
-  require(entry.shape.size() == 2 && at::isFloatingType(type), "it was not a matrix of floats");
+  require(entry.shape.size() == 2 && at::isFloatingType(type) && type != at::kDouble, "it was not a matrix of floats");
   return type;
 }
 

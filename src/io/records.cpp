@@ -16,22 +16,24 @@ std::string_view first_line(std::string_view text) { return trimmed(text).substr
 }  // namespace
 
 // zlib passes a file that is not gzipped through as it is.
-std::string read_bytes(const fs::path& path, int64_t limit) {
-  constexpr int kChunk = 1 << 20;
+void for_each_piece(const fs::path& path, int size, const std::function<bool(std::string_view)>& visit) {
   std::error_code unknown;
   require(!fs::is_directory(path, unknown), "{} is a folder, not a text file", path.string());
   const std::unique_ptr<gzFile_s, decltype(&gzclose)> file(gzopen(path.c_str(), "rb"), gzclose);
   if (!file) refuse("cannot read {}: {}", path.string(), std::generic_category().message(errno));
-  std::string bytes;
-  for (int count = kChunk; count == kChunk && std::ssize(bytes) <= limit;) {
-    const size_t size = bytes.size();
-    bytes.resize(size + kChunk);
-    count = gzread(file.get(), &bytes[size], kChunk);
+  std::string piece(size, '\0');
+  for (int count = size; count == size;) {
+    count = gzread(file.get(), piece.data(), size);
     int status = Z_OK;
     const char* reason = gzerror(file.get(), &status);
     require(status == Z_OK, "a gzip file is truncated or damaged: {}", reason);
-    bytes.resize(size + count);
+    if (!visit(std::string_view(piece).substr(0, count))) return;
   }
+}
+
+std::string read_bytes(const fs::path& path, int64_t limit) {
+  std::string bytes;
+  for_each_piece(path, 1 << 20, [&](std::string_view piece) { return std::ssize(bytes += piece) <= limit; });
   return bytes;
 }
 
@@ -42,9 +44,11 @@ std::string read_all_bytes(const fs::path& path) {
   return bytes;
 }
 
+bool is_one_value(std::string_view text) { return trimmed(text).starts_with('[') || first_line(text) == "{"; }
+
 void for_each_record(std::string_view text, const std::string& name, bool partial,
-                     const std::function<void(const Json&)>& visit) {
-  if (trimmed(text).starts_with('[') || first_line(text) == "{") {
+                     const std::function<void(const Json&)>& visit, size_t first_line_number) {
+  if (first_line_number == 1 && is_one_value(text)) {
     require(!partial, "{} is too large to read as one JSON value. Save it as JSON Lines.", name);
     Json records = parse_python_json(text, name);
     if (!records.is_array()) records = Json::array({records});
@@ -54,7 +58,7 @@ void for_each_record(std::string_view text, const std::string& name, bool partia
     return;
   }
   if (partial) text = text.substr(0, text.rfind('\n') + 1);
-  size_t number = 0;
+  size_t number = first_line_number - 1;
   for (const auto range : std::views::split(text, '\n')) {
     const std::string_view line = trimmed({range.begin(), range.end()});
     ++number;

@@ -5,7 +5,8 @@
 namespace palmette::io {
 namespace {
 
-constexpr std::array<std::pair<std::string_view, at::ScalarType>, 6> kTypes = {{{"F32", at::kFloat},
+constexpr std::array<std::pair<std::string_view, at::ScalarType>, 7> kTypes = {{{"F64", at::kDouble},
+                                                                                {"F32", at::kFloat},
                                                                                 {"F16", at::kHalf},
                                                                                 {"BF16", at::kBFloat16},
                                                                                 {"I8", at::kChar},
@@ -19,6 +20,12 @@ std::optional<at::ScalarType> scalar_type_of(const std::string& dtype) {
     if (name == dtype) return type;
   }
   return std::nullopt;
+}
+
+std::string dtype_name(at::ScalarType type) {
+  const auto* found = std::ranges::find(kTypes, type, &decltype(kTypes)::value_type::second);
+  TORCH_CHECK(found != kTypes.end(), "cannot write a tensor of type ", type);
+  return std::string(found->first);
 }
 
 void copy_tensor(const File& source, const TensorEntry& entry, const File& target, int64_t offset) {
@@ -42,11 +49,9 @@ int64_t SafetensorsWriter::enter(const std::string& name, const std::string& dty
 }
 
 void SafetensorsWriter::add(const std::string& name, const at::Tensor& tensor) {
-  const auto* type = std::ranges::find(kTypes, tensor.scalar_type(), &decltype(kTypes)::value_type::second);
-  TORCH_CHECK(type != kTypes.end(), "cannot write a tensor of type ", tensor.scalar_type());
   const auto bytes = static_cast<int64_t>(tensor.nbytes());
-  file_.write(enter(name, std::string(type->first), tensor.sizes(), bytes), tensor.contiguous().const_data_ptr(),
-              bytes);
+  file_.write(enter(name, dtype_name(tensor.scalar_type()), tensor.sizes(), bytes),
+              tensor.contiguous().const_data_ptr(), bytes);
 }
 
 void SafetensorsWriter::add_copy(const std::string& name, const File& source, const TensorEntry& entry) {
@@ -60,6 +65,26 @@ void SafetensorsWriter::finish(const Json& metadata) {
   header.resize(header_room_, ' ');
   write_safetensors_header(file_, header);
   file_.sync();
+}
+
+void write_safetensors(const fs::path& path, const NamedState& tensors, const Json& metadata) {
+  auto room = static_cast<int64_t>(metadata.dump().size()) + 32;
+  for (const auto& [name, tensor] : tensors) room += std::ssize(Json(name).dump()) + 96 + 20 * tensor.dim();
+  const fs::path temporary = path.string() + ".tmp";
+  try {
+    SafetensorsWriter writer(temporary, room);
+    for (const int64_t size : {8, 4, 2, 1}) {
+      for (const auto& [name, tensor] : tensors) {
+        if (tensor.element_size() == size) writer.add(name, tensor.cpu());
+      }
+    }
+    writer.finish(metadata);
+    move_into_place(temporary, path);
+  } catch (...) {
+    std::error_code ignored;
+    fs::remove(temporary, ignored);
+    throw;
+  }
 }
 
 }  // namespace palmette::io

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "core/file.h"
+#include "core/state.h"
 #include "io/json.h"
 #include "io/safetensors.h"
 
@@ -13,6 +14,8 @@ namespace palmette::io {
 
 /// The type of a safetensors dtype, if it is one that Palmette reads or writes.
 std::optional<at::ScalarType> scalar_type_of(const std::string& dtype);
+
+std::string dtype_name(at::ScalarType type);
 
 /// Writes a file a tensor at a time. Tensors stay aligned if they come in order of falling element size.
 class SafetensorsWriter {
@@ -35,6 +38,9 @@ class SafetensorsWriter {
   int64_t data_bytes_ = 0;
   Json header_ = Json::object();
 };
+
+/// A whole file, which appears under its name only when it is on disk.
+void write_safetensors(const fs::path& path, const NamedState& tensors, const Json& metadata);
 
 /// Copies an entry's bytes to `offset` in `target`.
 void copy_tensor(const File& source, const TensorEntry& entry, const File& target, int64_t offset);

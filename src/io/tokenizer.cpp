@@ -121,15 +121,16 @@ Tokenizer Tokenizer::load(ModelSource& source) {
   return reading(path.string(), [&] { return Tokenizer(file); });
 }
 
-TokenIds Tokenizer::encode(std::string_view text) const {
+TokenIds Tokenizer::encode(std::string_view text, bool opens, bool closes) const {
   require(valid_utf8_prefix(text) == text.size(), "the text to tokenize is not valid UTF-8");
-  TokenIds ids = prefix_;
+  TokenIds ids = opens ? prefix_ : TokenIds();
   raw_tokens_.split(text, ids, [&](std::string_view raw, size_t raw_offset) {
     normalized_tokens_.split(normalizer_(raw), ids, [&](std::string_view part, size_t offset) {
-      pre_tokenizer_.split(part, raw_offset + offset == 0, [&](std::string_view piece) { model_.encode(piece, ids); });
+      pre_tokenizer_.split(part, opens && raw_offset + offset == 0,
+                           [&](std::string_view piece) { model_.encode(piece, ids); });
     });
   });
-  ids.insert(ids.end(), suffix_.begin(), suffix_.end());
+  if (closes) ids.insert(ids.end(), suffix_.begin(), suffix_.end());
   return ids;
 }
 

@@ -42,8 +42,9 @@ class Tokenizer {
   /// The path of a model's tokenizer.json.
   static fs::path locate(ModelSource& source);
 
-  /// With the special tokens that the tokenizer adds.
-  [[nodiscard]] TokenIds encode(std::string_view text) const;
+  /// With the special tokens that the tokenizer adds before a text that `opens` a document, and after one that `closes`
+  /// it.
+  [[nodiscard]] TokenIds encode(std::string_view text, bool opens = true, bool closes = true) const;
 
  private:
   void add_template(const Json& step);

@@ -101,8 +101,8 @@ const Weights::Location& Weights::find(const std::string& name) const {
 at::ScalarType Weights::dtype(const std::string& name) const {
   const std::string& stored = find(name).entry.dtype;
   const at::ScalarType type = scalar_type_of(stored).value_or(at::kByte);
-  require(at::isFloatingType(type), "{}: tensor '{}' is {}; only F32, F16 and BF16 weights are supported", origin_,
-          name, stored);
+  require(at::isFloatingType(type) && type != at::kDouble,
+          "{}: tensor '{}' is {}; only F32, F16 and BF16 weights are supported", origin_, name, stored);
   return type;
 }
 

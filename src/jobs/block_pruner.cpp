@@ -6,6 +6,7 @@
 
 #include "io/window_file.h"
 #include "jobs/block_statistics.h"
+#include "ops/linear.h"
 #include "prune/owl.h"
 #include "prune/recovery.h"
 #include "prune/spread.h"

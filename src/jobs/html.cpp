@@ -22,16 +22,18 @@ h1 { font-size: 1.6rem } h2 { font-size: 1.15rem; margin: 2.2rem 0 .3rem } p { c
 .cards b { display: block; font-size: 1.6rem; color: var(--ink) }
 figure { margin: 0 } figcaption { font-size: 13px } figcaption b, figcaption span { margin-right: 1em; display: inline-block }
 figcaption i { display: inline-block; width: .75em; height: .75em; margin-right: .35em; border-radius: 2px }
-svg { width: 100% } svg text { fill: var(--soft); font-size: 12px } svg line { stroke: var(--line) }
+.legend span { margin-right: 1em; display: inline-block } .scrolls { overflow-x: auto; overflow-wrap: normal }
+figure > svg { width: 100% } svg text { fill: var(--soft); font-size: 12px } svg line { stroke: var(--line) }
 table { border-collapse: collapse; font-size: 13px; width: 100%; font-variant-numeric: tabular-nums }
 th, td { text-align: left; padding: .25rem .8rem .25rem 0; border-bottom: 1px solid var(--line) }
 summary { cursor: pointer; font-weight: 600; margin: 1rem 0 .4rem }
 )";
 
 /// The Okabe-Ito colours, which stay apart under colour blindness.
+constexpr std::array<std::string_view, 7> kColours = {"#009e73", "#0072b2", "#e69f00", "#cc79a7",
+                                                      "#56b4e9", "#d55e00", "#c9bd2b"};
+
 std::string_view colour(const Chart& chart, size_t series) {
-  constexpr std::array<std::string_view, 7> kColours = {"#009e73", "#0072b2", "#e69f00", "#cc79a7",
-                                                        "#56b4e9", "#d55e00", "#c9bd2b"};
   return chart.series[series].muted ? "#a5aeaa" : kColours[series % kColours.size()];
 }
 
@@ -51,6 +53,51 @@ std::string legend(const Chart& chart) {
         fmt::format(R"(<span><i style="background:{}"></i>{}</span>)", colour(chart, i), escape(chart.series[i].name));
   }
   return text;
+}
+
+/// When the colours run out, dashes tell the lines apart.
+std::string stroke(size_t line) {
+  constexpr std::array<std::string_view, 3> kDashes = {"none", "6 3", "2 2"};
+  return fmt::format(R"(fill="none" stroke="{}" stroke-width="1.6" stroke-dasharray="{}")",
+                     kColours[line % kColours.size()], kDashes[line / kColours.size() % kDashes.size()]);
+}
+
+/// Whole ticks that cover [least, most].
+struct Scale {
+  Scale(double least, double most)
+      : step(tick_step(std::max({most - least, 1e-3 * std::abs(most), 1e-12}))),
+        low(std::floor(least / step) * step),
+        ticks(std::clamp(static_cast<int>(std::ceil((most - low) / step)), 1, 7)) {}
+
+  [[nodiscard]] double share(double value) const { return (value - low) / (step * ticks); }
+
+  double step, low;
+  int ticks;
+};
+
+std::pair<Scale, Scale> scales_of(const LineChart& chart) {
+  double right = 0, least = chart.from_zero ? 0 : INFINITY, most = -INFINITY;
+  for (const Line& line : chart.lines) {
+    if (line.points.empty()) continue;
+    right = std::max(right, line.points.back().first);
+    for (const auto& [x, y] : line.points) {
+      least = std::min(least, y);
+      if (chart.from_zero || line.points.size() < 20 || x >= line.points.back().first / 10) most = std::max(most, y);
+    }
+  }
+  return {{0, right}, std::isfinite(most) ? Scale(least, most) : Scale(0, 1)};
+}
+
+/// At most a few hundred points, each the mean of a run.
+std::vector<std::pair<double, double>> thinned(const std::vector<std::pair<double, double>>& points) {
+  const size_t run = points.size() / 300 + 1;
+  std::vector<std::pair<double, double>> means((points.size() + run - 1) / run);
+  for (size_t i = 0; i < points.size(); ++i) {
+    const auto count = static_cast<double>(std::min(run, points.size() - i / run * run));
+    means[i / run].first += points[i].first / count;
+    means[i / run].second += points[i].second / count;
+  }
+  return means;
 }
 
 }  // namespace
@@ -104,6 +151,46 @@ std::string column_chart(const Chart& chart) {
   svg += fmt::format(R"(<text x="{}" y="214" text-anchor="middle">{}</text>)", (kLeft + width) / 2, escape(chart.axis));
   return fmt::format("<figure><figcaption>{}</figcaption><svg viewBox=\"0 0 {} 220\" role=\"img\">{}</svg></figure>\n",
                      legend(chart), width, svg);
+}
+
+std::string line_chart(const LineChart& chart) {
+  constexpr double kLeft = 52, kTop = 12, kWidth = 416, kHeight = 230;
+  const auto [across, up] = scales_of(chart);
+  std::string svg;
+  for (int tick = 0; tick <= up.ticks; ++tick) {
+    svg += fmt::format(
+        R"(<line x1="{0}" x2="{1}" y1="{2:.1f}" y2="{2:.1f}"/><text x="{0}" y="{2:.1f}" dx="-6" dy="4" text-anchor="end">{3:.6g}</text>)",
+        kLeft, kLeft + kWidth, kTop + kHeight - kHeight * tick / up.ticks, up.low + tick * up.step);
+  }
+  for (int tick = 0; tick <= across.ticks; ++tick) {
+    svg += fmt::format(R"(<text x="{:.1f}" y="260" text-anchor="middle">{:.6g}</text>)",
+                       kLeft + kWidth * tick / across.ticks, tick * across.step);
+  }
+  svg += fmt::format(R"(<text x="{}" y="277" text-anchor="middle">{}</text><svg x="{}" y="{}" width="{}" height="{}">)",
+                     kLeft + kWidth / 2, escape(chart.axis), kLeft, kTop - 4, kWidth + 4, kHeight + 8);
+  for (size_t i = 0; i < chart.lines.size(); ++i) {
+    const Line& line = chart.lines[i];
+    std::string path;
+    for (const auto& [x, y] : thinned(line.points)) {
+      const double left = kWidth * across.share(x), top = 4 + kHeight * (1 - std::min(up.share(y), 100.0));
+      path += fmt::format("{:.1f},{:.1f} ", left, top);
+      if (line.points.size() >= 20) continue;
+      svg += fmt::format(R"(<circle cx="{:.1f}" cy="{:.1f}" r="2.5" fill="{}"><title>{}: {:.4g}</title></circle>)",
+                         left, top, kColours[i % kColours.size()], escape(line.name), y);
+    }
+    svg += fmt::format(R"(<polyline points="{}" {}><title>{}</title></polyline>)", path, stroke(i), escape(line.name));
+  }
+  return fmt::format(
+      "<figure><figcaption><b>{}</b></figcaption><svg viewBox=\"0 0 490 283\" role=\"img\">{}</svg></svg></figure>\n",
+      escape(chart.title), svg);
+}
+
+std::string line_legend(const std::vector<std::string>& names) {
+  std::string text;
+  for (size_t i = 0; i < names.size(); ++i)
+    text += fmt::format(R"(<span><svg width="26" height="8"><path d="M0 4H22" {}/></svg>{}</span>)", stroke(i),
+                        escape(names[i]));
+  return fmt::format("<p class=\"legend\">{}</p>\n", text);
 }
 
 std::string table(const std::vector<std::vector<std::string>>& rows) {

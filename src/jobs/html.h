@@ -28,6 +28,22 @@ struct Chart {
 /// Grouped columns from zero, as a figure with a legend.
 std::string column_chart(const Chart& chart);
 
+struct Line {
+  std::string name;
+  std::vector<std::pair<double, double>> points;  ///< By rising x.
+};
+
+struct LineChart {
+  std::string title;
+  std::string axis;
+  std::vector<Line> lines;
+  bool from_zero = false;  ///< If not, the first tenth of the x axis may run off the top.
+};
+
+/// A figure without a legend: line_legend serves all the charts that have the same lines.
+std::string line_chart(const LineChart& chart);
+std::string line_legend(const std::vector<std::string>& names);
+
 /// The first row is the header.
 std::string table(const std::vector<std::vector<std::string>>& rows);
 

@@ -103,7 +103,7 @@ io::Json PrunePlan::describe(const PruneOptions& options) const {
   for (const std::string& name : active_methods()) {
     const Options resolved(name, options.settings);
     for (const auto& [key, value] : resolved.values()) {
-      values[fmt::format("{}.{}", name, key)] = std::visit([](auto x) { return io::Json(x); }, value);
+      values[fmt::format("{}.{}", name, key)] = std::visit([](const auto& x) { return io::Json(x); }, value);
     }
   }
   return {{"method", fmt::to_string(fmt::join(chain.names(), "+"))},

@@ -39,6 +39,30 @@ std::string json_text(const PackResult& result) {
   return io::to_text(json);
 }
 
+std::string json_text(const TrainResult& result) {
+  Json routes = Json::array();
+  for (const OptimizerRoute& route : result.routes) {
+    routes.push_back({{"role", route.role},
+                      {"rule", route.rule},
+                      {"lr", route.lr},
+                      {"tensors", route.tensors},
+                      {"weights", route.weights},
+                      {"state_bytes", route.state_bytes}});
+  }
+  return io::to_text({{"step", result.step},
+                      {"tokens", result.tokens},
+                      {"loss", result.loss},
+                      {"validation_loss", result.validation_loss},
+                      {"stop_reason", result.stop_reason},
+                      {"seconds", result.seconds},
+                      {"train_seconds", result.train_seconds},
+                      {"tokens_per_second", result.tokens_per_second},
+                      {"parameters", result.parameters},
+                      {"bytes_sent", result.bytes_sent},
+                      {"routes", routes},
+                      {"report", result.report.string()}});
+}
+
 std::string json_text(const GenerateResult& result) {
   Json completions = Json::array();
   for (const Completion& completion : result.completions) {

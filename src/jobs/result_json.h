@@ -6,12 +6,14 @@
 #include "palmette/jobs/evaluate.h"
 #include "palmette/jobs/generate.h"
 #include "palmette/jobs/pack.h"
+#include "palmette/jobs/train.h"
 
 namespace palmette::jobs {
 
 std::string json_text(const EvaluateResult& result);
 std::string json_text(const ChoiceResult& result);
 std::string json_text(const PackResult& result);
+std::string json_text(const TrainResult& result);
 /// The first completion's fields also stand at the top.
 std::string json_text(const GenerateResult& result);
 

@@ -72,7 +72,7 @@ fs::path checked_output(const fs::path& output, const std::vector<fs::path>& inp
             "the output folder {} is or holds the working or home folder. Name a new one.", output.string());
   }
   require(!is_mount_point(target),
-          "the output {0} is a mount point, which cannot be replaced. Name a folder in it, such as {0}/pruned.",
+          "the output {0} is a mount point, which cannot be replaced. Name a folder in it, such as {0}/model.",
           target.string());
   require_replaceable(target, force);
   fs::path parent = target.parent_path();

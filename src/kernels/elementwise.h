@@ -9,24 +9,19 @@ namespace palmette::kernels {
 void masked_blend(const bool* mask, float kept, float dropped, const float* x, float y_scale, const float* y,
                   const float* z, float* out, int64_t size);
 
-/// out = weight x / sqrt(mean x^2 + epsilon).
-void rms_norm(const float* x, const float* weight, float epsilon, float* out, int64_t size);
-
-/// out = x cosine + (x with its halves exchanged) sine.
-void rotate_halves(const float* x, const float* cosine, const float* sine, float* out, int64_t size);
+/// out = mask ? x : 0. `out` may be x.
+void keep_masked(const bool* mask, const float* x, float* out, int64_t size);
 
 struct AdamWStep {
-  float beta1;
-  float beta2;
+  float first_intake;       ///< 1 - beta1
+  float second_intake;      ///< 1 - beta2
   float step_size;          ///< lr / (1 - beta1^t)
   float second_correction;  ///< 1 / sqrt(1 - beta2^t)
   float epsilon;
   float shrink;  ///< 1 - lr weight_decay
 };
 
-/// One AdamW step. Where `mask` is given and false, the gradient counts as zero.
-void adamw(const AdamWStep& step, const float* gradient, const bool* mask, float* first, float* second, float* weight,
-           int64_t size);
+void adamw(const AdamWStep& step, const float* gradient, float* first, float* second, float* weight, int64_t size);
 
 /// SparseGPT's sweep over one row of a block of `size` columns, with U the block's [size, size] upper factor: at each
 /// dropped column j, w[j:] -= (w[j] / U[j, j]) U[j, j:]. With group > 0, the mask of each group is chosen on reaching

@@ -13,13 +13,11 @@
 #include <hwy/contrib/algo/transform-inl.h>
 #include <hwy/contrib/dot/dot-inl.h>
 
+#include "kernels/loops-inl.h"
+
 HWY_BEFORE_NAMESPACE();
 namespace palmette::kernels::HWY_NAMESPACE {
 namespace {
-
-namespace hn = hwy::HWY_NAMESPACE;
-using Tag = hn::ScalableTag<float>;
-constexpr int64_t kLanes = hn::MaxLanes(Tag());
 
 // exp(-80) is still a normal number; subnormal results would slow every product that reads them.
 constexpr float kExponentLimit = 80;
@@ -72,7 +70,17 @@ void softmax_backward_simd(float* x, float sum, float* gradient, int64_t size) {
                  [&](Tag, Vector g, Vector p) HWY_ATTR { return hn::Mul(p, hn::Sub(g, hn::Set(d, mean))); });
 }
 
-HWY_INLINE hn::Vec<Tag> sigmoid_of(SigmoidGate f, hn::Vec<Tag> x) {
+float softmax_loss_simd(float* logits, int64_t size, int64_t target) {
+  const float chosen = logits[target];
+  const ExpSum total = exponentiate_simd(logits, size);
+  const auto share = hn::Set(Tag(), 1 / total.sum);
+  for_each_vector(size,
+                  [=](int64_t i, size_t n) HWY_ATTR { store(hn::Mul(load(logits + i, n), share), logits + i, n); });
+  logits[target] -= 1;
+  return total.max - chosen + std::log(total.sum);
+}
+
+HWY_INLINE hn::Vec<Tag> sigmoid_of(Gate f, hn::Vec<Tag> x) {
   const Tag d;
   const auto limit = hn::Set(d, kExponentLimit / 2);
   const auto negated = hn::Mul(x, hn::MulAdd(hn::Mul(x, x), hn::Set(d, -f.cubic), hn::Set(d, -f.linear)));
@@ -80,30 +88,38 @@ HWY_INLINE hn::Vec<Tag> sigmoid_of(SigmoidGate f, hn::Vec<Tag> x) {
   return hn::Div(one, hn::Add(one, bounded_exp(hn::Clamp(negated, hn::Neg(limit), limit))));
 }
 
-void gate_simd(SigmoidGate f, const float* x, float* out, int64_t size) {
+struct Activated {
+  hn::Vec<Tag> value;
+  hn::Vec<Tag> slope;
+};
+
+HWY_INLINE Activated activated(Gate f, hn::Vec<Tag> x) {
   const Tag d;
-  int64_t i = 0;
-  for (; i + kLanes <= size; i += kLanes) {
-    const auto v = hn::LoadU(d, x + i);
-    hn::StoreU(hn::Mul(v, sigmoid_of(f, v)), d, out + i);
+  if (f.linear == 0) {
+    const auto positive = hn::IfThenZeroElse(hn::Lt(x, hn::Zero(d)), x);  // Unlike Max, this passes NaN on.
+    return {hn::Mul(positive, positive), hn::Add(positive, positive)};
   }
-  const auto v = hn::LoadN(d, x + i, size - i);
-  hn::StoreN(hn::Mul(v, sigmoid_of(f, v)), d, out + i, size - i);
+  // f' = s + x s (1 - s) (linear + 3 cubic x^2)
+  const auto s = sigmoid_of(f, x);
+  const auto inner = hn::MulAdd(hn::Mul(x, x), hn::Set(d, 3 * f.cubic), hn::Set(d, f.linear));
+  return {hn::Mul(x, s), hn::MulAdd(hn::Mul(x, hn::NegMulAdd(s, s, s)), inner, s)};
 }
 
-void gate_backward_simd(SigmoidGate f, const float* x, const float* gradient, float* out, int64_t size) {
-  const Tag d;
-  // f' = s + x s (1 - s) (linear + 3 cubic x^2)
-  const auto slope = [&](auto v) HWY_ATTR {
-    const auto s = sigmoid_of(f, v);
-    const auto inner = hn::MulAdd(hn::Mul(v, v), hn::Set(d, 3 * f.cubic), hn::Set(d, f.linear));
-    return hn::MulAdd(hn::Mul(v, hn::NegMulAdd(s, s, s)), inner, s);
-  };
-  int64_t i = 0;
-  for (; i + kLanes <= size; i += kLanes) {
-    hn::StoreU(hn::Mul(hn::LoadU(d, gradient + i), slope(hn::LoadU(d, x + i))), d, out + i);
-  }
-  hn::StoreN(hn::Mul(hn::LoadN(d, gradient + i, size - i), slope(hn::LoadN(d, x + i, size - i))), d, out + i, size - i);
+void gate_simd(Gate f, const float* x, const float* up, float* out, int64_t size) {
+  for_each_vector(size, [=](int64_t i, size_t n) HWY_ATTR {
+    const auto value = activated(f, load(x + i, n)).value;
+    store(up != nullptr ? hn::Mul(value, load(up + i, n)) : value, out + i, n);
+  });
+}
+
+void gate_backward_simd(Gate f, const float* x, const float* up, const float* gradient, float* x_gradient,
+                        float* up_gradient, int64_t size) {
+  for_each_vector(size, [=](int64_t i, size_t n) HWY_ATTR {
+    const auto [value, slope] = activated(f, load(x + i, n));
+    const auto g = load(gradient + i, n);
+    store(hn::Mul(up != nullptr ? hn::Mul(g, load(up + i, n)) : g, slope), x_gradient + i, n);
+    if (up != nullptr) store(hn::Mul(g, value), up_gradient + i, n);
+  });
 }
 
 }  // namespace
@@ -115,6 +131,7 @@ namespace palmette::kernels {
 
 HWY_EXPORT(exponentiate_simd);
 HWY_EXPORT(softmax_backward_simd);
+HWY_EXPORT(softmax_loss_simd);
 HWY_EXPORT(gate_simd);
 HWY_EXPORT(gate_backward_simd);
 
@@ -124,10 +141,17 @@ void softmax_backward(float* x, float sum, float* gradient, int64_t size) {
   HWY_DYNAMIC_DISPATCH(softmax_backward_simd)(x, sum, gradient, size);
 }
 
-void gate(SigmoidGate f, const float* x, float* out, int64_t size) { HWY_DYNAMIC_DISPATCH(gate_simd)(f, x, out, size); }
+float softmax_loss(float* logits, int64_t size, int64_t target) {
+  return HWY_DYNAMIC_DISPATCH(softmax_loss_simd)(logits, size, target);
+}
 
-void gate_backward(SigmoidGate f, const float* x, const float* gradient, float* out, int64_t size) {
-  HWY_DYNAMIC_DISPATCH(gate_backward_simd)(f, x, gradient, out, size);
+void gate(Gate f, const float* x, const float* up, float* out, int64_t size) {
+  HWY_DYNAMIC_DISPATCH(gate_simd)(f, x, up, out, size);
+}
+
+void gate_backward(Gate f, const float* x, const float* up, const float* gradient, float* x_gradient,
+                   float* up_gradient, int64_t size) {
+  HWY_DYNAMIC_DISPATCH(gate_backward_simd)(f, x, up, gradient, x_gradient, up_gradient, size);
 }
 
 }  // namespace palmette::kernels

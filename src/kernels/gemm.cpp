@@ -11,13 +11,11 @@
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 
+#include "kernels/loops-inl.h"
+
 HWY_BEFORE_NAMESPACE();
 namespace palmette::kernels::HWY_NAMESPACE {
 namespace {
-
-namespace hn = hwy::HWY_NAMESPACE;
-using Tag = hn::ScalableTag<float>;
-constexpr int64_t kLanes = hn::MaxLanes(Tag());
 
 // Six rows of accumulators, one row of B and one broadcast fill the register file.
 constexpr int64_t kVectors = HWY_TARGET <= HWY_AVX3 || HWY_ARCH_ARM_A64 ? 4 : 2;
@@ -123,7 +121,7 @@ template <int kRows>
 using Sums = std::array<std::array<hn::Vec<Tag>, kVectors>, kRows>;
 
 template <int kRows>
-HWY_INLINE void store(const Sums<kRows>& sums, const GemmTile& t, const Destination& to, const Place& at) {
+HWY_INLINE void store_sums(const Sums<kRows>& sums, const GemmTile& t, const Destination& to, const Place& at) {
   const Tag d;
   const auto alpha = hn::Set(d, to.alpha);
   const int64_t width = t.end - at.column;
@@ -178,7 +176,7 @@ HWY_NOINLINE void multiply_micro(const GemmTile& t, const Place& at) {
     }
   }
   for (const Destination& to : t.to) {
-    if (to.c != nullptr) store<kRows>(sums, t, to, at);
+    if (to.c != nullptr) store_sums<kRows>(sums, t, to, at);
   }
 }
 

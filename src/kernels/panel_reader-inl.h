@@ -13,14 +13,12 @@
 #include <cstring>
 #include <type_traits>
 
+#include "kernels/loops-inl.h"
 #include "kernels/panels.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace palmette::kernels::HWY_NAMESPACE {
 
-namespace hn = hwy::HWY_NAMESPACE;
-using Tag = hn::ScalableTag<float>;
-inline constexpr int64_t kLanes = hn::MaxLanes(Tag());
 inline constexpr int64_t kLineVectors = kPanelWidth / kLanes;
 
 /// One input's 64 weights, or 64 sums.

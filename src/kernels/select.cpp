@@ -13,13 +13,11 @@
 
 #include <hwy/contrib/sort/vqsort.h>
 
+#include "kernels/loops-inl.h"
+
 HWY_BEFORE_NAMESPACE();
 namespace palmette::kernels::HWY_NAMESPACE {
 namespace {
-
-namespace hn = hwy::HWY_NAMESPACE;
-using Tag = hn::ScalableTag<float>;
-constexpr int64_t kLanes = hn::MaxLanes(Tag());
 
 /// Appends the magnitudes in [low, high] to `between`, and returns how many lie above.
 int64_t bracket(const float* x, int64_t size, float low, float high, std::vector<float>& between) {

@@ -11,13 +11,12 @@
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 
+#include "kernels/loops-inl.h"
+
 HWY_BEFORE_NAMESPACE();
 namespace palmette::kernels::HWY_NAMESPACE {
 namespace {
 
-namespace hn = hwy::HWY_NAMESPACE;
-using Tag = hn::ScalableTag<float>;
-constexpr int64_t kLanes = hn::MaxLanes(Tag());
 constexpr int64_t kVectors = 8;  // Independent sums, to hide the latency of a multiply-add.
 
 /// sums += the entries [first, last) of B, each times its row of the transposed A, over kVectors vectors.

@@ -11,13 +11,12 @@
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 
+#include "kernels/loops-inl.h"
+
 HWY_BEFORE_NAMESPACE();
 namespace palmette::kernels::HWY_NAMESPACE {
 namespace {
 
-namespace hn = hwy::HWY_NAMESPACE;
-using Tag = hn::ScalableTag<float>;
-constexpr int64_t kLanes = hn::MaxLanes(Tag());
 constexpr int64_t kForwardVectors = 8;   // Independent sums, to hide the latency of a multiply-add.
 constexpr int64_t kBackwardVectors = 6;  // With as many inputs, they fill sixteen registers.
 
@@ -25,7 +24,7 @@ template <int kVectors>
 using Vectors = std::array<hn::Vec<Tag>, kVectors>;
 
 template <int kVectors>
-HWY_INLINE Vectors<kVectors> load(const float* from) {
+HWY_INLINE Vectors<kVectors> load_vectors(const float* from) {
   Vectors<kVectors> vectors;
   HWY_UNROLL(8)
   for (int j = 0; j < kVectors; ++j) vectors[j] = hn::LoadU(Tag(), from + j * kLanes);
@@ -46,7 +45,7 @@ void forward_tile(const SparseLines& w, const FeatureRows& layout, const float* 
     sums.fill(hn::Set(d, bias != nullptr ? bias[row] : 0.0F));
     HWY_UNROLL(1)
     for (int64_t entry = w.starts[row]; entry < w.starts[row + 1]; ++entry) {
-      add_scaled<kVectors>(w.values[entry], load<kVectors>(x + layout.x_offsets[w.indices[entry]]), sums);
+      add_scaled<kVectors>(w.values[entry], load_vectors<kVectors>(x + layout.x_offsets[w.indices[entry]]), sums);
     }
     HWY_UNROLL(8)
     for (int j = 0; j < kVectors; ++j) hn::StoreU(sums[j], d, y + row * layout.y_stride + j * kLanes);
@@ -95,14 +94,14 @@ void backward_tile(const SparseLines w, const FeatureRows layout, int64_t x_lane
     const int64_t offset = layout.x_offsets[column] + x_lane;
     Vectors<kVectors> sums;
     sums.fill(hn::Zero(d));
-    const Vectors<kVectors> input = kForValues ? load<kVectors>(x + offset) : sums;
+    const Vectors<kVectors> input = kForValues ? load_vectors<kVectors>(x + offset) : sums;
     for (const int64_t last = w.starts[column + 1]; entry < last;) {
       if (kForValues && entry == first + kHeld)
         add_lane_sums(held.data(), kHeld, value_gradient + std::exchange(first, entry));
       const int64_t stop = kForValues ? std::min(last, first + kHeld) : last;
       HWY_UNROLL(1)
       for (; entry < stop; ++entry) {
-        const Vectors<kVectors> slope = load<kVectors>(y_gradient + w.indices[entry] * layout.y_stride);
+        const Vectors<kVectors> slope = load_vectors<kVectors>(y_gradient + w.indices[entry] * layout.y_stride);
         if constexpr (kForInput) add_scaled<kVectors>(w.values[entry], slope, sums);
         if constexpr (kForValues) hn::Store(products_of<kVectors>(slope, input), d, &held[(entry - first) * kLanes]);
       }

@@ -14,13 +14,11 @@
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 
+#include "kernels/loops-inl.h"
+
 HWY_BEFORE_NAMESPACE();
 namespace palmette::kernels::HWY_NAMESPACE {
 namespace {
-
-namespace hn = hwy::HWY_NAMESPACE;
-using Tag = hn::ScalableTag<float>;
-constexpr int64_t kLanes = hn::MaxLanes(Tag());
 
 struct Swap {
   float change;

@@ -1,7 +1,6 @@
 #include "models/block.h"
 
 #include <ATen/ATen.h>
-#include <c10/core/GradMode.h>
 
 #include "ops/attention.h"
 #include "ops/layers.h"
@@ -100,11 +99,8 @@ at::Tensor Block::run(const at::Tensor& x, std::span<const Placement> placements
   stream = after(attention_norm, linears[attention_out](seen(kAttentionOut, mixed)).add_(stream));
 
   const at::Tensor mlp_input = seen(kMlpIn, c.norm_first ? mlp_norm(stream) : stream);
-  at::Tensor inner = ops::activate(linears[attention_out + 1](mlp_input), c.activation);
-  if (c.names.mlp_in.size() == 2) {
-    const at::Tensor up = linears[attention_out + 2](mlp_input);
-    inner = c10::GradMode::is_enabled() ? inner * up : inner.mul_(up);
-  }
+  const at::Tensor up = c.names.mlp_in.size() == 2 ? linears[attention_out + 2](mlp_input) : at::Tensor();
+  const at::Tensor inner = ops::activate(linears[attention_out + 1](mlp_input), c.activation, up);
   seen(kMlpOut, inner);
   if (observer) return {};
   return after(mlp_norm, linears.back()(inner).add_(stream)).view(x.sizes());

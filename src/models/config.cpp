@@ -28,6 +28,7 @@ int64_t size_or_null(const Json& json, const std::string& key, int64_t if_absent
 ops::Activation activation_of(const Json& json, const std::string& key, const std::string& fallback) {
   const std::string name = value_or(json, key, fallback);
   if (name == "relu") return ops::Activation::kRelu;
+  if (name == "relu2") return ops::Activation::kReluSquared;
   if (name == "gelu") return ops::Activation::kGelu;
   if (name == "silu" || name == "swish") return ops::Activation::kSilu;
   require(name == "gelu_new" || name == "gelu_fast" || name == "gelu_pytorch_tanh",

@@ -12,17 +12,13 @@ DecoderConfig read_config(io::ModelSource& source) {
   return io::reading(path.string(), [&] { return parse_config(json); });
 }
 
-std::string module_name(const DecoderConfig& config, int64_t block, const std::string& module) {
-  return fmt::format("{}{}.{}.{}", config.names.base, config.names.blocks, block, module);
-}
-
 LanguageModel::LanguageModel(io::ModelSource& source, at::Device device, const EventSink& sink)
     : config_(std::make_shared<DecoderConfig>(read_config(source))),
       weights_(source),
       device_(device),
       base_omitted_(weights_.contains(config_->names.blocks + ".0." + config_->names.mlp_out + ".weight")),
-      tokens_(stored_name(config_->names.base + config_->names.tokens + ".weight")),
-      head_("lm_head.weight") {
+      head_(kHeadName) {
+  tokens_ = stored_name(tokens_name(*config_));
   // A tied file may hold either tensor. If it holds both, both are used, as in transformers.
   if (config_->tied && !weights_.contains(head_)) head_ = tokens_;
   if (config_->tied && !weights_.contains(tokens_)) tokens_ = head_;
@@ -30,43 +26,19 @@ LanguageModel::LanguageModel(io::ModelSource& source, at::Device device, const E
 }
 
 std::string LanguageModel::stored_name(const std::string& name) const {
+  if (!tokens_.empty() && name == tokens_name(*config_)) return tokens_;
   const std::string& base = config_->names.base;
   return base_omitted_ && name.starts_with(base) ? name.substr(base.size()) : name;
 }
 
-void LanguageModel::verify(const std::string& name, const std::vector<int64_t>& shape) {
-  weights_.verify(stored_name(name), shape);
-  parameters_ += c10::multiply_integers(shape);
-}
-
-void LanguageModel::verify_norm(const std::string& module, int64_t width) {
-  if (config_->affine_norm) verify(module + ".weight", {width});
-  if (config_->affine_norm && !config_->rms_norm) verify(module + ".bias", {width});
-}
-
 void LanguageModel::verify_all(const EventSink& sink) {
-  const DecoderConfig& c = *config_;
-  const ModuleNames& n = c.names;
-  Progress progress(sink, "checking the weights", static_cast<double>(c.layers));
-  verify(tokens_, {c.vocabulary, c.embedding_width});
-  if (head_ != tokens_) verify(head_, {c.vocabulary, c.embedding_width});
-  if (!n.positions.empty()) verify(n.base + n.positions + ".weight", {c.context + c.position_offset, c.hidden});
-  if (!n.final_norm.empty()) verify_norm(n.base + n.final_norm, c.hidden);
-  if (!n.project_in.empty()) {
-    verify(n.base + n.project_in + ".weight", {c.hidden, c.embedding_width});
-    verify(n.base + n.project_out + ".weight", {c.embedding_width, c.hidden});
-  }
-  for (int64_t i = 0; i < c.layers; ++i) {
-    for (const LinearSpec& spec : linear_specs(c)) {
-      const std::string module = module_name(c, i, spec.name);
-      verify(module + ".weight",
-             c.transposed ? std::vector{spec.inputs, spec.outputs} : std::vector{spec.outputs, spec.inputs});
-      if (spec.biased) verify(module + ".bias", {spec.outputs});
-    }
-    for (const std::string& norm : {n.attention_norm, n.mlp_norm}) verify_norm(module_name(c, i, norm), c.hidden);
+  const std::vector<TensorSpec> specs = tensor_specs(*config_, tied());
+  Progress progress(sink, "checking the weights", static_cast<double>(specs.size()));
+  for (TensorSpec spec : specs) {
+    if (spec.transposed) std::ranges::reverse(spec.shape);
+    weights_.verify(stored_name(spec.name), spec.shape);
+    parameters_ += c10::multiply_integers(spec.shape);
     progress.advance();
-    if (n.query_norm.empty()) continue;
-    for (const std::string& norm : {n.query_norm, n.key_norm}) verify_norm(module_name(c, i, norm), c.head_width);
   }
 }
 
@@ -76,10 +48,7 @@ at::Tensor LanguageModel::load(const std::string& name, bool transposed) const {
 }
 
 Norm LanguageModel::load_norm(const std::string& module) const {
-  Norm norm{.rms = config_->rms_norm, .epsilon = config_->norm_epsilon};
-  if (config_->affine_norm) norm.weight = load(module + ".weight");
-  if (config_->affine_norm && !norm.rms) norm.bias = load(module + ".bias");
-  return norm;
+  return assemble_norm(*config_, module, [this](const std::string& name) { return load(name); });
 }
 
 at::Tensor LanguageModel::embed(const at::Tensor& ids, int64_t first_position) const {
@@ -130,20 +99,11 @@ Linear LanguageModel::load_linear(const io::MatrixName& matrix, const at::Tensor
 Linear LanguageModel::load_head() const { return load_linear({head_}, {}, Use::kDecoding); }
 
 Block LanguageModel::load_block(int64_t index, Use use) const {
-  const DecoderConfig& c = *config_;
-  Block block{.config = config_, .index = index};
-  for (const LinearSpec& spec : linear_specs(c)) {
-    const std::string module = module_name(c, index, spec.name);
-    block.linears.push_back(load_linear({stored_name(module + ".weight"), c.transposed},
-                                        spec.biased ? load(module + ".bias") : at::Tensor(), use));
-  }
-  block.attention_norm = load_norm(module_name(c, index, c.names.attention_norm));
-  block.mlp_norm = load_norm(module_name(c, index, c.names.mlp_norm));
-  if (!c.names.query_norm.empty()) {
-    block.query_norm = load_norm(module_name(c, index, c.names.query_norm));
-    block.key_norm = load_norm(module_name(c, index, c.names.key_norm));
-  }
-  return block;
+  return assemble_block(
+      config_, index, [this](const std::string& name) { return load(name); },
+      [&](const std::string& name, const at::Tensor& bias) {
+        return load_linear({stored_name(name), config_->transposed}, bias, use);
+      });
 }
 
 at::Tensor LanguageModel::finish(const at::Tensor& x) const {

@@ -9,13 +9,11 @@
 #include "io/weights.h"
 #include "models/block.h"
 #include "models/config.h"
+#include "models/layout.h"
 
 namespace palmette::models {
 
 DecoderConfig read_config(io::ModelSource& source);
-
-/// The transformers name of a block's module, such as "transformer.h.3.mlp.c_fc".
-std::string module_name(const DecoderConfig& config, int64_t block, const std::string& module);
 
 /// A model on disk. Its parts are read, as float32, only when asked for, so it may be larger than memory.
 class LanguageModel {
@@ -54,14 +52,16 @@ class LanguageModel {
   [[nodiscard]] int64_t block_bytes(int64_t index) const;
   [[nodiscard]] int64_t head_bytes() const { return decoding_bytes(head_); }
 
+  /// A tensor by its name in transformers, as a float32 copy on the device.
+  [[nodiscard]] at::Tensor load(const std::string& name, bool transposed = false) const;
+  /// Whether the output layer is the embedding.
+  [[nodiscard]] bool tied() const { return head_ == tokens_; }
+
   /// A tensor's name in the files, from its name in transformers.
   [[nodiscard]] std::string stored_name(const std::string& name) const;
 
  private:
   void verify_all(const EventSink& sink);
-  void verify(const std::string& name, const std::vector<int64_t>& shape);
-  void verify_norm(const std::string& module, int64_t width);
-  [[nodiscard]] at::Tensor load(const std::string& name, bool transposed = false) const;
   [[nodiscard]] Linear load_linear(const io::MatrixName& matrix, const at::Tensor& bias, Use use) const;
   [[nodiscard]] int64_t decoding_bytes(const std::string& name) const;
   [[nodiscard]] Norm load_norm(const std::string& module) const;

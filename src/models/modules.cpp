@@ -4,6 +4,7 @@
 #include <c10/core/GradMode.h>
 
 #include "ops/layers.h"
+#include "ops/linear.h"
 #include "ops/panel_product.h"
 
 namespace palmette::models {

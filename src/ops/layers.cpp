@@ -7,10 +7,8 @@
 
 #include <numbers>
 
-#include "kernels/elementwise.h"
 #include "kernels/exponential.h"
-#include "kernels/gemm.h"
-#include "ops/matmul.h"
+#include "kernels/rows.h"
 #include "ops/parallel.h"
 
 namespace palmette::ops {
@@ -19,109 +17,147 @@ namespace {
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
-bool needs_gradient(const at::Tensor& x) { return x.requires_grad() && c10::GradMode::is_enabled(); }
+bool needs_gradient(const at::Tensor& x) { return x.defined() && x.requires_grad() && c10::GradMode::is_enabled(); }
 
-struct LinearFunction : torch::autograd::Function<LinearFunction> {
-  static at::Tensor forward(AutogradContext* context, const at::Tensor& x, const at::Tensor& weight,
-                            const std::optional<at::Tensor>& bias) {
-    context->save_for_backward({x, weight});
-    context->saved_data["biased"] = bias.has_value();
-    return matmul(x, PackedMatrix(weight.t()), bias.value_or(at::Tensor()));
-  }
+bool is_plain(const at::Tensor& x) { return x.defined() && is_cpu_float(x) && x.is_contiguous() && x.numel() > 0; }
 
-  static variable_list backward(AutogradContext* context, const variable_list& gradients) {
-    const variable_list saved = context->get_saved_variables();
-    const at::Tensor& gradient = gradients[0];
-    variable_list result(3);
-    if (context->needs_input_grad(0)) result[0] = ops::matmul(gradient, saved[1]);
-    if (context->needs_input_grad(1)) result[1] = ops::matmul(gradient.t(), saved[0]);
-    if (context->saved_data["biased"].toBool() && context->needs_input_grad(2)) result[2] = gradient.sum(0);
-    return result;
-  }
-};
+float* floats(const at::Tensor& x, int64_t offset) { return x.defined() ? x.data_ptr<float>() + offset : nullptr; }
 
-kernels::SigmoidGate gate_of(Activation activation) {
+kernels::Gate gate_of(Activation activation) {
+  if (activation == Activation::kReluSquared) return {.linear = 0, .cubic = 0};
   if (activation == Activation::kSilu) return {.linear = 1, .cubic = 0};
   // (1 + tanh u) / 2 = sigmoid(2 u), and GELU has u = sqrt(2 / pi) (x + 0.044715 x^3).
   constexpr float kSlope = 2 * std::numbers::sqrt2_v<float> * std::numbers::inv_sqrtpi_v<float>;
   return {.linear = kSlope, .cubic = 0.044715F * kSlope};
 }
 
-at::Tensor gate_into(const at::Tensor& out, const at::Tensor& x, Activation activation) {
+at::Tensor gate_into(const at::Tensor& out, const at::Tensor& x, const at::Tensor& up, Activation activation) {
   parallel_spans(x.numel(), [&](int64_t begin, int64_t size) {
-    kernels::gate(gate_of(activation), x.const_data_ptr<float>() + begin, out.data_ptr<float>() + begin, size);
+    kernels::gate(gate_of(activation), floats(x, begin), floats(up, begin), floats(out, begin), size);
   });
   return out;
 }
 
 struct GateFunction : torch::autograd::Function<GateFunction> {
-  static at::Tensor forward(AutogradContext* context, const at::Tensor& x, Activation activation) {
-    context->save_for_backward({x});
+  static at::Tensor forward(AutogradContext* context, const at::Tensor& x, const std::optional<at::Tensor>& up,
+                            Activation activation) {
+    context->save_for_backward({x, up.value_or(at::Tensor())});
     context->saved_data["activation"] = static_cast<int64_t>(activation);
-    return gate_into(at::empty_like(x), x, activation);
+    return gate_into(at::empty_like(x), x, up.value_or(at::Tensor()), activation);
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
-    const at::Tensor x = context->get_saved_variables()[0];
-    const kernels::SigmoidGate gate = gate_of(static_cast<Activation>(context->saved_data["activation"].toInt()));
+    const variable_list saved = context->get_saved_variables();
+    const at::Tensor &x = saved[0], &up = saved[1];
+    const kernels::Gate gate = gate_of(static_cast<Activation>(context->saved_data["activation"].toInt()));
     const at::Tensor gradient = gradients[0].contiguous();
-    const at::Tensor out = at::empty_like(x);
+    variable_list result = {at::empty_like(x), up.defined() ? at::empty_like(x) : up, {}};
     parallel_spans(x.numel(), [&](int64_t begin, int64_t size) {
-      kernels::gate_backward(gate, x.const_data_ptr<float>() + begin, gradient.const_data_ptr<float>() + begin,
-                             out.data_ptr<float>() + begin, size);
+      kernels::gate_backward(gate, floats(x, begin), floats(up, begin), floats(gradient, begin),
+                             floats(result[0], begin), floats(result[1], begin), size);
     });
-    return {out, {}};
+    return result;
   }
 };
 
-bool is_plain(const at::Tensor& x) {
-  return x.defined() && is_cpu_float(x) && x.is_contiguous() && x.numel() > 0 && !needs_gradient(x);
-}
+/// Runs of rows along the last dimension. They do not depend on the threads, so neither do sums over them.
+struct RowRuns {
+  explicit RowRuns(const at::Tensor& x) : width(x.size(-1)), rows(x.numel() / width), length(divide_up(16384, width)) {}
 
-/// Calls map(index, row of x, row of the result) along the last dimension.
-template <class Map>
-at::Tensor map_rows(const at::Tensor& x, const Map& map) {
-  at::Tensor out = at::empty(x.sizes(), at::kFloat);
-  const int64_t width = x.size(-1);
-  const float* from = x.const_data_ptr<float>();
-  auto* to = out.data_ptr<float>();
-  at::parallel_for(0, x.numel() / width, divide_up(16384, width), [&](int64_t begin, int64_t end) {
-    for (int64_t row = begin; row < end; ++row) map(row, from + row * width, to + row * width);
+  [[nodiscard]] int64_t count() const { return divide_up(rows, length); }
+
+  /// Calls body(the run's index, its first row, its shape).
+  template <class Body>
+  void for_each(const Body& body) const {
+    at::parallel_for(0, count(), 1, [&](int64_t begin, int64_t end) {
+      for (int64_t i = begin; i < end; ++i)
+        body(i, i * length, kernels::Rows{std::min(length, rows - i * length), width});
+    });
+  }
+
+  int64_t width, rows, length;
+};
+
+at::Tensor normalised(const at::Tensor& x, const at::Tensor& weight, double epsilon) {
+  at::Tensor out = at::empty_like(x);
+  RowRuns(x).for_each([&](int64_t, int64_t first, kernels::Rows rows) {
+    kernels::rms_norm(rows, floats(x, first * rows.width), floats(weight, 0), static_cast<float>(epsilon),
+                      floats(out, first * rows.width));
   });
   return out;
 }
 
+struct NormFunction : torch::autograd::Function<NormFunction> {
+  static at::Tensor forward(AutogradContext* context, const at::Tensor& x, const at::Tensor& weight, double epsilon) {
+    context->save_for_backward({x, weight});
+    context->saved_data["epsilon"] = epsilon;
+    return normalised(x, weight, epsilon);
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& gradients) {
+    const variable_list saved = context->get_saved_variables();
+    const auto epsilon = static_cast<float>(context->saved_data["epsilon"].toDouble());
+    const RowRuns runs(saved[0]);
+    const at::Tensor gradient = gradients[0].contiguous();
+    const at::Tensor x_gradient = at::empty_like(saved[0]), sums = at::zeros({runs.count(), runs.width}, at::kFloat);
+    runs.for_each([&](int64_t run, int64_t first, kernels::Rows rows) {
+      const int64_t offset = first * rows.width;
+      kernels::rms_norm_backward(rows, floats(saved[0], offset), floats(saved[1], 0), epsilon, floats(gradient, offset),
+                                 floats(x_gradient, offset), floats(sums, run * rows.width));
+    });
+    return {x_gradient, sums.sum(0), {}};
+  }
+};
+
+at::Tensor rotated(const at::Tensor& x, const at::Tensor& cosine, const at::Tensor& sine) {
+  at::Tensor out = at::empty(x.sizes(), at::kFloat);
+  const int64_t positions = x.size(1), heads = x.size(2), width = x.size(3);
+  const float *from = floats(x, 0), *cosines = floats(cosine, 0), *sines = floats(sine, 0);
+  float* to = floats(out, 0);
+  RowRuns(x.flatten(2)).for_each([&](int64_t, int64_t first, kernels::Rows tokens) {
+    for (int64_t token = first; token < first + tokens.count; ++token) {
+      const int64_t angles = token % positions * width, offset = token * tokens.width;
+      kernels::rotate_halves({heads, width}, from + offset, cosines + angles, sines + angles, to + offset);
+    }
+  });
+  return out;
+}
+
+struct RotateFunction : torch::autograd::Function<RotateFunction> {
+  static at::Tensor forward(AutogradContext* context, const at::Tensor& x, const at::Tensor& cosine,
+                            const at::Tensor& sine) {
+    context->save_for_backward({cosine, sine});
+    return rotated(x, cosine, sine);
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& gradients) {
+    const variable_list saved = context->get_saved_variables();
+    return {rotated(gradients[0].contiguous(), saved[0], saved[1].roll(saved[1].size(-1) / 2, -1)), {}, {}};
+  }
+};
+
 }  // namespace
 
-at::Tensor linear(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias, at::ScalarType type) {
-  if (!x.is_cpu() || type != at::kFloat) {
-    return at::linear(x.to(type), weight.to(type), bias.defined() ? bias.to(type) : bias).to(x.scalar_type());
-  }
-  return LinearFunction::apply(x, weight, bias.defined() ? std::optional(bias) : std::nullopt);
-}
-
-at::ScalarType fastest_product_type(at::Device device) {
-  return device.is_cpu() && at::hasMKLDNN() && kernels::has_bfloat16_products() ? at::kBFloat16 : at::kFloat;
-}
-
-at::Tensor activate_reference(const at::Tensor& x, Activation activation) {
+at::Tensor activate_reference(const at::Tensor& x, Activation activation, const at::Tensor& up) {
+  if (up.defined()) return activate_reference(x, activation) * up;
   if (activation == Activation::kRelu) return at::relu(x);
+  if (activation == Activation::kReluSquared) return at::relu(x).square();
   if (activation == Activation::kSilu) return at::silu(x);
   return at::gelu(x, activation == Activation::kGeluTanh ? "tanh" : "none");
 }
 
-at::Tensor activate(const at::Tensor& x, Activation activation) {
-  const bool gated = activation == Activation::kSilu || activation == Activation::kGeluTanh;
-  if (!gated || !is_cpu_float(x) || !x.is_contiguous()) return activate_reference(x, activation);
-  return needs_gradient(x) ? GateFunction::apply(x, activation) : gate_into(x, x, activation);
+at::Tensor activate(const at::Tensor& x, Activation activation, const at::Tensor& up) {
+  const bool fused = activation != Activation::kRelu && activation != Activation::kGelu;
+  if (!fused || !is_plain(x) || (up.defined() && !is_plain(up))) return activate_reference(x, activation, up);
+  if (!needs_gradient(x) && !needs_gradient(up)) return gate_into(x, x, up, activation);
+  return GateFunction::apply(x, up.defined() ? std::optional(up) : std::nullopt, activation);
 }
 
 at::Tensor rms_norm(const at::Tensor& x, const at::Tensor& weight, double epsilon) {
   const int64_t width = x.size(-1);
   if (!is_plain(x) || !is_plain(weight) || weight.numel() != width) return at::rms_norm(x, {width}, weight, epsilon);
-  return map_rows(x, [&, gains = weight.const_data_ptr<float>()](int64_t, const float* row, float* out) {
-    kernels::rms_norm(row, gains, static_cast<float>(epsilon), out, width);
-  });
+  return needs_gradient(x) || needs_gradient(weight) ? NormFunction::apply(x, weight, epsilon)
+                                                     : normalised(x, weight, epsilon);
 }
 
 at::Tensor rotate_reference(const at::Tensor& x, const at::Tensor& cosine, const at::Tensor& sine) {
@@ -131,13 +167,7 @@ at::Tensor rotate_reference(const at::Tensor& x, const at::Tensor& cosine, const
 
 at::Tensor rotate(const at::Tensor& x, const at::Tensor& cosine, const at::Tensor& sine) {
   if (!is_plain(x)) return rotate_reference(x, cosine, sine);
-  const int64_t positions = x.size(1), heads = x.size(2), width = x.size(3);
-  const float* cosines = cosine.const_data_ptr<float>();
-  const float* sines = sine.const_data_ptr<float>();
-  return map_rows(x, [&](int64_t index, const float* row, float* out) {
-    const int64_t first = index / heads % positions * width;
-    kernels::rotate_halves(row, cosines + first, sines + first, out, width);
-  });
+  return needs_gradient(x) ? RotateFunction::apply(x, cosine, sine) : rotated(x, cosine, sine);
 }
 
 at::Tensor log_sum_exp(const at::Tensor& x) {

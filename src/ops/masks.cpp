@@ -77,4 +77,15 @@ void compensate(const Compensation& sweep, const at::Tensor& weight, const at::T
   });
 }
 
+at::Tensor keep_masked(const at::Tensor& x, const at::Tensor& mask, const at::Tensor& out) {
+  at::Tensor result = out.defined() ? out : at::empty_like(x);
+  if (!is_cpu_float(x) || !x.is_contiguous() || !mask.is_contiguous() || !result.is_contiguous())
+    return result.copy_(at::where(mask, x, 0));
+  parallel_spans(x.numel(), [&](int64_t begin, int64_t size) {
+    kernels::keep_masked(mask.const_data_ptr<bool>() + begin, x.const_data_ptr<float>() + begin,
+                         result.data_ptr<float>() + begin, size);
+  });
+  return result;
+}
+
 }  // namespace palmette::ops

@@ -35,4 +35,7 @@ struct Compensation {
 void compensate(const Compensation& sweep, const at::Tensor& weight, const at::Tensor& mask);
 void compensate_reference(const Compensation& sweep, const at::Tensor& weight, const at::Tensor& mask);
 
+/// x where the mask is true and exactly 0 elsewhere, in `out` if that is given; it may be x.
+at::Tensor keep_masked(const at::Tensor& x, const at::Tensor& mask, const at::Tensor& out = {});
+
 }  // namespace palmette::ops

@@ -9,6 +9,24 @@ namespace palmette::ops {
 
 using kernels::kTileColumns;
 
+namespace {
+
+void mirror_lower(const at::Tensor& square) {
+  constexpr int64_t kBand = 16;
+  float* data = square.data_ptr<float>();
+  const int64_t size = square.size(0), stride = square.stride(0);
+  parallel_tasks(divide_up(size, kBand), [&](int64_t band) {
+    const int64_t first = band * kBand, end = std::min(size, first + kBand);
+    kernels::transpose(data + end * stride + first, stride, size - end, end - first, data + first * stride + end,
+                       stride);
+    for (int64_t i = first; i < end; ++i) {
+      for (int64_t j = i + 1; j < end; ++j) data[i * stride + j] = data[j * stride + i];
+    }
+  });
+}
+
+}  // namespace
+
 PackedMatrix::PackedMatrix(const at::Tensor& matrix) : depth_(matrix.size(0)), columns_(matrix.size(1)) {
   if (!is_cpu_float(matrix)) {
     storage_ = matrix;
@@ -38,7 +56,7 @@ void matmul_into(const at::Tensor& out, const at::Tensor& a, const PackedMatrix&
   const at::Tensor bias = biased ? product.bias.contiguous() : at::Tensor();
   kernels::GemmTile whole = whole_product(left, b, out.stride(0));
   whole.to[0] = {.c = out.data_ptr<float>(),
-                 .alpha = product.alpha,
+                 .alpha = static_cast<float>(product.alpha),
                  .accumulate = product.accumulate,
                  .bias = biased ? bias.const_data_ptr<float>() : nullptr};
   if (product.lower) whole.diagonal = 0;
@@ -52,6 +70,13 @@ at::Tensor matmul(const at::Tensor& a, const PackedMatrix& b, const at::Tensor& 
 }
 
 at::Tensor matmul(const at::Tensor& a, const at::Tensor& b) { return matmul(a, PackedMatrix(b)); }
+
+at::Tensor symmetric_product(const at::Tensor& a, const PackedMatrix& b, double alpha, const at::Tensor& onto) {
+  at::Tensor out = onto.defined() ? onto : at::empty({a.size(0), b.columns()}, a.options());
+  matmul_into(out, a, b, {.alpha = alpha, .accumulate = onto.defined(), .lower = true});
+  if (is_cpu_float(out)) mirror_lower(out);
+  return out;
+}
 
 at::Tensor row_major(const at::Tensor& matrix) {
   if (!is_cpu_float(matrix) || matrix.is_contiguous() || matrix.stride(0) != 1) return matrix.contiguous();
@@ -73,9 +98,8 @@ void GramSum::add(const at::Tensor& x) {
 }
 
 at::Tensor GramSum::finish() {
-  const at::Tensor lower = std::exchange(lower_, {}).tril_();
-  lower.diagonal().div_(2);  // The sum counts it twice.
-  return row_major(lower.t()).add_(lower);
+  if (is_cpu_float(lower_)) mirror_lower(lower_);
+  return std::exchange(lower_, {});
 }
 
 }  // namespace palmette::ops

@@ -22,7 +22,7 @@ class PackedMatrix {
 };
 
 struct Product {
-  float alpha = 1;
+  double alpha = 1;
   bool accumulate = false;  ///< Add to `out`.
   at::Tensor bias;          ///< Added to every row, unless accumulating.
   bool lower = false;       ///< Only the lower triangle of `out` is needed; the rest is left undefined.
@@ -33,6 +33,9 @@ void matmul_into(const at::Tensor& out, const at::Tensor& a, const PackedMatrix&
 
 at::Tensor matmul(const at::Tensor& a, const PackedMatrix& b, const at::Tensor& bias = {});
 at::Tensor matmul(const at::Tensor& a, const at::Tensor& b);
+
+/// alpha a b, at half the cost, where that is known to be symmetric. It is added to `onto` if that is given.
+at::Tensor symmetric_product(const at::Tensor& a, const PackedMatrix& b, double alpha = 1, const at::Tensor& onto = {});
 
 /// matrix.contiguous(), faster for a transposed view.
 at::Tensor row_major(const at::Tensor& matrix);

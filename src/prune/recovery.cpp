@@ -5,6 +5,8 @@
 #include <torch/csrc/autograd/autograd.h>
 
 #include "core/random.h"
+#include "optim/optimizer.h"
+#include "optim/schedule.h"
 
 namespace palmette::prune {
 namespace {
@@ -74,16 +76,18 @@ double held_out_loss(const RecoveryProblem& problem, const BalancedLoss& loss) {
 }
 
 void fit(const RecoveryProblem& problem, const Options& options, const BalancedLoss& loss) {
-  std::vector<optim::Parameter> parameters = problem.parameters;
+  std::vector<Parameter> parameters = problem.parameters;
   std::vector<at::Tensor> values;
-  for (optim::Parameter& p : parameters) {
+  for (Parameter& p : parameters) {
     p.rate_scale = (p.value.square().sum() / p.value.count_nonzero().clamp_min(1)).sqrt().item<double>();
     values.push_back(p.value.requires_grad_(true));
   }
   // The moments have short memories, since a fit takes only about a hundred steps.
-  optim::AdamW optimizer(parameters, {.beta1 = 0.8, .beta2 = 0.99, .weight_decay = 0});
+  optim::Optimizer optimizer("adamw", Settings{{"lr", "1"}, {"beta1", "0.8"}, {"beta2", "0.99"}, {"weight_decay", "0"}},
+                             parameters);
   Random random(problem.seed);
   const int64_t total = options.integer("epochs") * problem.windows;
+  const optim::Schedule schedule{.shape = optim::Schedule::Shape::kCosine, .warmup = total / 10};
   for (int64_t step = 0; step < total;) {
     for (const int64_t window : random.permutation(problem.windows)) {
       const at::Tensor output = [&] {
@@ -91,7 +95,7 @@ void fit(const RecoveryProblem& problem, const Options& options, const BalancedL
         return problem.forward(problem.input(window));
       }();
       const auto gradients = torch::autograd::grad({output}, values, {loss.gradient(output, problem.target(window))});
-      optimizer.step(gradients, options.real("rate") * optim::cosine_schedule(step, total / 10, total));
+      optimizer.step(gradients, options.real("rate") * schedule.at(step, total));
       problem.on_progress(static_cast<double>(++step) / static_cast<double>(total));
     }
   }
@@ -105,7 +109,7 @@ RecoverySummary recover_block(const RecoveryProblem& problem, const Options& opt
   const BalancedLoss loss(problem);
   std::vector<at::Tensor> originals;
   originals.reserve(problem.parameters.size());
-  for (const optim::Parameter& p : problem.parameters) originals.push_back(p.value.clone());
+  for (const Parameter& p : problem.parameters) originals.push_back(p.value.clone());
   const double before = held_out_loss(problem, loss);
   fit(problem, options, loss);
   const double after = held_out_loss(problem, loss);

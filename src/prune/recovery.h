@@ -5,15 +5,15 @@
 #include <functional>
 #include <vector>
 
+#include "core/objective.h"
 #include "core/registry.h"
-#include "optim/adamw.h"
 
 namespace palmette::prune {
 
 /// A block, seen only as a differentiable function of its parameters, and windows to fit it on.
 struct RecoveryProblem {
   std::function<at::Tensor(const at::Tensor&)> forward;
-  std::vector<optim::Parameter> parameters;   ///< What `forward` reads. Masked entries are zero and stay so.
+  std::vector<Parameter> parameters;          ///< What `forward` reads. Masked entries are zero and stay so.
   std::function<at::Tensor(int64_t)> input;   ///< A window as the pruned model hands it to the block.
   std::function<at::Tensor(int64_t)> target;  ///< The dense model's output for that window, [..., channels].
   int64_t windows;                            ///< The first are fitted,

@@ -3,12 +3,17 @@
 #include <ATen/ATen.h>
 #include <unistd.h>
 
+#include "io/checkpoint.h"
 #include "io/corpus.h"
 #include "io/detokenizer.h"
 #include "io/packed_file.h"
 #include "io/questions.h"
 #include "io/safetensors_writer.h"
+#include "io/token_files.h"
 #include "io/tokenizer.h"
+#include "io/toml.h"
+#include "jobs/run_folder.h"
+#include "jobs/train_config.h"
 #include "models/config.h"
 #include "ops/panel_product.h"
 #include "prune/pattern.h"
@@ -20,7 +25,32 @@ using namespace std::string_literals;
 
 void safetensors(const std::string& bytes) { io::parse_safetensors_header(bytes, std::ssize(bytes) + 8 + 20, "fuzz"); }
 
+/// For readers that take a path.
+struct OnDisk {
+  OnDisk(const std::string& bytes, const std::string& name)
+      : path(fs::temp_directory_path() / fmt::format("palmette-fuzz-{}-{}", ::getpid(), name)) {
+    File(path, File::Mode::kReplace).write(0, bytes.data(), std::ssize(bytes));
+  }
+  ~OnDisk() { fs::remove(path); }
+
+  fs::path path;
+};
+
+void shard(const std::string& bytes) { std::ignore = io::TokenFiles({OnDisk(bytes, "a.bin").path}).fingerprint(); }
+
+std::string checkpoint_sample() {
+  const OnDisk file("", "checkpoint");
+  io::write_checkpoint(file.path, {{"a", at::ones({2, 2})}, {"b", at::ones({}, at::kLong)}}, {{"step", 1}});
+  return read_file(file.path, 1 << 20);
+}
+
+void run_config(const std::string& bytes) {
+  io::parse_override("fuzz", bytes);
+  std::ignore = jobs::TrainPlan(io::parse_toml(bytes, "fuzz"), {});
+}
+
 void corpus(const std::string& bytes, const std::string& name) {
+  io::stream_corpus(OnDisk(bytes, name).path, "", [](const io::Passage&) {}, 16);
   for (const bool partial : {true, false}) io::parse_corpus(bytes, name, "", partial);
   io::parse_prompts(bytes, name, "");
 }
@@ -109,6 +139,14 @@ const std::vector<FuzzTarget>& fuzz_targets() {
        R"({"model_type":"qwen2","num_hidden_layers":2,"hidden_size":16,"num_attention_heads":2,"num_key_value_heads":1,
 "use_sliding_window":true,"layer_types":["full_attention","sliding_attention"],"eos_token_id":[1],
 "rope_scaling":{"type":"yarn","factor":4.0,"beta_fast":32}})"},
+      {"shard", shard, "\x88\xD8\x34\x01\x01\0\0\0\x02\0\0\0"s + std::string(1016, '\0')},
+      {"checkpoint", [](const std::string& bytes) { io::Checkpoint(OnDisk(bytes, "checkpoint").path); },
+       checkpoint_sample()},
+      {"metrics", [](const std::string& bytes) { jobs::parse_metrics(bytes, "fuzz"); },
+       "{\"step\":1,\"loss\":NaN}\r\n{\"step\":2,\"lo"},
+      {"toml", run_config,
+       "[optimizer]\nname = 'shampoo'\nlr = 1e-3\n[train]\nschedule = \"steps\"\nmilestones = [0.5, 0.75]\nsteps = "
+       "1_000\n"},
       {"pattern", [](const std::string& bytes) { prune::Pattern::parse(bytes, std::nullopt, prune::Scope::kRow); },
        "2:4"}};
   return kTargets;

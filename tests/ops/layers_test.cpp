@@ -4,6 +4,8 @@
 
 #include "kernels/exponential.h"
 #include "ops/attention.h"
+#include "ops/cross_entropy.h"
+#include "ops/linear.h"
 #include "support.h"
 
 namespace palmette::testing {
@@ -34,22 +36,39 @@ TEST_P(Layers, LinearMatchesATenForwardAndBackward) {
   expect_same_function(rounded, at::linear(x, weight, bias), {x, weight, bias}, 1e-2);
 }
 
-TEST_P(Layers, RmsNormAndRotationMatchTheirTwins) {
+TEST_P(Layers, RmsNormAndRotationMatchTheirTwinsForwardAndBackward) {
   for (const int64_t width : {2, 38, 4096}) {
-    const at::Tensor x = at::randn({2, 5, 3, width});
-    const at::Tensor weight = at::randn({width});
-    EXPECT_TRUE(close(ops::rms_norm(x, weight, 0.1), at::rms_norm(x, {width}, weight, 0.1), 1e-6));
+    const at::Tensor x = at::randn({2, 5, 3, width}).requires_grad_();
+    const at::Tensor weight = at::randn({width}).requires_grad_();
+    expect_same_function(ops::rms_norm(x, weight, 0.1), at::rms_norm(x, {width}, weight, 0.1), {x, weight});
     const at::Tensor cosine = at::randn({5, 1, width});
     const at::Tensor sine = at::randn({5, 1, width});
-    EXPECT_TRUE(close(ops::rotate(x, cosine, sine), ops::rotate_reference(x, cosine, sine), 1e-6));
+    expect_same_function(ops::rotate(x, cosine, sine), ops::rotate_reference(x, cosine, sine), {x});
+  }
+}
+
+TEST_P(Layers, CrossEntropyMatchesATenOverSeveralChunksAndIgnoredTargets) {
+  for (const auto& [rows, classes] : {std::pair{2, 3}, {37, 65}, {530, 8201}}) {
+    for (const at::ScalarType type : {at::kFloat, at::kDouble}) {
+      const at::Tensor x = at::randn({rows, 9}, type).requires_grad_();
+      const at::Tensor head = at::randn({classes, 9}, type).requires_grad_();
+      const at::Tensor targets = at::randint(classes, {rows}, at::kLong);
+      targets[1] = ops::kNoTarget;
+      const auto twin = [&] { return ops::cross_entropy_reference(x, head, targets); };
+      expect_same_function(ops::cross_entropy(x, head, targets, type), twin(), {x, head});
+      if (type == at::kFloat)
+        expect_same_function(ops::cross_entropy(x, head, targets, at::kBFloat16), twin(), {x, head}, 5e-2);
+    }
   }
 }
 
 TEST_P(Layers, ActivationsMatchATenForwardAndBackward) {
-  for (const auto activation : {ops::Activation::kGeluTanh, ops::Activation::kSilu}) {
+  for (const auto activation : {ops::Activation::kGeluTanh, ops::Activation::kSilu, ops::Activation::kReluSquared}) {
     for (const int64_t size : {3, 16, 40001}) {
       const at::Tensor x = (3 * at::randn({size})).requires_grad_();
+      const at::Tensor up = at::randn({size}).requires_grad_();
       expect_same_function(ops::activate(x, activation), ops::activate_reference(x, activation), {x});
+      expect_same_function(ops::activate(x, activation, up), ops::activate_reference(x, activation, up), {x, up});
     }
     const at::Tensor extreme = at::tensor({-1e6F, -200.0F, 0.0F, 200.0F});
     EXPECT_TRUE(close(ops::activate(extreme.clone(), activation), ops::activate_reference(extreme, activation), 1e-6));

@@ -9,7 +9,7 @@
 
 namespace palmette {
 
-using OptionValue = std::variant<bool, int64_t, double>;
+using OptionValue = std::variant<bool, int64_t, double, std::string>;
 
 struct OptionInfo {
   std::string name;
@@ -17,6 +17,7 @@ struct OptionInfo {
   std::string help;
   double min = 0;
   double max = std::numeric_limits<double>::infinity();
+  std::vector<std::string> choices;  ///< For a text, if only these will do.
 };
 
 /// A method's one declaration, which the command, Python and the docs all read.

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "palmette/core/events.h"
+#include "palmette/core/methods.h"
+
+namespace palmette {
+
+/// The fields mean what the flags of `palmette train` do.
+struct TrainOptions {
+  std::filesystem::path config;  ///< A TOML file. If empty, `settings` is the whole config.
+  std::filesystem::path output;
+  Settings settings;  ///< {{"train.steps", "500"}}
+  std::optional<uint64_t> seed;
+  std::string device = "cpu";
+  bool resume = false;
+  bool force = false;
+};
+
+/// The rule that the parameters of one role follow.
+struct OptimizerRoute {
+  std::string role;
+  std::string rule;
+  double lr = 0;
+  int64_t tensors = 0;
+  int64_t weights = 0;
+  int64_t state_bytes = 0;
+};
+
+struct TrainResult {
+  int64_t step = 0;
+  int64_t tokens = 0;
+  double loss = 0;  ///< The last that was logged.
+  double validation_loss = 0;
+  std::string stop_reason;   ///< "steps", "tokens", "seconds" or "target_loss": the key of [train] that was reached.
+  double seconds = 0;        ///< Of this call.
+  double train_seconds = 0;  ///< Of all the run's steps, without validation and checkpoints.
+  double tokens_per_second = 0;
+  int64_t parameters = 0;
+  int64_t bytes_sent = 0;  ///< To other ranks.
+  std::vector<OptimizerRoute> routes;
+  std::filesystem::path report;
+};
+
+/// Trains a model into a run folder. Throws InputError, or RunError if the run diverges or cannot be saved.
+TrainResult train(const TrainOptions& options, const EventSink& sink = {});
+
+struct ReportOptions {
+  std::vector<std::filesystem::path> runs;
+  std::filesystem::path output;  ///< If empty, report.html: in the run's folder if there is one run.
+  bool force = false;
+};
+
+/// Overlays runs, finished or not, in one HTML page that needs no network. Returns its path.
+std::filesystem::path write_report(const ReportOptions& options);
+
+}  // namespace palmette

@@ -1,0 +1,67 @@
+#include "io/checkpoint.h"
+
+#include <ATen/ATen.h>
+#include <fmt/ranges.h>
+
+#include "io/safetensors_writer.h"
+#include "io/sha256.h"
+
+namespace palmette::io {
+namespace {
+
+constexpr const char* kFormat = "palmette-checkpoint";
+constexpr const char* kVersion = "1";
+
+std::string digest_line(const std::string& name, const at::Tensor& tensor) {
+  const at::Tensor plain = tensor.cpu().contiguous();
+  return fmt::format("\n{} {} [{}] {}", name, dtype_name(plain.scalar_type()), fmt::join(plain.sizes(), ","),
+                     sha256({static_cast<const char*>(plain.const_data_ptr()), plain.nbytes()}));
+}
+
+}  // namespace
+
+void write_checkpoint(const fs::path& path, const NamedState& tensors, const Json& record) {
+  const std::string text = to_text(record);
+  std::string lines = text;
+  for (const auto& [name, tensor] : tensors) lines += digest_line(name, tensor);
+  write_safetensors(path, tensors,
+                    {{"format", kFormat}, {"format_version", kVersion}, {"record", text}, {"sha256", sha256(lines)}});
+}
+
+Checkpoint::Checkpoint(const fs::path& path) : file_(path, File::Mode::kRead), table_(read_safetensors_table(file_)) {
+  const Json metadata = member(parse_json(read_safetensors_header(file_), path.string()), "__metadata__");
+  require(member(metadata, "format") == kFormat, "{} is not a checkpoint", path.string());
+  if (const Json& version = member(metadata, "format_version"); version != kVersion) {
+    const std::string text = version.is_string() ? version.get<std::string>() : "";
+    require(!text.empty() && text > kVersion && text.find_first_not_of("0123456789") == std::string::npos,
+            "{} has no valid version", path.string());
+    throw NewerCheckpoint(fmt::format("{} has format version {}, and this Palmette reads {}. Upgrade it.",
+                                      path.string(), text, kVersion));
+  }
+  reading(path.string(), [&] {
+    std::string lines = text_of(metadata, "record");
+    for (const auto& [name, entry] : table_) lines += digest_line(name, read(entry));
+    require(sha256(lines) == text_of(metadata, "sha256"), "its checksum is wrong");
+    record_ = parse_json(text_of(metadata, "record"), "its record");
+  });
+}
+
+at::Tensor Checkpoint::read(const TensorEntry& entry) const {
+  const std::optional<at::ScalarType> type = scalar_type_of(entry.dtype);
+  if (!type || entry.bytes == 0) refuse("it has a tensor that is empty or of the unexpected type {}", entry.dtype);
+  at::Tensor tensor = at::empty(entry.shape, *type);
+  file_.read(entry.offset, tensor.data_ptr(), entry.bytes);
+  return tensor;
+}
+
+void Checkpoint::restore(const NamedState& tensors) const {
+  for (const auto& [name, tensor] : tensors) {
+    const auto found = table_.find(name);
+    require(found != table_.end() && tensor.sizes() == found->second.shape &&
+                dtype_name(tensor.scalar_type()) == found->second.dtype,
+            "{} has no tensor '{}' of the shape and type that this config gives it", file_.path().string(), name);
+  }
+  for (const auto& [name, tensor] : tensors) tensor.detach().copy_(read(table_.at(name)));
+}
+
+}  // namespace palmette::io

@@ -1,0 +1,35 @@
+// A checkpoint is a safetensors file whose metadata holds a version, a JSON record and a SHA-256 of everything else.
+#pragma once
+
+#include "core/state.h"
+#include "io/json.h"
+#include "io/safetensors.h"
+
+namespace palmette::io {
+
+/// The file is whole, but of a later version.
+struct NewerCheckpoint : InputError {
+  using InputError::InputError;
+};
+
+void write_checkpoint(const fs::path& path, const NamedState& tensors, const Json& record);
+
+class Checkpoint {
+ public:
+  /// Reads the whole file, and throws InputError if any of it is damaged.
+  explicit Checkpoint(const fs::path& path);
+
+  [[nodiscard]] const Json& record() const { return record_; }
+
+  /// Overwrites the tensors, once all are known to be there with their shapes and types.
+  void restore(const NamedState& tensors) const;
+
+ private:
+  [[nodiscard]] at::Tensor read(const TensorEntry& entry) const;
+
+  File file_;
+  TensorTable table_;
+  Json record_;
+};
+
+}  // namespace palmette::io

@@ -1,0 +1,18 @@
+// TOML as flat settings: "section.key" to the value's text, and a list with an item on each line.
+#pragma once
+
+#include <string>
+
+#include "palmette/core/methods.h"
+
+namespace palmette::io {
+
+inline constexpr int64_t kLargestConfig = 1 << 20;
+
+/// From a file's bytes, in any encoding that decode_text reads.
+Settings parse_toml(std::string bytes, const std::string& origin);
+
+/// The value of a `--set`: a TOML list or quoted string, or else the text as it is.
+std::string parse_override(const std::string& key, const std::string& text);
+
+}  // namespace palmette::io

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <set>
+
+#include "io/json.h"
+#include "io/model_source.h"
+
+namespace palmette::io {
+
+/// A tokenizer.json, and what training needs to know of it.
+struct Vocabulary {
+  Json file;
+  int64_t size = 0;
+  int64_t end_id = -1;  ///< Of the token between documents, if there is one.
+  std::string end_token;
+
+  /// These characters, an end token, and U+FFFD for any other.
+  static Vocabulary of_characters(std::set<std::string> characters);
+  /// The 256 bytes and an end token.
+  static Vocabulary of_bytes();
+  /// A tokenizer.json. The end token is the one in the tokenizer_config.json, if there is one, or else a usual one.
+  static Vocabulary read(const fs::path& path, const std::optional<fs::path>& config);
+  static Vocabulary read(ModelSource& source);
+};
+
+}  // namespace palmette::io

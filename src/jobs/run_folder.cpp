@@ -1,0 +1,173 @@
+#include "jobs/run_folder.h"
+
+#include <ranges>
+
+#include "core/text.h"
+#include "io/encoding.h"
+#include "io/tensorboard.h"
+#include "jobs/workspace.h"
+
+namespace palmette::jobs {
+namespace {
+
+constexpr int kVersion = 1;
+constexpr const char* kLock = "palmette.lock";
+constexpr const char* kRecord = "run.json";
+constexpr const char* kMetrics = "metrics.jsonl";
+constexpr const char* kEventsPrefix = "events.out.tfevents.";
+
+double now() { return std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count(); }
+
+std::vector<fs::path> entries_of(const fs::path& folder) {
+  std::error_code absent;
+  std::vector<fs::path> paths(fs::directory_iterator(folder, absent), {});
+  std::ranges::sort(paths, std::greater());
+  return paths;
+}
+
+/// A run that was killed while it prepared leaves only files whose names start so.
+bool is_bookkeeping(const fs::path& path) {
+  const std::string name = path.filename();
+  return name == kLock || name == "palmette.scratch" || (name.starts_with(kRecord) && name.ends_with(".tmp"));
+}
+
+std::string event_of(const io::Json& row) {
+  std::map<std::string, double> scalars;
+  for (const auto& item : row.items()) {
+    if (item.key() != "step" && item.key() != "time" && item.value().is_number()) scalars[item.key()] = item.value();
+  }
+  return io::tensorboard_scalars(io::value_or(row, "time", 0.0), io::value_or<int64_t>(row, "step", 0), scalars);
+}
+
+void append(const std::optional<File>& file, const std::string& bytes) {
+  if (file) file->write(file->size(), bytes.data(), std::ssize(bytes));
+}
+
+}  // namespace
+
+io::Json read_run_record(const fs::path& folder) {
+  require(fs::exists(folder / kRecord), "{} is not a training run: it has no {}{}", folder.string(), kRecord,
+          fs::exists(folder / "palmette.json") ? ". A pruned model has its own report.html." : "");
+  io::Json record = io::read_json(folder / kRecord);
+  require(io::member(record, "format_version") == kVersion, "{} has format version {}, and this Palmette reads {}",
+          (folder / kRecord).string(), io::excerpt(io::member(record, "format_version")), kVersion);
+  return record;
+}
+
+std::vector<io::Json> parse_metrics(std::string_view text, const std::string& origin) {
+  std::vector<io::Json> rows;
+  size_t number = 0;
+  for (const auto range : std::views::split(text, '\n')) {
+    const std::string_view line = trimmed({range.begin(), range.end()});
+    const std::string place = fmt::format("{}, line {}", origin, ++number);
+    if (line.empty() || (range.end() == text.end() && !line.ends_with('}'))) continue;
+    rows.push_back(io::parse_python_json(line, place));
+    require(io::member(rows.back(), "step").is_number_integer(), "{}: there is no whole 'step'", place);
+  }
+  return rows;
+}
+
+std::vector<io::Json> read_metrics(const fs::path& folder) {
+  const fs::path path = folder / kMetrics;
+  if (!fs::exists(path)) return {};
+  std::string bytes = read_file(path, int64_t{1} << 30);
+  if (bytes.ends_with(std::string(4, '\0'))) bytes.resize(bytes.find('\0'));  // As a power cut may leave it.
+  return parse_metrics(io::decode_text(std::move(bytes), path.string()), path.string());
+}
+
+RunFolder::RunFolder(const fs::path& output, const std::vector<fs::path>& inputs, bool resume, bool force)
+    : path_(checked_output(output, inputs, /*force=*/true)),
+      resume_(resume),
+      created_(!fs::exists(path_)),
+      had_run_(fs::exists(path_ / kRecord) || !checkpoints().empty()) {
+  const std::string name = output.string();
+  const bool empty = std::ranges::all_of(entries_of(path_), is_bookkeeping);
+  require(empty || had_run_ || !resume, "{} is not a training run, so there is nothing to resume", name);
+  require(empty || had_run_ || force,
+          "the output folder {} already exists. Choose another, or replace it with --force.", name);
+  fs::create_directories(path_);
+  require(lock_.emplace(path_ / kLock, File::Mode::kUpdate).try_lock(), "another run is using {}", name);
+  had_run_ |= fs::exists(path_ / kRecord);
+  require(!had_run_ || resume || force, "{} already holds a run. Go on with --resume, or replace it with --force.",
+          name);
+}
+
+RunFolder::~RunFolder() {
+  if (metrics_ || had_run_) return;
+  std::error_code ignored;
+  fs::remove_all(scratch(), ignored);
+  fs::remove(path_ / kLock, ignored);
+  if (created_) fs::remove(path_, ignored);
+}
+
+std::vector<fs::path> RunFolder::checkpoints() const {
+  std::vector<fs::path> paths = entries_of(path_ / "checkpoints");
+  std::erase_if(paths, [](const fs::path& path) {
+    return !path.filename().string().starts_with("step-") || path.extension() != ".safetensors";
+  });
+  return paths;
+}
+
+std::optional<io::Checkpoint> RunFolder::latest_checkpoint(const EventSink& sink) {
+  for (const fs::path& path : checkpoints()) {
+    try {
+      return io::Checkpoint(path);
+    } catch (const io::NewerCheckpoint&) {
+      throw;
+    } catch (const InputError& error) {
+      emit(sink, Event::Kind::kWarning,
+           fmt::format("a checkpoint is damaged, so the one before it is tried: {}", error.what()));
+      damaged_.push_back(path);
+    }
+  }
+  require(damaged_.empty(), "every checkpoint in {} is damaged. Restore one, or start afresh with --force alone.",
+          path_.string());
+  return std::nullopt;
+}
+
+void RunFolder::begin(const io::Json& record, int64_t rows) {
+  std::vector<io::Json> kept = rows > 0 ? read_metrics(path_) : std::vector<io::Json>();
+  kept.resize(std::min<size_t>(kept.size(), rows));
+  for (const fs::path& path : damaged_) fs::rename(path, path.string() + ".damaged");
+  if (!resume_) fs::remove_all(path_ / "checkpoints");  // First, so that a kill cannot leave them to another run.
+  for (const fs::path& folder : {path_ / "checkpoints", path_}) {
+    for (const fs::path& entry : entries_of(folder)) {
+      const bool stale = entry.extension() == ".tmp" || entry.filename().string().starts_with(kEventsPrefix);
+      if (stale || (!resume_ && !is_bookkeeping(entry))) fs::remove_all(entry);
+    }
+  }
+  record_ = record;
+  record_["format_version"] = kVersion;
+  write_file_atomically(path_ / kRecord, io::to_text(record_));
+  fs::create_directories(path_ / "checkpoints");
+  std::string lines, events = io::tensorboard_header(now());
+  for (const io::Json& row : kept) {
+    lines += row.dump() + "\n";
+    events += event_of(row);
+  }
+  write_file_atomically(path_ / kMetrics, lines);
+  metrics_.emplace(path_ / kMetrics, File::Mode::kUpdate);
+  events_.emplace(path_ / fmt::format("{}{:.0f}.palmette", kEventsPrefix, now()), File::Mode::kReplace);
+  append(events_, events);
+}
+
+void RunFolder::log(const std::map<std::string, double>& metrics) {
+  io::Json row = metrics;
+  for (const char* count : {"step", "tokens"}) row[count] = static_cast<int64_t>(metrics.at(count));
+  row["time"] = now();
+  append(metrics_, row.dump() + "\n");
+  append(events_, event_of(row));
+}
+
+void RunFolder::save(int64_t step, const NamedState& tensors, const io::Json& record, int64_t keep) {
+  if (metrics_) metrics_->sync();
+  io::write_checkpoint(path_ / "checkpoints" / fmt::format("step-{:09}.safetensors", step), tensors, record);
+  for (const fs::path& old : checkpoints() | std::views::drop(keep)) fs::remove(old);
+}
+
+void RunFolder::record_result(const io::Json& result) {
+  record_["result"] = result;
+  write_file_atomically(path_ / kRecord, io::to_text(record_));
+}
+
+}  // namespace palmette::jobs

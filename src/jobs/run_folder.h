@@ -1,0 +1,52 @@
+// A training run's folder: its lock, run.json, the metrics and the checkpoints.
+#pragma once
+
+#include <optional>
+
+#include "io/checkpoint.h"
+#include "palmette/core/events.h"
+
+namespace palmette::jobs {
+
+/// A folder's run.json, which must be of a known version.
+io::Json read_run_record(const fs::path& folder);
+
+/// The lines of its metrics.jsonl. A last one that was cut short is left out.
+std::vector<io::Json> read_metrics(const fs::path& folder);
+std::vector<io::Json> parse_metrics(std::string_view text, const std::string& origin);
+
+class RunFolder {
+ public:
+  /// Locks the folder. Nothing in it is lost before begin(); if that is never reached, a new folder is removed again.
+  RunFolder(const fs::path& output, const std::vector<fs::path>& inputs, bool resume, bool force);
+  RunFolder(const RunFolder&) = delete;
+  RunFolder& operator=(const RunFolder&) = delete;
+  ~RunFolder();
+
+  [[nodiscard]] const fs::path& path() const { return path_; }
+  [[nodiscard]] fs::path scratch() const { return path_ / "palmette.scratch"; }
+
+  /// The latest that is whole, with a warning for each that is not; nothing if there are none at all.
+  [[nodiscard]] std::optional<io::Checkpoint> latest_checkpoint(const EventSink& sink);
+
+  /// Starts the logs, keeping their first `rows` if this is a resumed run, or else emptying the folder.
+  void begin(const io::Json& record, int64_t rows);
+  void log(const std::map<std::string, double>& metrics);
+  void save(int64_t step, const NamedState& tensors, const io::Json& record, int64_t keep);
+  /// Adds to run.json.
+  void record_result(const io::Json& result);
+
+ private:
+  /// The latest first.
+  [[nodiscard]] std::vector<fs::path> checkpoints() const;
+
+  fs::path path_;
+  bool resume_;
+  bool created_;
+  bool had_run_;
+  std::optional<File> lock_, metrics_, events_;
+  std::vector<fs::path> damaged_;
+  io::Json record_;
+};
+
+}  // namespace palmette::jobs

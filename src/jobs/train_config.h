@@ -1,0 +1,49 @@
+// A run's settings: its TOML file, the overrides, and the [optimizer] and [train] sections.
+#pragma once
+
+#include "core/file.h"
+#include "core/registry.h"
+#include "io/json.h"
+#include "optim/schedule.h"
+#include "palmette/jobs/train.h"
+
+namespace palmette::jobs {
+
+class TrainConfig {
+ public:
+  explicit TrainConfig(const TrainOptions& options);
+
+  [[nodiscard]] const Settings& settings() const { return settings_; }
+  /// The file's folder for its own keys, and the working folder for overrides.
+  [[nodiscard]] fs::path base_of(const std::string& key) const {
+    return overridden_.contains(key) ? fs::path() : folder_;
+  }
+  /// Every value that might be a path, so that the output folder can be kept clear of them.
+  [[nodiscard]] std::vector<fs::path> possible_inputs() const;
+
+ private:
+  Settings settings_;
+  std::set<std::string> overridden_;
+  fs::path file_;
+  fs::path folder_;
+};
+
+/// [optimizer] and [train], checked, over the recipe's defaults.
+struct TrainPlan {
+  /// `earlier` holds a resumed run's values, which stand for whatever is not given.
+  TrainPlan(const Settings& settings, const Settings& earlier);
+
+  std::string optimizer_name;
+  Options optimizer;
+  Options train;
+  optim::Schedule schedule;
+  double rate_scale = 1;  ///< From the linear scaling rule.
+};
+
+/// All the values of some sections, by "section.key".
+io::Json values_of(const std::vector<Options>& sections);
+
+/// The same as settings.
+Settings as_settings(const io::Json& values);
+
+}  // namespace palmette::jobs

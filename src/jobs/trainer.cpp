@@ -1,0 +1,207 @@
+#include "jobs/trainer.h"
+
+#include <ATen/ATen.h>
+#include <c10/core/GradMode.h>
+#include <c10/util/ScopeExit.h>
+
+#include <ranges>
+
+namespace palmette::jobs {
+namespace {
+
+double largest_magnitude(const at::Tensor& x) {
+  const auto [least, most] = at::aminmax(x.detach());
+  return at::maximum(least.abs(), most.abs()).item<double>();
+}
+
+bool is_finite(const at::Tensor& x) {
+  return !x.defined() || !x.is_floating_point() || std::isfinite(largest_magnitude(x));
+}
+
+double ratio(int64_t a, int64_t b) { return static_cast<double>(a) / static_cast<double>(b); }
+
+}  // namespace
+
+Trainer::Trainer(const Objective& objective, const TrainPlan& plan, int64_t micro_batch)
+    : objective_(objective),
+      plan_(plan),
+      micro_batch_(micro_batch),
+      optimizer_(plan.optimizer_name, plan.optimizer, objective.parameters()) {}
+
+NamedState Trainer::tensors() {
+  NamedState all;
+  for (const Parameter& p : objective_.parameters()) all["weights/" + p.name] = p.value.detach();
+  for (const auto& [name, tensor] : optimizer_.state()) all["optimizer/" + name] = tensor;
+  return all;
+}
+
+double Trainer::spent() const {
+  const Options& o = plan_.train;
+  return std::max({o.integer("steps") > 0 ? ratio(state.step, o.integer("steps")) : 0,
+                   o.integer("tokens") > 0 ? ratio(state.tokens, o.integer("tokens")) : 0,
+                   o.real("seconds") > 0 ? state.seconds / o.real("seconds") : 0});
+}
+
+std::string Trainer::stop_reason() const {
+  const Options& o = plan_.train;
+  if (state.step == 0) return "";
+  if (state.validated_step == state.step && o.real("target_loss") > 0 && state.validation_loss <= o.real("target_loss"))
+    return "target_loss";
+  if (o.integer("steps") > 0 && state.step >= o.integer("steps")) return "steps";
+  if (o.integer("tokens") > 0 && state.tokens >= o.integer("tokens")) return "tokens";
+  return o.real("seconds") > 0 && state.seconds >= o.real("seconds") ? "seconds" : "";
+}
+
+bool Trainer::due(const char* interval) const {
+  const int64_t steps = plan_.train.integer(interval);
+  return !stop_reason().empty() || (steps > 0 && state.step % steps == 0);
+}
+
+void Trainer::diverge(int64_t step, const std::string& what) {
+  worth_saving_ = false;
+  const std::vector<Parameter>& parameters = objective_.parameters();
+  const auto culprit = [&]() -> std::string {
+    for (const auto& [name, tensor] : tensors() | std::views::reverse) {
+      if (!is_finite(tensor)) return fmt::format("'{}' holds NaN or infinity", name);
+    }
+    const Parameter& largest =
+        *std::ranges::max_element(parameters, {}, [](const Parameter& p) { return largest_magnitude(p.value); });
+    std::string text =
+        fmt::format("the largest weight is {:.3g}, in '{}'", largest_magnitude(largest.value), largest.name);
+    for (const Parameter& p : parameters | std::views::reverse) {
+      if (!is_finite(p.value.grad())) return fmt::format("so is the gradient of '{}', and {}", p.name, text);
+    }
+    return text;
+  };
+  throw Diverged(fmt::format(
+      "step {}: {} is non-finite; {}. {}", step, what, culprit(),
+      saved_step_ > 0
+          ? fmt::format("The checkpoint of step {} is kept: go on from it at a lower rate with --resume --force.",
+                        saved_step_)
+          : "No checkpoint was due yet. Start again at a lower rate."));
+}
+
+std::pair<double, int64_t> Trainer::accumulate(Progress& progress) {
+  const int64_t batch = plan_.train.integer("batch");
+  for (const Parameter& p : objective_.parameters()) p.value.mutable_grad().reset();
+  at::Tensor sum;
+  int64_t terms = 0;
+  double expected_terms = 0;  // Almost always right, which saves a pass over the gradients.
+  for (int64_t first = 0; first < batch; first += micro_batch_) {
+    const c10::AutoGradMode record(true);
+    const int64_t count = std::min(micro_batch_, batch - first);
+    const BatchLoss loss = objective_.loss({state.samples + first, count});
+    if (first == 0) expected_terms = ratio(std::max<int64_t>(loss.terms, 1) * batch, count);
+    loss.sum.backward(at::full_like(loss.sum, 1 / expected_terms));
+    sum = sum.defined() ? sum + loss.sum.detach() : loss.sum.detach();
+    terms += loss.terms;
+    progress.advance(0);
+  }
+  optim::Tensors gradients;
+  for (const Parameter& p : objective_.parameters()) {
+    if (p.value.grad().defined()) gradients.push_back(p.value.grad());
+  }
+  double scale = expected_terms / static_cast<double>(terms);
+  const double norm = scale * at::stack(at::_foreach_norm(gradients)).norm().item<double>();
+  const auto loss = sum.item<double>();
+  if (!std::isfinite(loss)) diverge(state.step + 1, "the loss");
+  if (!std::isfinite(norm)) diverge(state.step + 1, "the gradient's norm");
+  if (const double limit = plan_.train.real("clip"); limit > 0) scale *= std::min(1.0, limit / (norm + 1e-6));
+  if (scale != 1) at::_foreach_mul_(gradients, scale);
+  state.gradient_norm = norm;
+  return {loss, terms};
+}
+
+void Trainer::take_step(Progress& progress) {
+  const Stopwatch clock;
+  const auto [loss, terms] = accumulate(progress);
+  optim::Tensors gradients;
+  for (const Parameter& p : objective_.parameters()) gradients.push_back(p.value.grad());
+  if (state.step == plan_.schedule.warmup) state.warm = spent();
+  const double factor = plan_.rate_scale * plan_.schedule.at(state.step, spent(), state.warm);
+  worth_saving_ = false;
+  try {
+    optimizer_.step(gradients, factor);
+  } catch (const optim::BadPreconditioner& error) {
+    diverge(state.step + 1, error.what());
+  }
+  state.rate = factor * plan_.optimizer.real("lr");
+  state.step += 1;
+  state.samples += plan_.train.integer("batch");
+  state.tokens += terms;
+  state.unlogged_loss += loss;
+  state.seconds += clock.seconds();
+  worth_saving_ = true;
+  progress.show("step", static_cast<double>(state.step));
+  progress.show("loss", loss / static_cast<double>(terms));
+  progress.show("tokens_per_second", static_cast<double>(state.tokens) / state.seconds);
+}
+
+void Trainer::report(const EventSink& sink, std::map<std::string, double> metrics) {
+  metrics.insert({{"step", state.step}, {"tokens", state.tokens}, {"seconds", state.seconds}});
+  ++state.rows;
+  sink({.kind = Event::Kind::kMetrics, .metrics = std::move(metrics)});
+}
+
+void Trainer::log(const EventSink& sink) {
+  const auto tokens = static_cast<double>(state.tokens - std::exchange(state.logged_tokens, state.tokens));
+  const double seconds = state.seconds - std::exchange(state.logged_seconds, state.seconds);
+  state.loss = std::exchange(state.unlogged_loss, 0) / tokens;
+  state.logged_step = state.step;
+  report(sink, {{"loss", state.loss},
+                {"lr", state.rate},
+                {"grad_norm", state.gradient_norm},
+                {"tokens_per_second", tokens / seconds}});
+}
+
+void Trainer::with_final_weights(const std::function<void()>& use) {
+  const optim::Tensors averages = optimizer_.averages();
+  const auto exchange = [&] {
+    for (size_t i = 0; i < averages.size(); ++i) {
+      if (!averages[i].defined()) continue;
+      const at::Tensor weight = objective_.parameters()[i].value.detach(), held = weight.clone();
+      weight.copy_(averages[i]);
+      averages[i].copy_(held);
+    }
+  };
+  exchange();
+  const auto restore = c10::make_scope_exit(exchange);
+  use();
+}
+
+void Trainer::validate(const EventSink& sink, Progress& progress) {
+  double loss = 0;
+  with_final_weights([&] { loss = objective_.validation_loss([&] { progress.advance(0); }); });
+  if (!std::isfinite(loss)) diverge(state.step, "the validation loss");
+  state.validation_loss = loss;
+  state.validated_step = state.step;
+  report(sink, {{"validation_loss", loss}});
+}
+
+void Trainer::checkpoint(const Save& save) {
+  const NamedState all = tensors();
+  if (!std::ranges::all_of(all | std::views::values, is_finite)) diverge(state.step, "the state");
+  worth_saving_ = false;  // A write that fails is not tried again.
+  save(state, all);
+  worth_saving_ = true;
+  saved_step_ = state.step;
+}
+
+std::string Trainer::run(const EventSink& sink, const Save& save) {
+  saved_step_ = state.step;
+  try {
+    for (Progress progress(sink, "training", 1, spent());; take_step(progress)) {
+      if (state.logged_step < state.step && (state.step == 1 || due("log_every"))) log(sink);
+      if (state.validated_step < state.step && due("validate_every")) validate(sink, progress);
+      if (state.logged_step < state.step && due("log_every")) log(sink);  // Validation may have ended the run.
+      if (saved_step_ < state.step && due("checkpoint_every")) checkpoint(save);
+      if (!stop_reason().empty()) return stop_reason();
+      progress.set(spent());
+    }
+  } catch (...) {
+    if (worth_saving_ && saved_step_ < state.step) checkpoint(save);
+    throw;
+  }
+}
+
+}  // namespace palmette::jobs

@@ -1,0 +1,77 @@
+// The training loop.
+#pragma once
+
+#include "core/progress.h"
+#include "io/json.h"
+#include "jobs/train_config.h"
+#include "optim/optimizer.h"
+
+namespace palmette::jobs {
+
+/// All that a run remembers besides its tensors.
+struct TrainState {
+  int64_t step = 0;
+  int64_t samples = 0;
+  int64_t tokens = 0;
+  double seconds = 0;
+  double warm = 0;   ///< The share of the budget that the warm-up took.
+  int64_t rows = 0;  ///< Of metrics.
+  int64_t logged_step = 0;
+  int64_t logged_tokens = 0;
+  double logged_seconds = 0;
+  double unlogged_loss = 0;  ///< Summed over the tokens since then.
+  double loss = 0;
+  double rate = 0;
+  double gradient_norm = 0;
+  int64_t validated_step = 0;
+  double validation_loss = 0;
+};
+
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(TrainState, step, samples, tokens, seconds, warm, rows, logged_step,
+                                                logged_tokens, logged_seconds, unlogged_loss, loss, rate, gradient_norm,
+                                                validated_step, validation_loss)
+
+struct Diverged : RunError {
+  using RunError::RunError;
+};
+
+class Trainer {
+ public:
+  using Save = std::function<void(const TrainState&, const NamedState&)>;
+
+  Trainer(const Objective& objective, const TrainPlan& plan, int64_t micro_batch);
+
+  /// Live: a checkpoint is restored by writing to these.
+  [[nodiscard]] NamedState tensors();
+  TrainState state;
+
+  [[nodiscard]] const optim::Optimizer& optimizer() const { return optimizer_; }
+
+  /// Returns the reason for stopping. Whatever the sink throws is passed on once the state is saved.
+  std::string run(const EventSink& sink, const Save& save);
+
+  /// Calls `use` while the parameters hold the values to evaluate: the optimizer's averages, if it keeps any.
+  void with_final_weights(const std::function<void()>& use);
+
+ private:
+  [[nodiscard]] double spent() const;
+  [[nodiscard]] std::string stop_reason() const;
+  [[nodiscard]] bool due(const char* interval) const;
+  /// Leaves the mean gradient, clipped, in the parameters. Returns the summed loss and its terms.
+  std::pair<double, int64_t> accumulate(Progress& progress);
+  void take_step(Progress& progress);
+  void report(const EventSink& sink, std::map<std::string, double> metrics);
+  void log(const EventSink& sink);
+  void validate(const EventSink& sink, Progress& progress);
+  void checkpoint(const Save& save);
+  [[noreturn]] void diverge(int64_t step, const std::string& what);
+
+  const Objective& objective_;
+  const TrainPlan& plan_;
+  int64_t micro_batch_;
+  optim::Optimizer optimizer_;
+  int64_t saved_step_ = 0;
+  bool worth_saving_ = true;  // False while the state is half changed, or once it is known to be bad.
+};
+
+}  // namespace palmette::jobs

@@ -1,0 +1,95 @@
+#include "models/fresh.h"
+
+#include <ATen/ATen.h>
+#include <ATen/CPUGeneratorImpl.h>
+
+#include "core/device.h"
+
+namespace palmette::models {
+namespace {
+
+OptionInfo size_option(const std::string& name, int64_t value, const std::string& help, double most) {
+  return {.name = name, .default_value = value, .help = help, .min = value > 0 ? 1.0 : 0.0, .max = most};
+}
+
+/// Weights, gradients and at least one moment.
+void require_room(const DecoderConfig& config, at::Device device) {
+  double weights = 0;
+  for (const TensorSpec& spec : tensor_specs(config, config.tied))
+    weights += static_cast<double>(c10::multiply_integers(spec.shape));
+  const auto available = static_cast<double>(available_memory());
+  require(!device.is_cpu() || 12 * weights <= available,
+          "[model] has {:.3g} weights, which take at least {:.1f} GB to train, and {:.1f} GB are free", weights,
+          12e-9 * weights, 1e-9 * available);
+}
+
+}  // namespace
+
+std::vector<OptionInfo> shape_options() {
+  return {size_option("layers", 2, "Blocks.", 4096),
+          size_option("width", 128, "Of the residual stream.", 1 << 20),
+          size_option("heads", 0, "Attention heads; 0 gives each 32 channels, or 64 from a width of 384.", 4096),
+          size_option("key_heads", 0, "Key-value heads; 0 is as many.", 4096),
+          size_option("mlp_width", 0, "Of the gated MLP; 0 is about 8/3 of the width.", 1 << 22),
+          size_option("context", 128, "The most positions.", 1 << 22),
+          {.name = "activation",
+           .default_value = std::string("silu"),
+           .help = "Of the MLP's gate.",
+           .choices = {"silu", "relu2", "relu", "gelu"}},
+          {.name = "qk_norm", .default_value = true, .help = "Normalise each head's queries and keys."},
+          {.name = "tied", .default_value = false, .help = "The output layer is the embedding."},
+          {.name = "init",
+           .default_value = std::string("speedrun"),
+           .help = "Unit embeddings and zero output layers, or N(0, 0.02) everywhere.",
+           .choices = {"speedrun", "normal"}}};
+}
+
+io::Json fresh_config(const Options& shape, int64_t vocabulary, int64_t end_id) {
+  const auto or_else = [&](const char* key, int64_t fallback) {
+    return shape.integer(key) > 0 ? shape.integer(key) : fallback;
+  };
+  const int64_t width = shape.integer("width");
+  const int64_t heads = or_else("heads", std::max<int64_t>(1, width / (width >= 384 ? 64 : 32)));
+  const int64_t key_heads = or_else("key_heads", heads);
+  require(width % (2 * heads) == 0,
+          "model.width is {}, which {} heads do not share in even parts. Change it, or model.heads.", width, heads);
+  require(heads % key_heads == 0, "model.key_heads is {}, which does not divide the {} heads", key_heads, heads);
+  const bool qwen = shape.flag("qk_norm");
+  const io::Json end = end_id >= 0 ? io::Json(static_cast<uint64_t>(end_id)) : io::Json();
+  return {{"architectures", {qwen ? "Qwen3ForCausalLM" : "LlamaForCausalLM"}},
+          {"model_type", qwen ? "qwen3" : "llama"},
+          {"vocab_size", vocabulary},
+          {"hidden_size", width},
+          {"num_hidden_layers", shape.integer("layers")},
+          {"num_attention_heads", heads},
+          {"num_key_value_heads", key_heads},
+          {"head_dim", width / heads},
+          {"intermediate_size", or_else("mlp_width", std::max<int64_t>(1, (width + 12) / 24) * 64)},
+          {"max_position_embeddings", shape.integer("context")},
+          {"hidden_act", shape.text("activation")},
+          {"rms_norm_eps", 1e-6},
+          {"rope_theta", 10000.0},
+          {"tie_word_embeddings", shape.flag("tied")},
+          {"bos_token_id", end},
+          {"eos_token_id", end}};
+}
+
+Network fresh_network(const Options& shape, const DecoderConfig& config, uint64_t seed, at::Device device,
+                      const Network::Passes& passes) {
+  require_room(config, device);
+  const at::Generator generator = at::detail::createCPUGenerator(seed);
+  const auto deviation = [&](const TensorSpec& spec) -> double {
+    if (shape.text("init") == "normal" || (config.tied && spec.role == Role::kHead)) return 0.02;
+    if (spec.role == Role::kEmbedding) return 1;
+    const bool writes = spec.role == Role::kHead || spec.name.ends_with(config.names.attention_out + ".weight") ||
+                        spec.name.ends_with(config.names.mlp_out + ".weight");
+    return writes ? 0 : std::sqrt(0.33 / static_cast<double>(spec.shape[1]));
+  };
+  const auto make = [&](const TensorSpec& spec) {
+    const at::Tensor value = at::ones(spec.shape, at::kFloat);
+    return (spec.role == Role::kVector ? value : value.normal_(0, deviation(spec), generator)).to(device);
+  };
+  return {config, config.tied, make, passes};
+}
+
+}  // namespace palmette::models

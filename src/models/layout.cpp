@@ -1,0 +1,66 @@
+#include "models/layout.h"
+
+namespace palmette::models {
+
+std::string module_name(const DecoderConfig& config, int64_t block, const std::string& module) {
+  return fmt::format("{}{}.{}.{}", config.names.base, config.names.blocks, block, module);
+}
+
+std::string tokens_name(const DecoderConfig& config) { return config.names.base + config.names.tokens + ".weight"; }
+
+std::vector<TensorSpec> tensor_specs(const DecoderConfig& c, bool tied) {
+  const ModuleNames& n = c.names;
+  std::vector<TensorSpec> specs = {
+      {tokens_name(c), {c.vocabulary, c.embedding_width}, tied ? Role::kHead : Role::kEmbedding}};
+  const auto add_norm = [&](const std::string& module, int64_t width) {
+    if (c.affine_norm) specs.push_back({module + ".weight", {width}, Role::kVector});
+    if (c.affine_norm && !c.rms_norm) specs.push_back({module + ".bias", {width}, Role::kVector});
+  };
+  if (!tied) specs.push_back({kHeadName, {c.vocabulary, c.embedding_width}, Role::kHead});
+  if (!n.positions.empty())
+    specs.push_back({n.base + n.positions + ".weight", {c.context + c.position_offset, c.hidden}, Role::kEmbedding});
+  if (!n.final_norm.empty()) add_norm(n.base + n.final_norm, c.hidden);
+  if (!n.project_in.empty()) {
+    specs.push_back({n.base + n.project_in + ".weight", {c.hidden, c.embedding_width}, Role::kHidden});
+    specs.push_back({n.base + n.project_out + ".weight", {c.embedding_width, c.hidden}, Role::kHidden});
+  }
+  for (int64_t i = 0; i < c.layers; ++i) {
+    for (const LinearSpec& spec : linear_specs(c)) {
+      const std::string module = module_name(c, i, spec.name);
+      specs.push_back({module + ".weight", {spec.outputs, spec.inputs}, Role::kHidden, c.transposed});
+      if (spec.biased) specs.push_back({module + ".bias", {spec.outputs}, Role::kVector});
+    }
+    for (const std::string& norm : {n.attention_norm, n.mlp_norm}) add_norm(module_name(c, i, norm), c.hidden);
+    if (n.query_norm.empty()) continue;
+    for (const std::string& norm : {n.query_norm, n.key_norm}) add_norm(module_name(c, i, norm), c.head_width);
+  }
+  return specs;
+}
+
+Norm assemble_norm(const DecoderConfig& config, const std::string& module, const TensorByName& tensor) {
+  Norm norm{.rms = config.rms_norm, .epsilon = config.norm_epsilon};
+  if (config.affine_norm) norm.weight = tensor(module + ".weight");
+  if (config.affine_norm && !norm.rms) norm.bias = tensor(module + ".bias");
+  return norm;
+}
+
+Block assemble_block(const std::shared_ptr<const DecoderConfig>& config, int64_t index, const TensorByName& tensor,
+                     const LinearByName& linear) {
+  const DecoderConfig& c = *config;
+  const auto norm = [&](const std::string& name) {
+    return name.empty() ? Norm() : assemble_norm(c, module_name(c, index, name), tensor);
+  };
+  Block block{.config = config,
+              .index = index,
+              .attention_norm = norm(c.names.attention_norm),
+              .mlp_norm = norm(c.names.mlp_norm),
+              .query_norm = norm(c.names.query_norm),
+              .key_norm = norm(c.names.key_norm)};
+  for (const LinearSpec& spec : linear_specs(c)) {
+    const std::string module = module_name(c, index, spec.name);
+    block.linears.push_back(linear(module + ".weight", spec.biased ? tensor(module + ".bias") : at::Tensor()));
+  }
+  return block;
+}
+
+}  // namespace palmette::models

@@ -1,0 +1,33 @@
+// Which tensors a decoder has, by their names in transformers, and how they make up its modules.
+#pragma once
+
+#include <functional>
+
+#include "core/objective.h"
+#include "models/block.h"
+
+namespace palmette::models {
+
+inline constexpr const char* kHeadName = "lm_head.weight";
+
+/// Such as "transformer.h.3.mlp.c_fc".
+std::string module_name(const DecoderConfig& config, int64_t block, const std::string& module);
+std::string tokens_name(const DecoderConfig& config);
+
+struct TensorSpec {
+  std::string name;
+  std::vector<int64_t> shape;
+  Role role;
+  bool transposed = false;  ///< Files hold it as [in, out].
+};
+
+std::vector<TensorSpec> tensor_specs(const DecoderConfig& config, bool tied);
+
+using TensorByName = std::function<at::Tensor(const std::string&)>;
+using LinearByName = std::function<Linear(const std::string& weight, const at::Tensor& bias)>;
+
+Norm assemble_norm(const DecoderConfig& config, const std::string& module, const TensorByName& tensor);
+Block assemble_block(const std::shared_ptr<const DecoderConfig>& config, int64_t index, const TensorByName& tensor,
+                     const LinearByName& linear);
+
+}  // namespace palmette::models

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <map>
+
+#include "core/registry.h"
+#include "optim/transform.h"
+#include "palmette/core/error.h"
+
+namespace palmette::optim {
+
+/// A step failed half way. The message is the thing that is not finite.
+struct BadPreconditioner : RunError {
+  using RunError::RunError;
+};
+
+/// A method of the registry, on some parameters. A parameter narrower than float32 gets a float32 master copy.
+class Optimizer {
+ public:
+  struct Route {
+    Role role;
+    std::string rule;
+    double rate;
+    int64_t tensors = 0;
+    int64_t weights = 0;
+    int64_t state_bytes = 0;
+  };
+
+  Optimizer(const std::string& name, const Options& options, std::vector<Parameter> parameters);
+  /// `settings` holds option names without a prefix. Any other key is refused.
+  Optimizer(const std::string& name, const Settings& settings, std::vector<Parameter> parameters);
+  Optimizer(const Optimizer&) = delete;
+  Optimizer& operator=(const Optimizer&) = delete;
+  ~Optimizer();
+
+  /// A gradient for each parameter, in order; none is changed. A parameter whose gradient is undefined is left alone.
+  /// `factor` is the schedule's share of the peak rates.
+  void step(const Tensors& gradients, double factor = 1);
+
+  /// Advances the state as step does, but returns what it would have added to each parameter, or an undefined tensor.
+  [[nodiscard]] Tensors updates(const Tensors& gradients, double factor = 1);
+
+  /// Waits for any background work first.
+  [[nodiscard]] NamedState state();
+
+  /// For each parameter the average that the method evaluates in its place, or an undefined tensor.
+  [[nodiscard]] Tensors averages() const;
+
+  [[nodiscard]] std::vector<Route> routes() const;
+
+ private:
+  /// The slots that have a gradient, grouped by the rule that runs on them.
+  std::map<Role, std::vector<Slot*>> begin_step(const Tensors& gradients, double factor);
+  void run(const Tensors& gradients, double factor, Tensors* updates);
+  void run_chain(Slots slots, Tensors* updates) const;
+  void settle(Slot& slot) const;
+
+  std::vector<Parameter> parameters_;
+  std::vector<Slot> slots_;
+  std::map<Role, Rule> rules_;
+  bool joint_ = false;
+};
+
+}  // namespace palmette::optim

@@ -1,0 +1,178 @@
+#include "tasks/language.h"
+
+#include <ATen/ATen.h>
+#include <c10/core/GradMode.h>
+
+#include "io/safetensors_writer.h"
+#include "io/sha256.h"
+#include "models/fresh.h"
+#include "models/language_model.h"
+#include "ops/parallel.h"
+#include "tasks/token_data.h"
+#include "tasks/tokenizing.h"
+
+namespace palmette::tasks {
+namespace {
+
+OptionInfo text_option(const std::string& name, const std::string& help) {
+  return {.name = name, .default_value = std::string(), .help = help};
+}
+
+Options section(const std::string& name, const std::vector<OptionInfo>& declared, const TaskSetup& setup,
+                Settings defaults = {}) {
+  require_declared(setup.settings, name, declared);
+  for (const auto& [key, value] : setup.defaults) defaults[key] = value;
+  return {name, declared, setup.settings, defaults};
+}
+
+Options model_section(const TaskSetup& setup) {
+  std::vector<OptionInfo> declared = models::shape_options();
+  declared.push_back(text_option("from", "A folder or hub name to start from."));
+  const Options model = section("model", declared, setup);
+  if (model.text("from").empty()) return model;
+  for (const OptionInfo& option : models::shape_options()) model.forbid(option.name, "model.from sets the shape");
+  return {"model", {declared.back()}, setup.settings};
+}
+
+Options task_section(const TaskSetup& setup, const models::DecoderConfig* pretrained, const Options& model) {
+  const int64_t context = pretrained != nullptr ? pretrained->context : model.integer("context");
+  Options task = section(
+      "task",
+      {{.name = "kind", .default_value = std::string("lm"), .choices = {"lm"}},
+       text_option("text", "Texts or token shards: a file, a wildcard or a list."),
+       text_option("text_field", "Their JSON field or column."),
+       text_option("tokenizer", "char, byte, a tokenizer.json or a model."),
+       text_option("validation", "Like text; by default the end of that is held out."),
+       {.name = "validation_fraction", .default_value = 0.1, .help = "The share to hold out.", .min = 1e-9, .max = 0.9},
+       {.name = "validation_tokens",
+        .default_value = int64_t{pretrained != nullptr ? 16384 : 131072},
+        .help = "At most.",
+        .min = 2,
+        .max = 1e15},
+       {.name = "window",
+        .default_value = pretrained != nullptr ? std::min<int64_t>(context, 512) : context,
+        .help = "Tokens in a sample.",
+        .min = 1}},
+      setup);
+  require(task.integer("window") <= context, "task.window is {}, beyond the model's context of {}",
+          task.integer("window"), context);
+  return task;
+}
+
+std::unique_ptr<io::ModelSource> open_source(const Options& model, const TaskSetup& setup) {
+  if (model.text("from").empty()) return nullptr;
+  return io::reading("model.from", [&] {
+    return std::make_unique<io::ModelSource>(folder_or_hub_name("model.from", model.text("from"), setup), setup.sink);
+  });
+}
+
+class LanguageTask final : public Task {
+ public:
+  LanguageTask(const TaskSetup& setup, Options model, io::ModelSource* source, const models::DecoderConfig* pretrained)
+      : model_(std::move(model)),
+        task_(task_section(setup, pretrained, model_)),
+        window_(task_.integer("window")),
+        seed_(setup.seed),
+        device_(setup.device),
+        data_(task_, setup, source),
+        hashes_(data_.hashes()),
+        network_(source != nullptr ? load(*source, setup) : create(setup)) {
+    data_.limit_to(network_.config().vocabulary);
+    emit(setup.sink, Event::Kind::kNote,
+         fmt::format("{} tokens for training and {} for validation, from a vocabulary of {}", data_.training_tokens(),
+                     data_.validation_tokens(), network_.config().vocabulary));
+  }
+
+  [[nodiscard]] const std::vector<Parameter>& parameters() const override { return network_.parameters(); }
+  [[nodiscard]] std::vector<Options> sections() const override { return {task_, model_}; }
+  [[nodiscard]] Settings hashes() const override { return hashes_; }
+  [[nodiscard]] int64_t usual_micro_batch() const override {
+    return std::max<int64_t>(1, (device_.is_cpu() ? 2048 : 16384) / window_);
+  }
+
+  [[nodiscard]] BatchLoss loss(const Samples& samples) const override {
+    const Windows windows = data_.training(samples, window_, seed_);
+    return {network_.loss(windows.ids, windows.targets), windows.terms};
+  }
+
+  [[nodiscard]] double validation_loss(const std::function<void()>& heartbeat) const override {
+    const c10::NoGradGuard no_grad;
+    const int64_t terms = data_.validation_tokens() - 1;
+    double sum = 0;
+    for (int64_t first = 0; first * window_ < terms; first += usual_micro_batch()) {
+      const Windows windows = data_.validation({first, usual_micro_batch()}, window_);
+      sum += network_.loss(windows.ids, windows.targets).item<double>();
+      heartbeat();
+    }
+    return sum / static_cast<double>(terms);
+  }
+
+  void write_model(const fs::path& folder) const override {
+    io::write_safetensors(folder / "model.safetensors", network_.stored_tensors(), {{"format", "pt"}});
+    for (const auto& [name, contents] : companions_) write_file_atomically(folder / name, contents);
+  }
+
+ private:
+  void keep_config(io::Json config) {
+    config.erase("torch_dtype");
+    config["dtype"] = "float32";
+    companions_["config.json"] = io::to_text(config);
+  }
+
+  models::Network load(io::ModelSource& source, const TaskSetup& setup) {
+    const models::LanguageModel stored(source, setup.device, setup.sink);
+    for (const fs::path& path : source.companions()) companions_[path.filename()] = read_file(path, int64_t{256} << 20);
+    io::Json config = io::read_json(source.get("config.json"));
+    config["tie_word_embeddings"] = stored.tied();
+    keep_config(config);
+    const at::Tensor sample = stored.load(stored.block_matrices(0).back().name).cpu();
+    hashes_["model.from"] = io::sha256(
+        companions_["config.json"] + io::sha256({static_cast<const char*>(sample.const_data_ptr()), sample.nbytes()}));
+    if (2 * sample.count_nonzero().item<int64_t>() <= sample.numel() * 3 / 2)
+      emit(setup.sink, Event::Kind::kWarning, "model.from is a pruned model, and training will fill in its zeros");
+    return {stored.config(),
+            stored.tied(),
+            [&](const models::TensorSpec& spec) { return stored.load(spec.name, spec.transposed); },
+            {setup.product_type, setup.recompute}};
+  }
+
+  models::Network create(const TaskSetup& setup) {
+    const std::optional<io::Vocabulary>& vocabulary = data_.vocabulary();
+    if (vocabulary) {
+      io::Json settings = {{"tokenizer_class", "PreTrainedTokenizerFast"}, {"clean_up_tokenization_spaces", false}};
+      if (vocabulary->end_id >= 0) settings["eos_token"] = vocabulary->end_token;
+      companions_ = {{"tokenizer.json", io::to_text(vocabulary->file)},
+                     {"tokenizer_config.json", io::to_text(settings)}};
+    } else {
+      emit(setup.sink, Event::Kind::kWarning,
+           "the model will have no tokenizer, so it cannot read or write text. Name the shards' with task.tokenizer.");
+    }
+    const io::Json config = vocabulary ? models::fresh_config(model_, vocabulary->size, vocabulary->end_id)
+                                       : models::fresh_config(model_, data_.count_symbols(setup.sink), -1);
+    keep_config(config);
+    hashes_["model.from"] = "";
+    return models::fresh_network(model_, models::parse_config(config), setup.seed, setup.device,
+                                 {setup.product_type, setup.recompute});
+  }
+
+  Options model_, task_;
+  int64_t window_;
+  uint64_t seed_;
+  at::Device device_;
+  TokenData data_;
+  Settings hashes_;
+  std::map<std::string, std::string> companions_;  // The files beside the weights.
+  models::Network network_;
+};
+
+}  // namespace
+
+std::unique_ptr<Task> language_task(const TaskSetup& setup) {
+  const Options model = model_section(setup);
+  const std::unique_ptr<io::ModelSource> source = open_source(model, setup);
+  if (!source) return std::make_unique<LanguageTask>(setup, model, nullptr, nullptr);
+  const models::DecoderConfig config = models::read_config(*source);
+  return std::make_unique<LanguageTask>(setup, model, source.get(), &config);
+}
+
+}  // namespace palmette::tasks

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <set>
+
+#include "core/file.h"
+#include "core/objective.h"
+#include "core/registry.h"
+
+namespace palmette::tasks {
+
+/// What a task is made from.
+struct TaskSetup {
+  Settings settings;  ///< The whole config, by "section.key".
+  Settings defaults;
+  /// The folder that a key's relative paths start from.
+  std::function<fs::path(const std::string& key)> base_of;
+  fs::path scratch;  ///< A folder for prepared data, which a resumed run finds again.
+  at::Device device;
+  at::ScalarType product_type;
+  bool recompute;
+  uint64_t seed;
+  EventSink sink;
+};
+
+/// A model, its data and their loss.
+class Task : public Objective {
+ public:
+  /// Its sections of the config, with the defaults that it chose.
+  [[nodiscard]] virtual std::vector<Options> sections() const = 0;
+  /// For each key that names files, a hash of their contents.
+  [[nodiscard]] virtual Settings hashes() const = 0;
+  /// The most samples that are worth running at once.
+  [[nodiscard]] virtual int64_t usual_micro_batch() const = 0;
+  virtual void write_model(const fs::path& folder) const = 0;
+};
+
+}  // namespace palmette::tasks

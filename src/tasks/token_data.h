@@ -1,0 +1,53 @@
+// The training and validation tokens that [task] names.
+#pragma once
+
+#include <optional>
+
+#include "io/token_files.h"
+#include "io/vocabulary.h"
+#include "tasks/task.h"
+
+namespace palmette::tasks {
+
+/// Inputs and the tokens that follow them, [count, length] on the CPU. Short windows are padded with ops::kNoTarget.
+struct Windows {
+  at::Tensor ids;
+  at::Tensor targets;
+  int64_t terms;
+};
+
+class TokenData {
+ public:
+  /// Texts are tokenised into the scratch folder. `model` is the pretrained one, or null.
+  TokenData(const Options& task, const TaskSetup& setup, io::ModelSource* model);
+
+  /// None for shards without a tokenizer.
+  [[nodiscard]] const std::optional<io::Vocabulary>& vocabulary() const { return vocabulary_; }
+  /// One more than the largest token.
+  [[nodiscard]] int64_t count_symbols(const EventSink& sink) const;
+  /// Checks as many tokens as is quick; the rest are checked when they are read.
+  void limit_to(int64_t symbols);
+
+  [[nodiscard]] int64_t training_tokens() const { return training_end_; }
+  [[nodiscard]] int64_t validation_tokens() const { return validation_end_ - validation_begin_; }
+  [[nodiscard]] Settings hashes() const;
+
+  /// Each epoch cuts the tokens into windows at a new offset, and takes them in a new order.
+  [[nodiscard]] Windows training(const Samples& samples, int64_t length, uint64_t seed) const;
+  /// Consecutive windows, in which every token but the first is predicted once.
+  [[nodiscard]] Windows validation(const Samples& samples, int64_t length) const;
+
+ private:
+  [[nodiscard]] const io::TokenFiles& held_out() const { return files_.back(); }
+  [[nodiscard]] Windows read(const io::TokenFiles& files, const std::vector<int64_t>& starts, int64_t length,
+                             int64_t end) const;
+
+  std::optional<io::Vocabulary> vocabulary_;
+  std::vector<io::TokenFiles> files_;  // For training, and then for validation if that has files of its own.
+  int64_t training_end_ = 0;
+  int64_t validation_begin_ = 0;
+  int64_t validation_end_ = 0;
+  int64_t symbols_ = INT64_MAX;
+};
+
+}  // namespace palmette::tasks

@@ -1,0 +1,144 @@
+#include "tasks/tokenizing.h"
+
+#include <glob.h>
+
+#include "core/text.h"
+#include "io/corpus.h"
+#include "io/encoding.h"
+#include "io/sha256.h"
+#include "io/token_files.h"
+#include "io/tokenizer.h"
+
+namespace palmette::tasks {
+namespace {
+
+std::vector<fs::path> matches(const fs::path& base, const std::string& pattern) {
+  std::error_code unknown;
+  if (fs::exists(base / pattern, unknown)) return {base / pattern};
+  std::string escaped = base.string();
+  for (const std::string special : {"\\", "*", "?", "["}) escaped = replaced(escaped, special, "\\" + special);
+  glob_t found{};
+  ::glob((fs::path(escaped) / pattern).c_str(), GLOB_NOSORT, nullptr, &found);
+  std::vector<fs::path> paths(found.gl_pathv, found.gl_pathv + found.gl_pathc);
+  ::globfree(&found);
+  std::ranges::sort(paths);
+  return paths;
+}
+
+/// Returns whether any file has fields.
+bool for_each_passage(const FileList& list, const std::string& field, const EventSink& sink,
+                      const std::string& activity, const std::function<void(const io::Passage&)>& visit) {
+  double total = 0, done = 0;
+  for (const fs::path& path : list.paths) total += static_cast<double>(fs::file_size(path));
+  Progress progress(sink, activity, total);
+  bool fields = false;
+  for (const fs::path& path : list.paths) {
+    const double end = done + static_cast<double>(fs::file_size(path));
+    fields |= io::stream_corpus(path, field, [&](const io::Passage& passage) {
+      visit(passage);
+      progress.set(done = std::min(end, done + static_cast<double>(passage.text.size())));
+    });
+    done = end;
+  }
+  return fields;
+}
+
+io::Vocabulary characters_of(const std::vector<FileList>& lists, const std::string& field, const EventSink& sink) {
+  std::set<std::string> characters;
+  std::array<bool, 128> seen{};
+  for (const FileList& list : lists) {
+    for_each_passage(list, field, sink, "listing the characters", [&](const io::Passage& passage) {
+      for (size_t i = 0; i < passage.text.size(); i += io::utf8_length(passage.text[i])) {
+        const auto lead = static_cast<unsigned char>(passage.text[i]);
+        if (lead >= seen.size() || !std::exchange(seen[lead], true))
+          characters.emplace(passage.text.substr(i, io::utf8_length(passage.text[i])));
+      }
+    });
+  }
+  return io::Vocabulary::of_characters(characters);
+}
+
+}  // namespace
+
+FileList files_named(const Options& task, const std::string& key, const TaskSetup& setup) {
+  FileList list{.key = key};
+  const fs::path base = setup.base_of("task." + key);
+  require(!task.text(key).empty(), "task.{0} names no file. Write {0} = \"input.txt\" under [task].", key);
+  for (const std::string& pattern : task.list(key)) {
+    const std::vector<fs::path> paths = matches(base, pattern);
+    require(!paths.empty(), "task.{}: there is no file {}", key, (base / pattern).string());
+    for (const fs::path& path : paths) {
+      require(fs::is_regular_file(path), "task.{}: {} is not a file. For a folder's files, write FOLDER/*.txt.", key,
+              path.string());
+      const bool shard = lower_case(path.extension().string()) == ".bin";
+      require(list.paths.empty() || shard == list.shards, "task.{} mixes .bin shards with texts", key);
+      list.shards = shard;
+      list.paths.push_back(path);
+    }
+  }
+  return list;
+}
+
+std::string folder_or_hub_name(const std::string& key, const std::string& value, const TaskSetup& setup) {
+  const fs::path path = setup.base_of(key) / value;
+  std::error_code unknown;
+  return fs::exists(path, unknown) ? path.string() : value;
+}
+
+std::optional<io::Vocabulary> choose_vocabulary(const Options& task, const TaskSetup& setup,
+                                                const std::vector<FileList>& lists, io::ModelSource* model) {
+  const std::string& name = task.text("tokenizer");
+  const bool shards = std::ranges::any_of(lists, &FileList::shards);
+  const bool texts = !std::ranges::all_of(lists, &FileList::shards);
+  if (!texts) task.forbid("text_field", "the data are token shards");
+  if (model != nullptr) {
+    task.forbid("tokenizer", "model.from brings its own");
+    return texts || model->has("tokenizer.json") ? std::optional(io::Vocabulary::read(*model)) : std::nullopt;
+  }
+  if (name.empty() && !texts) return std::nullopt;
+  if (name.empty() || lower_case(name) == "char") {
+    require(!shards,
+            "task.tokenizer: .bin shards do not tell their characters. Name the tokenizer that made them, or none.");
+    return characters_of(lists, task.text("text_field"), setup.sink);
+  }
+  if (lower_case(name) == "byte") return io::Vocabulary::of_bytes();
+  const fs::path path = folder_or_hub_name("task.tokenizer", name, setup);
+  return io::reading("task.tokenizer, which may be char, byte, a tokenizer.json or a model", [&] {
+    if (fs::is_regular_file(path) || path.extension() == ".json") {
+      const fs::path config = path.parent_path() / "tokenizer_config.json";
+      return io::Vocabulary::read(path, fs::exists(config) ? std::optional(config) : std::nullopt);
+    }
+    io::ModelSource source(path.string(), setup.sink);
+    return io::Vocabulary::read(source);
+  });
+}
+
+std::vector<fs::path> as_token_files(const FileList& list, const Options& task,
+                                     const std::optional<io::Vocabulary>& vocabulary, const TaskSetup& setup) {
+  if (list.shards || !vocabulary) return list.paths;
+  const std::string& field = task.text("text_field");
+  std::string sources = field + vocabulary->end_token + vocabulary->file.dump();
+  for (const fs::path& path : list.paths) {
+    sources += fmt::format("\n{} {} {}", fs::absolute(path).string(), fs::file_size(path),
+                           fs::last_write_time(path).time_since_epoch().count());
+  }
+  const fs::path shard = setup.scratch / fmt::format("{}-{:.16}.bin", list.key, io::sha256(sources));
+  if (fs::exists(shard)) return {shard};
+
+  fs::create_directories(setup.scratch);
+  const io::Tokenizer tokenizer(vocabulary->file);
+  const io::TokenIds gap =
+      vocabulary->end_id >= 0 ? io::TokenIds{vocabulary->end_id} : tokenizer.encode("\n\n", false, false);
+  io::TokenWriter writer(setup.scratch / "unfinished", vocabulary->size);
+  bool first = true;
+  const bool fields = for_each_passage(list, field, setup.sink, "tokenizing", [&](const io::Passage& passage) {
+    if (!std::exchange(first, false) && passage.opens) writer.add(gap);
+    writer.add(tokenizer.encode(passage.text, passage.opens, passage.closes));
+  });
+  if (!fields && list.key == "text") task.forbid("text_field", "it needs a text in JSON Lines, JSON, CSV or TSV");
+  writer.finish();
+  move_into_place(setup.scratch / "unfinished", shard);
+  return {shard};
+}
+
+}  // namespace palmette::tasks

@@ -1,0 +1,95 @@
+// Trajectories of the authors' code, from the shared folder.
+#include "core/text.h"
+#include "io/json.h"
+#include "optim/optimizer.h"
+#include "support.h"
+
+namespace palmette::testing {
+namespace {
+
+using io::Json;
+
+struct Source {
+  std::string file;
+  std::string method;
+};
+
+/// The file's hyperparameters under Palmette's names.
+Settings settings_for(const Source& source, const Json& example) {
+  const Json& hyper = example["hyper"];
+  std::map<std::string, std::string> renamed;
+  if (source.method == "shampoo") renamed = {{"max_dim", "block"}, {"start_step", "start"}};
+  Settings settings;
+  for (const auto& item : hyper.items()) {
+    const Json& value = item.value();
+    if (value.is_array() || value == "auto") continue;
+    const std::string key = renamed.contains(item.key()) ? renamed[item.key()] : item.key();
+    settings[key] = value.is_null() ? "none" : value.is_string() ? value.get<std::string>() : value.dump();
+  }
+  if (source.method == "muon") settings["adam_weight_decay"] = settings["weight_decay"];
+  if (example["name"] == "bfloat16_iteration") settings["iteration_dtype"] = "bfloat16";
+  if (source.method != "scion") {
+    settings["decay_vectors"] = "true";
+    return settings;
+  }
+  const Settings norms = {{"Spectral", "spectral"}, {"Sign", "sign"}, {"ColNorm", "columns"}, {"RowNorm", "rows"}};
+  settings.insert({{"hidden_norm", norms.at(hyper["norms"][0])},
+                   {"head_norm", norms.at(hyper["norms"][1])},
+                   {"hidden_radius", hyper["radius"][0].dump()},
+                   {"head_radius", hyper["radius"][1].dump()},
+                   {"vector_radius", hyper["radius"][2].dump()}});
+  return settings;
+}
+
+void expect_trajectory(const Source& source, const Json& file, const Json& example, at::ScalarType type,
+                       double tolerance) {
+  const auto tensors = [&](const Json& lists, at::ScalarType as) {
+    optim::Tensors all;
+    for (size_t i = 0; i < lists.size(); ++i)
+      all.push_back(
+          at::tensor(lists[i].get<std::vector<double>>()).to(as).view(file["shapes"][i].get<std::vector<int64_t>>()));
+    return all;
+  };
+  const optim::Tensors weights = tensors(file["init"], type);
+  std::vector<Parameter> parameters;
+  for (size_t i = 0; i < weights.size(); ++i)
+    parameters.push_back(
+        {std::to_string(i), weights[i], source.method == "scion" && i == 1 ? Role::kHead : Role::kHidden});
+  optim::Optimizer optimizer(source.method, settings_for(source, example), parameters);
+  ASSERT_EQ(file["grads"].size(), 12);
+  for (size_t step = 0; step < file["grads"].size(); ++step) {
+    optimizer.step(tensors(file["grads"][step], type));
+    const optim::Tensors expected = tensors(example["params"][step], at::kDouble);
+    for (size_t i = 0; i < weights.size(); ++i)
+      ASSERT_LE((weights[i] - expected[i]).abs().max().item<double>(), tolerance)
+          << "step " << step + 1 << ", tensor " << i;
+  }
+}
+
+class Golden : public ::testing::TestWithParam<Source> {};
+
+TEST_P(Golden, FollowsEveryTrajectoryOfTheAuthorsCode) {
+  const std::string shared = environment("PALMETTE_SHARED");
+  const fs::path path = fs::path(shared.empty() ? "../shared" : shared) / "golden/optim" / (GetParam().file + ".json");
+  if (!fs::exists(path) && environment("CI") != "true") GTEST_SKIP() << path << " is missing";
+  const Json file = io::read_json(path);
+  ASSERT_FALSE(file["cases"].empty());
+  for (const Json& example : file["cases"]) {
+    SCOPED_TRACE(example["name"].dump());
+    const bool exact = example["dtype"] == "float64";
+    expect_trajectory(GetParam(), file, example, exact ? at::kDouble : at::kFloat, example["atol"]);
+    // Only float32 reaches the kernels. Shampoo's first factors are singular, which magnifies its rounding.
+    if (exact) expect_trajectory(GetParam(), file, example, at::kFloat, GetParam().method == "shampoo" ? 5e-3 : 1e-4);
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(, Golden,
+                         ::testing::Values(Source{"muon", "muon"}, Source{"normuon", "normuon"},
+                                           Source{"scion", "scion"}, Source{"shampoo", "shampoo"},
+                                           Source{"soap", "soap"}, Source{"soap_two_sided", "soap"},
+                                           Source{"adam_sn", "adam-sn"}, Source{"adam_snsm", "adam-snsm"},
+                                           Source{"dog", "dog"}, Source{"ldog", "ldog"}),
+                         [](const auto& named) { return named.param.file; });
+
+}  // namespace
+}  // namespace palmette::testing

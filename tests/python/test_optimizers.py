@@ -1,0 +1,46 @@
+"""The methods that torch.optim has follow its trajectories."""
+
+import pytest
+import torch
+from palmette import _core
+
+CASES = [
+    ("sgd", torch.optim.SGD, {}),
+    ("sgd", torch.optim.SGD, {"momentum": 0.9, "weight_decay": 0.1}),
+    ("sgd", torch.optim.SGD, {"momentum": 0.9, "nesterov": True}),
+    ("adagrad", torch.optim.Adagrad, {"initial_accumulator_value": 0.5, "weight_decay": 0.1}),
+    ("rmsprop", torch.optim.RMSprop, {}),
+    ("rmsprop", torch.optim.RMSprop, {"alpha": 0.9, "momentum": 0.5, "centered": True, "weight_decay": 0.1}),
+    ("adamw", torch.optim.AdamW, {}),
+    ("adamw", torch.optim.AdamW, {"amsgrad": True, "eps": 1e-3, "weight_decay": 0.3}),
+]
+
+
+def largest_gap(name, settings, make_peer, shapes, dtype):
+    torch.manual_seed(0)
+    theirs = [torch.randn(shape, dtype=dtype, requires_grad=True) for shape in shapes]
+    ours = [weight.detach().clone() for weight in theirs]
+    peer = make_peer(theirs)
+    texts = {key: str(value) for key, value in {**settings, "decay_vectors": True}.items()}
+    optimizer = _core.Optimizer(name, texts, [(str(index), weight, "hidden") for index, weight in enumerate(ours)])
+    for step in range(20):
+        for weight in theirs:
+            weight.grad = torch.randn_like(weight) * 0.7**step
+        optimizer.step([weight.grad for weight in theirs], 1)
+        peer.step()
+    return max((a - b).abs().max().item() for a, b in zip(ours, theirs, strict=True))
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-12), (torch.float32, 1e-5)])
+@pytest.mark.parametrize(("name", "peer", "options"), CASES)
+def test_elementwise_methods(name, peer, options, dtype, tolerance):
+    options = {"lr": 0.03, **options}
+    shapes = [(37, 5), (4, 3, 2, 2), (19,), (200, 200)]
+    assert largest_gap(name, options, lambda weights: peer(weights, **options), shapes, dtype) < tolerance
+
+
+def test_muon_within_the_rounding_of_torchs_bfloat16_iteration():
+    options = {"lr": 0.02, "weight_decay": 0.1}
+    shapes = [(24, 40), (40, 24)]
+    gap = largest_gap("muon", options, lambda weights: torch.optim.Muon(weights, **options), shapes, torch.float32)
+    assert gap < 3e-3  # The weights move by about 0.2.
