@@ -2,10 +2,10 @@ import argparse
 import re
 from pathlib import Path
 
-from . import prune, sparse
+from . import prune, sparse, train
 from .harness import Results
 
-SUITES = {"prune": prune, "sparse": sparse}
+SUITES = {"prune": prune, "sparse": sparse, "train": train}
 
 
 def main() -> None:
@@ -15,6 +15,8 @@ def main() -> None:
     parser.add_argument("--again", action="store_true", help="also run the chosen cases that have a result")
     parser.add_argument("--authors", type=Path, metavar="DIR", help="models pruned by the authors' code")
     parser.add_argument("--llama-cpp", type=Path, metavar="DIR", help="a checkout of llama.cpp")
+    for peer in ("nanogpt", "soap", "shampoo"):
+        parser.add_argument(f"--{peer}", type=Path, metavar="DIR", help="a checkout of its authors' code")
     arguments = parser.parse_args()
     for name in [arguments.name] if arguments.name else SUITES:
         results = Results(name)

@@ -9,6 +9,7 @@
 #include "jobs.h"
 #include "kernels/vector.h"
 #include "models/decoder.h"
+#include "models/fresh.h"
 #include "ops/linear.h"
 #include "ops/panel_product.h"
 #include "ops/parallel.h"
@@ -85,6 +86,18 @@ at::Tensor decode_logits(const std::string& name, const at::Tensor& ids, int64_t
   std::vector<at::Tensor> logits;
   for (const at::Tensor& part : ids.split(chunk, 1)) logits.push_back(decoder.step(part, {&sequences}));
   return at::stack(logits, 1);
+}
+
+/// Those of a new model of the default shape, on a batch of zeros.
+std::vector<at::Tensor> fresh_gradients(const std::string& device, at::ScalarType type, bool recompute) {
+  const Options shape("model", models::shape_options(), {});
+  const models::Network network = models::fresh_network(shape, models::parse_config(models::fresh_config(shape, 11, 0)),
+                                                        0, at::Device(device), {type, recompute});
+  const at::Tensor ids = at::zeros({2, 5}, at::kLong);
+  network.loss(ids, ids).backward();
+  std::vector<at::Tensor> gradients;
+  for (const Parameter& p : network.parameters()) gradients.push_back(p.value.grad());
+  return gradients;
 }
 
 /// Refines `mask` in place; returns the number of swaps.
@@ -174,5 +187,6 @@ PYBIND11_MODULE(_core, module) {
   module.def("detokenize", palmette::detokenize, without_gil);
   module.def("tokenize", palmette::tokenize, without_gil);
   module.def("decode_logits", palmette::decode_logits, without_gil);
+  module.def("fresh_gradients", palmette::fresh_gradients, without_gil);
   module.def("swap_rows", palmette::swap_rows, without_gil);
 }

@@ -43,6 +43,7 @@ class Objective {
   virtual ~Objective() = default;
 
   [[nodiscard]] virtual const std::vector<Parameter>& parameters() const = 0;
+  /// Several threads may call it at once.
   [[nodiscard]] virtual BatchLoss loss(const Samples& samples) const = 0;
   /// The mean loss on held-out data. `heartbeat` is called now and then, and may throw.
   [[nodiscard]] virtual double validation_loss(const std::function<void()>& heartbeat) const = 0;

@@ -5,12 +5,32 @@ namespace {
 
 bool fine_tunes(const Settings& config) { return config.contains("model.from") && !config.at("model.from").empty(); }
 
-/// Tuned on the default model and Tiny Shakespeare.
+Settings joined(Settings own, const Settings& shared) {
+  own.insert(shared.begin(), shared.end());
+  return own;
+}
+
+/// Tuned on Tiny Shakespeare, at widths of 64 and 128. Embeddings start ten times larger than the rest, and move so.
 const std::map<std::string, Settings>& from_scratch() {
+  const Settings embedding = {{"embedding_scale", "10"}};
+  const Settings moments = {{"beta1", "0.8"}, {"beta2", "0.95"}};
+  const Settings side_adam = joined({{"adam_lr", "0.008"}, {"adam_beta1", "0.8"}}, embedding);
+  const Settings subset_norm =
+      joined({{"lr", "0.06"}, {"embedding_scale", "1.5"}, {"head_scale", "0.125"}, {"vector_scale", "0.125"}}, moments);
   static const std::map<std::string, Settings> kOptions = {
-      {"muon",
-       {{"lr", "0.02"}, {"momentum", "0.9"}, {"adam_lr", "0.004"}, {"adam_beta1", "0.8"}, {"embedding_scale", "30"}}},
-  };
+      {"sgd", joined({{"lr", "0.6"}, {"momentum", "0.9"}}, embedding)},
+      {"adagrad", joined({{"lr", "0.03"}}, embedding)},
+      {"rmsprop", joined({{"lr", "0.006"}, {"alpha", "0.95"}}, embedding)},
+      {"adamw", joined(joined({{"lr", "0.008"}}, moments), embedding)},
+      {"muon", joined({{"lr", "0.03"}}, side_adam)},
+      {"normuon", joined({{"lr", "0.04"}, {"momentum", "0.9"}}, side_adam)},
+      {"scion", {{"lr", "0.0008"}, {"head_radius", "500"}}},
+      {"shampoo", joined({{"lr", "0.008"}, {"beta1", "0.8"}, {"graft_beta2", "0.95"}}, embedding)},
+      {"soap", joined({{"lr", "0.012"}, {"beta1", "0.9"}, {"beta2", "0.99"}}, embedding)},
+      {"adam-sn", subset_norm},
+      {"adam-snsm", subset_norm},
+      {"dog", {{"reps_rel", "0.003"}}},
+      {"ldog", {{"reps_rel", "0.003"}}}};
   return kOptions;
 }
 
@@ -32,13 +52,12 @@ const std::map<std::string, Settings>& from_pretrained() {
 
 }  // namespace
 
-std::string usual_optimizer(const Settings& config) { return fine_tunes(config) ? "adamw" : "muon"; }
+std::string usual_optimizer(const Settings& config) { return fine_tunes(config) ? "adamw" : "normuon"; }
 
 Settings recipe(const Settings& config, const std::string& optimizer) {
   Settings defaults = {{"train.steps", "1000"}};
-  if (fine_tunes(config)) defaults["train.warmup"] = "10";
   if (optimizer == "dog" || optimizer == "ldog")
-    defaults = {{"train.steps", "1000"}, {"train.schedule", "constant"}, {"train.clip", "0"}};
+    defaults.insert({{"train.schedule", "constant"}, {"train.warmup", "0"}, {"train.clip", "0"}});
   const std::map<std::string, Settings>& table = fine_tunes(config) ? from_pretrained() : from_scratch();
   if (!table.contains(optimizer)) return defaults;
   for (const auto& [key, value] : table.at(optimizer)) defaults["optimizer." + key] = value;

@@ -1,10 +1,11 @@
 #include "jobs/trainer.h"
 
 #include <ATen/ATen.h>
-#include <c10/core/GradMode.h>
 #include <c10/util/ScopeExit.h>
 
 #include <ranges>
+
+#include "jobs/batch_gradient.h"
 
 namespace palmette::jobs {
 namespace {
@@ -81,40 +82,12 @@ void Trainer::diverge(int64_t step, const std::string& what) {
           : "No checkpoint was due yet. Start again at a lower rate."));
 }
 
-std::pair<double, int64_t> Trainer::accumulate(Progress& progress) {
-  const int64_t batch = plan_.train.integer("batch");
-  for (const Parameter& p : objective_.parameters()) p.value.mutable_grad().reset();
-  at::Tensor sum;
-  int64_t terms = 0;
-  double expected_terms = 0;  // Almost always right, which saves a pass over the gradients.
-  for (int64_t first = 0; first < batch; first += micro_batch_) {
-    const c10::AutoGradMode record(true);
-    const int64_t count = std::min(micro_batch_, batch - first);
-    const BatchLoss loss = objective_.loss({state.samples + first, count});
-    if (first == 0) expected_terms = ratio(std::max<int64_t>(loss.terms, 1) * batch, count);
-    loss.sum.backward(at::full_like(loss.sum, 1 / expected_terms));
-    sum = sum.defined() ? sum + loss.sum.detach() : loss.sum.detach();
-    terms += loss.terms;
-    progress.advance(0);
-  }
-  optim::Tensors gradients;
-  for (const Parameter& p : objective_.parameters()) {
-    if (p.value.grad().defined()) gradients.push_back(p.value.grad());
-  }
-  double scale = expected_terms / static_cast<double>(terms);
-  const double norm = scale * at::stack(at::_foreach_norm(gradients)).norm().item<double>();
-  const auto loss = sum.item<double>();
-  if (!std::isfinite(loss)) diverge(state.step + 1, "the loss");
-  if (!std::isfinite(norm)) diverge(state.step + 1, "the gradient's norm");
-  if (const double limit = plan_.train.real("clip"); limit > 0) scale *= std::min(1.0, limit / (norm + 1e-6));
-  if (scale != 1) at::_foreach_mul_(gradients, scale);
-  state.gradient_norm = norm;
-  return {loss, terms};
-}
-
 void Trainer::take_step(Progress& progress) {
   const Stopwatch clock;
-  const auto [loss, terms] = accumulate(progress);
+  const auto [loss, terms, norm] = batch_gradient(objective_, {state.samples, plan_.train.integer("batch")},
+                                                  micro_batch_, plan_.train.real("clip"), [&] { progress.advance(0); });
+  if (!std::isfinite(loss)) diverge(state.step + 1, "the loss");
+  if (!std::isfinite(norm)) diverge(state.step + 1, "the gradient's norm");
   optim::Tensors gradients;
   for (const Parameter& p : objective_.parameters()) gradients.push_back(p.value.grad());
   if (state.step == plan_.schedule.warmup) state.warm = spent();
@@ -126,6 +99,7 @@ void Trainer::take_step(Progress& progress) {
     diverge(state.step + 1, error.what());
   }
   state.rate = factor * plan_.optimizer.real("lr");
+  state.gradient_norm = norm;
   state.step += 1;
   state.samples += plan_.train.integer("batch");
   state.tokens += terms;

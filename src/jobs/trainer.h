@@ -57,8 +57,6 @@ class Trainer {
   [[nodiscard]] double spent() const;
   [[nodiscard]] std::string stop_reason() const;
   [[nodiscard]] bool due(const char* interval) const;
-  /// Leaves the mean gradient, clipped, in the parameters. Returns the summed loss and its terms.
-  std::pair<double, int64_t> accumulate(Progress& progress);
   void take_step(Progress& progress);
   void report(const EventSink& sink, std::map<std::string, double> metrics);
   void log(const EventSink& sink);

@@ -18,7 +18,7 @@ HWY_BEFORE_NAMESPACE();
 namespace palmette::kernels::HWY_NAMESPACE {
 namespace {
 
-constexpr int kFusedRows = kLanes == 16 ? 6 : 1;
+constexpr int kFusedRows = kLanes == 16 ? 6 : kLanes == 8 ? 2 : 1;
 
 /// What the reader's values of `input` are multiplied by, for the outputs from `first`.
 template <class Reader>

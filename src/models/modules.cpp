@@ -12,7 +12,7 @@ namespace palmette::models {
 at::Tensor Linear::operator()(const at::Tensor& x) const {
   if (panels_) return ops::multiply(x, *panels_, bias_);
   if (c10::GradMode::is_enabled()) {
-    packed_.reset();
+    if (packed_) packed_.reset();  // Threads that train side by side then write nothing.
     if (pattern_) return sparse_linear(x, *pattern_, weight_.flatten().index_select(0, kept_), bias_);
     return ops::linear(x, weight_, bias_, training_type_);
   }

@@ -17,13 +17,13 @@ Network::Network(DecoderConfig config, bool tied, const std::function<at::Tensor
     tensors_[spec.name] = parameters_.back().value;
   }
   for (int64_t i = 0; i < config_->layers; ++i) {
-    blocks_.push_back(assemble_block(
-        config_, i, [this](const std::string& name) { return tensors_.at(name); },
-        [this](const std::string& name, const at::Tensor& bias) {
-          Linear linear(tensors_.at(name), bias);
-          linear.train_in(passes_.type);
-          return linear;
-        }));
+    std::vector<at::Tensor>& own = block_parameters_.emplace_back();
+    const auto tensor = [&](const std::string& name) { return own.emplace_back(tensors_.at(name)); };
+    blocks_.push_back(assemble_block(config_, i, tensor, [&](const std::string& name, const at::Tensor& bias) {
+      Linear linear(tensor(name), bias);
+      linear.train_in(passes_.type);
+      return linear;
+    }));
   }
 }
 
@@ -47,7 +47,7 @@ at::Tensor Network::loss(const at::Tensor& ids, const at::Tensor& targets) const
       continue;
     }
     const auto forward = [&block, place](const at::Tensor& input) { return block.forward(input, {&place, 1}); };
-    x = passes_.recompute ? ops::recomputed(forward, x) : forward(x);
+    x = passes_.recompute ? ops::recomputed(forward, x, block_parameters_[block.index]) : forward(x);
   }
   x = x.flatten(0, 1);
   if (!n.final_norm.empty())

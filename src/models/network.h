@@ -36,6 +36,7 @@ class Network {
   std::vector<Parameter> parameters_;
   std::map<std::string, at::Tensor> tensors_;
   std::vector<Block> blocks_;
+  std::vector<std::vector<at::Tensor>> block_parameters_;
 };
 
 }  // namespace palmette::models

@@ -148,7 +148,7 @@ void multiply_sparse(const Operands& o) {
 PanelKernel fastest_kernel(const PanelMatrix& weight, int64_t rows) {
   // With several rows in registers, converting again costs about as little as reading a converted block.
   const int64_t fused = kernels::most_fused_rows();
-  if (rows <= (fused > 1 ? 12 * fused : 2)) return PanelKernel::kFused;
+  if (rows <= (fused > 2 ? 12 * fused : 2 * fused)) return PanelKernel::kFused;
   // In the time that the dense kernel takes for a row.
   constexpr double kListing = 20;
   const double tile = static_cast<double>(kSparseRows) * sparse_product_cost(weight.density());

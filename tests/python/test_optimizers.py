@@ -1,5 +1,6 @@
 """The methods that torch.optim has follow its trajectories."""
 
+import palmette
 import pytest
 import torch
 from palmette import _core
@@ -37,6 +38,17 @@ def test_elementwise_methods(name, peer, options, dtype, tolerance):
     options = {"lr": 0.03, **options}
     shapes = [(37, 5), (4, 3, 2, 2), (19,), (200, 200)]
     assert largest_gap(name, options, lambda weights: peer(weights, **options), shapes, dtype) < tolerance
+
+
+@pytest.mark.parametrize("name", [method["name"] for method in palmette.methods() if method["family"] == "optimizer"])
+def test_off_the_cpu_everything_keeps_to_its_device(name):
+    gradients = _core.fresh_gradients("meta", torch.bfloat16, name == "muon")
+    optimizer = _core.Optimizer(
+        name, {}, [(str(i), torch.empty_like(g), "hidden") for i, g in enumerate(gradients[:7])]
+    )
+    for _ in range(11):
+        optimizer.step(gradients[:7], 1)
+    assert all(value.is_meta != key.endswith(".step") for key, value in optimizer.state().items())
 
 
 def test_muon_within_the_rounding_of_torchs_bfloat16_iteration():

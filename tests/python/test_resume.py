@@ -32,7 +32,7 @@ def assert_same_run(first, second):
 @pytest.mark.parametrize(
     "optimizer",
     [{}, {"optimizer__name": "dog"}, {"optimizer__name": "shampoo", "optimizer__background": True}],
-    ids=["muon", "dog", "shampoo"],
+    ids=["normuon", "dog", "shampoo"],
 )
 def test_kills_at_any_moment_change_no_bit(tmp_path, text, optimizer):
     train(tmp_path / "unbroken", text, train__steps=200, **OFTEN, **optimizer)

@@ -176,7 +176,7 @@ def test_the_report_overlays_runs_offline_and_keeps_names_as_text(tmp_path, text
 
 def test_the_routing_and_progress_are_shown(tmp_path, text):
     shown = run("train", config_file(tmp_path, text), "-o", tmp_path / "run").stderr
-    assert re.search(r"hidden +-> muon", shown) and re.search(r"embedding +-> adamw", shown)
+    assert re.search(r"hidden +-> normuon", shown) and re.search(r"embedding +-> adamw", shown)
     assert "validation: step 20" in shown
 
 

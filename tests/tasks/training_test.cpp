@@ -5,7 +5,6 @@
 #include "core/random.h"
 #include "io/checkpoint.h"
 #include "io/corpus.h"
-#include "models/fresh.h"
 #include "support.h"
 
 namespace palmette::testing {
@@ -91,17 +90,6 @@ TEST(Checkpoint, AnyChangedByteIsNoticedOrHarmless) {
     }
   }
   EXPECT_EQ(refused, bytes.size());
-}
-
-TEST(Network, KeepsToItsDevice) {
-  const Options shape("model", models::shape_options(), {{"model.width", "32"}});
-  const models::DecoderConfig config = models::parse_config(models::fresh_config(shape, 11, 0));
-  for (const bool recompute : {false, true}) {
-    const models::Network network = models::fresh_network(shape, config, 0, at::kMeta, {at::kBFloat16, recompute});
-    const at::Tensor ids = at::zeros({2, 5}, at::kLong);
-    network.loss(ids, ids).backward();
-    for (const Parameter& p : network.parameters()) EXPECT_TRUE(p.value.grad().is_meta()) << p.name;
-  }
 }
 
 }  // namespace

@@ -1,0 +1,73 @@
+#include "jobs/batch_gradient.h"
+
+#include <ATen/ATen.h>
+#include <c10/core/GradMode.h>
+#include <torch/csrc/autograd/autograd.h>
+
+#include "ops/parallel.h"
+
+namespace palmette::jobs {
+namespace {
+
+using Tensors = std::vector<at::Tensor>;
+
+/// A small model's operations are over before threads could share them. So each thread takes samples of its own
+/// through the whole model, at the cost of a copy of the gradients.
+int64_t lanes_for(const Tensors& weights, int64_t samples) {
+  constexpr int64_t kMostWeights = 1 << 21;
+  int64_t count = 0;
+  for (const at::Tensor& weight : weights) count += weight.numel();
+  const int64_t threads = ops::available_threads(), lanes = std::min(samples, threads);
+  const bool even = 4 * samples >= 3 * threads * ops::divide_up(samples, threads);
+  return weights[0].is_cpu() && count <= kMostWeights && (even || threads > 4) ? lanes : 1;
+}
+
+/// Adds the gradient of the summed loss to the weights' grad(), in a fixed order.
+BatchLoss add_gradient(const Objective& objective, const Tensors& weights, const Samples& samples) {
+  const int64_t lanes = lanes_for(weights, samples.count);
+  std::vector<BatchLoss> losses(lanes);
+  std::vector<Tensors> gradients(lanes);
+  const auto run_lane = [&](int64_t lane) {
+    const c10::AutoGradMode record(true);
+    const int64_t first = samples.count * lane / lanes;
+    losses[lane] = objective.loss({samples.first + first, samples.count * (lane + 1) / lanes - first});
+    if (lanes == 1) return losses[lane].sum.backward();
+    gradients[lane] = torch::autograd::grad({losses[lane].sum}, weights, {}, {}, false, /*allow_unused=*/true);
+  };
+  lanes == 1 ? run_lane(0) : ops::parallel_tasks(lanes, run_lane);
+  ops::parallel_tasks(lanes == 1 ? 0 : std::ssize(weights), [&](int64_t i) {
+    at::Tensor& sum = weights[i].mutable_grad();
+    for (const Tensors& lane : gradients) {
+      if (lane[i].defined()) sum = sum.defined() ? sum.add_(lane[i]) : lane[i].clone(at::MemoryFormat::Contiguous);
+    }
+  });
+  BatchLoss total{losses[0].sum.detach(), losses[0].terms};
+  for (int64_t lane = 1; lane < lanes; ++lane)
+    total = {total.sum + losses[lane].sum.detach(), total.terms + losses[lane].terms};
+  return total;
+}
+
+}  // namespace
+
+BatchGradient batch_gradient(const Objective& objective, const Samples& batch, int64_t micro_batch, double clip,
+                             const std::function<void()>& heartbeat) {
+  Tensors weights, sums, gradients;
+  for (const Parameter& p : objective.parameters()) weights.emplace_back(p.value).mutable_grad().reset();
+  int64_t terms = 0;
+  for (int64_t first = 0; first < batch.count; first += micro_batch) {
+    const BatchLoss loss =
+        add_gradient(objective, weights, {batch.first + first, std::min(micro_batch, batch.count - first)});
+    sums.push_back(loss.sum);
+    terms += loss.terms;
+    heartbeat();
+  }
+  for (const at::Tensor& weight : weights) {
+    if (weight.grad().defined()) gradients.push_back(weight.grad());
+  }
+  const double mean = 1 / static_cast<double>(terms);
+  const double norm = mean * at::stack(at::_foreach_norm(gradients)).norm().item<double>();
+  if (std::isfinite(norm)) at::_foreach_mul_(gradients, mean * (clip > 0 ? std::min(1.0, clip / (norm + 1e-6)) : 1));
+  return {.loss = at::stack(sums).sum(at::kDouble).item<double>(), .terms = terms, .norm = norm};
+}
+
+}  // namespace palmette::jobs

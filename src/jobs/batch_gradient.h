@@ -1,0 +1,18 @@
+#pragma once
+
+#include "core/objective.h"
+
+namespace palmette::jobs {
+
+struct BatchGradient {
+  double loss;  ///< Summed.
+  int64_t terms;
+  double norm;  ///< Of the mean gradient, before clipping.
+};
+
+/// Leaves in each parameter's grad() the mean gradient over the batch's terms, clipped to the norm `clip` unless that
+/// is zero. At most `micro_batch` samples run at once. `heartbeat` is called between them, and may throw.
+BatchGradient batch_gradient(const Objective& objective, const Samples& batch, int64_t micro_batch, double clip,
+                             const std::function<void()>& heartbeat);
+
+}  // namespace palmette::jobs
