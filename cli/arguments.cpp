@@ -72,6 +72,7 @@ void add_training(CLI::App& root, Arguments& arguments, std::vector<std::string>
   add("-o,--output", "DIR", o.output, "The run's folder, which also gets the model")->required();
   add("--set", "KEY=VALUE", settings, "Override a key, such as train.steps=500; may be repeated");
   add("--seed", "N", o.seed, "The same as --set train.seed=N");
+  app.add_option("--ranks", "Processes; this version trains in one")->type_name("N")->check(CLI::IsMember({"1"}));
   app.add_flag("--resume", o.resume, "Go on from the folder's latest checkpoint, if it has one");
   app.add_flag("--force", o.force, "Replace the folder; with --resume, accept changed [train] and [optimizer] keys");
   add_job_flags(app, arguments, &o.device);

@@ -21,6 +21,12 @@ size_t terminal_width() {
   return ::ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col : 80;
 }
 
+/// Unlike fmt::print it does not throw: a job outlives the reader of its progress.
+template <class... Args>
+void tell(fmt::format_string<Args...> text, Args&&... args) {
+  std::fputs(fmt::format(text, std::forward<Args>(args)...).c_str(), stderr);
+}
+
 std::string duration(double seconds) {
   const auto whole = static_cast<int64_t>(std::min(seconds, 1e9));
   if (whole >= 3600) return fmt::format("{}h {:02}m", whole / 3600, whole / 60 % 60);
@@ -35,6 +41,7 @@ void catch_signals() {
   action.sa_flags = static_cast<int>(SA_RESETHAND | SA_RESTART);
   ::sigaction(SIGINT, &action, nullptr);
   ::sigaction(SIGTERM, &action, nullptr);
+  if (std::signal(SIGHUP, SIG_IGN) != SIG_IGN) ::sigaction(SIGHUP, &action, nullptr);  // Under nohup it stays ignored.
   std::signal(SIGXFSZ, SIG_IGN);  // A write beyond a file size limit then fails with a message.
 }
 
@@ -62,11 +69,11 @@ void Console::show(const Event& event) {
 void Console::say(const char* label, const std::string& text) {
   clear();
   const bool bold = on_terminal() && environment("NO_COLOR").empty();
-  fmt::print(stderr, "{}{}:{} {}\n", bold ? "\033[1m" : "", label, bold ? "\033[0m" : "", printable(text));
+  tell("{}{}:{} {}\n", bold ? "\033[1m" : "", label, bold ? "\033[0m" : "", printable(text));
 }
 
 void Console::clear() {
-  if (std::exchange(bar_visible_, false)) fmt::print(stderr, "\r\033[K");
+  if (std::exchange(bar_visible_, false)) tell("\r\033[K");
 }
 
 void Console::show_progress(const Event& event) {
@@ -93,12 +100,12 @@ void Console::show_progress(const Event& event) {
         ", {} left", duration(since_start_.seconds() * (event.total - event.done) / (event.done - done_at_start_)));
   }
   if (!terminal) {
-    fmt::print(stderr, "{}: {}\n", printable(activity_), status);
+    tell("{}: {}\n", printable(activity_), status);
     return;
   }
   const std::string filled(static_cast<size_t>(share * static_cast<double>(bar_width)), '=');
   const std::string line = fmt::format("{} [{:{}}] {}", printable(activity_), filled, bar_width, status);
-  fmt::print(stderr, "\r{}\033[K", line.substr(0, terminal_width() - 1));
+  tell("\r{}\033[K", line.substr(0, terminal_width() - 1));
   bar_visible_ = true;
 }
 

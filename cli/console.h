@@ -14,7 +14,7 @@ struct Interrupted : std::runtime_error {
   int signal;
 };
 
-/// Makes the first Ctrl-C or SIGTERM stop the job at its next event. A second one ends the process at once.
+/// Makes the first Ctrl-C, SIGTERM or SIGHUP stop the job at its next event. A second one ends the process at once.
 void catch_signals();
 
 /// Control characters as '?', so that a name from a file cannot drive the terminal.

@@ -2,6 +2,7 @@
 #include <fmt/format.h>
 #include <malloc.h>
 
+#include <csignal>
 #include <cstdlib>
 
 #include "arguments.h"
@@ -46,6 +47,10 @@ std::string run(const Arguments& arguments, Console& console) {
   console.quiet = arguments.quiet;
   console.streams = !json;
   if (arguments.threads) at::set_num_threads(*arguments.threads);
+  if (verb == "train") {
+    ::mallopt(M_TRIM_THRESHOLD, INT32_MAX);  // Each step frees all that the next needs.
+    std::signal(SIGPIPE, SIG_IGN);
+  }
   const EventSink sink = [&](const Event& event) { console.show(event); };
   const PackOptions& pack = arguments.pack;
   const EvaluateOptions& eval = arguments.evaluate;

@@ -1,15 +1,18 @@
 #include "core/file.h"
 
 #include <fcntl.h>
+#include <glob.h>
 #include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <system_error>
 
 #include "core/require.h"
+#include "core/text.h"
 
 namespace palmette {
 
@@ -128,6 +131,19 @@ void copy_contents(const fs::path& from, const fs::path& to, Progress& progress)
     progress.advance(static_cast<double>(bytes));
   }
   target.sync();
+}
+
+std::vector<fs::path> matching_paths(const fs::path& base, const std::string& pattern) {
+  std::error_code unknown;
+  if (fs::exists(base / pattern, unknown)) return {base / pattern};
+  std::string escaped = base.string();
+  for (const std::string special : {"\\", "*", "?", "["}) escaped = replaced(escaped, special, "\\" + special);
+  glob_t found{};
+  ::glob((fs::path(escaped) / pattern).c_str(), GLOB_NOSORT, nullptr, &found);
+  std::vector<fs::path> paths(found.gl_pathv, found.gl_pathv + found.gl_pathc);
+  ::globfree(&found);
+  std::ranges::sort(paths);
+  return paths;
 }
 
 void require_space(const fs::path& folder, int64_t bytes, std::string_view purpose) {

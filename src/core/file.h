@@ -5,6 +5,7 @@
 #include <memory>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "core/progress.h"
 
@@ -53,6 +54,9 @@ void move_into_place(const fs::path& from, const fs::path& to);
 
 /// Copies a file's contents but not its permissions, and flushes the copy to disk. Progress is in bytes.
 void copy_contents(const fs::path& from, const fs::path& to, Progress& progress);
+
+/// base / pattern if that exists; otherwise what its wildcards match, in order.
+std::vector<fs::path> matching_paths(const fs::path& base, const std::string& pattern);
 
 /// Refuses a folder whose disk lacks room for `purpose`.
 void require_space(const fs::path& folder, int64_t bytes, std::string_view purpose);

@@ -22,7 +22,7 @@ std::string digest_line(const std::string& name, const at::Tensor& tensor) {
 
 void write_checkpoint(const fs::path& path, const NamedState& tensors, const Json& record) {
   const std::string text = to_text(record);
-  std::string lines = text;
+  std::string lines = std::string(kVersion) + "\n" + text;
   for (const auto& [name, tensor] : tensors) lines += digest_line(name, tensor);
   write_safetensors(path, tensors,
                     {{"format", kFormat}, {"format_version", kVersion}, {"record", text}, {"sha256", sha256(lines)}});
@@ -31,19 +31,18 @@ void write_checkpoint(const fs::path& path, const NamedState& tensors, const Jso
 Checkpoint::Checkpoint(const fs::path& path) : file_(path, File::Mode::kRead), table_(read_safetensors_table(file_)) {
   const Json metadata = member(parse_json(read_safetensors_header(file_), path.string()), "__metadata__");
   require(member(metadata, "format") == kFormat, "{} is not a checkpoint", path.string());
-  if (const Json& version = member(metadata, "format_version"); version != kVersion) {
-    const std::string text = version.is_string() ? version.get<std::string>() : "";
-    require(!text.empty() && text > kVersion && text.find_first_not_of("0123456789") == std::string::npos,
-            "{} has no valid version", path.string());
-    throw NewerCheckpoint(fmt::format("{} has format version {}, and this Palmette reads {}. Upgrade it.",
-                                      path.string(), text, kVersion));
-  }
-  reading(path.string(), [&] {
-    std::string lines = text_of(metadata, "record");
+  const Json& version = member(metadata, "format_version");
+  try {
+    std::string lines = std::string(kVersion) + "\n" + text_of(metadata, "record");
     for (const auto& [name, entry] : table_) lines += digest_line(name, read(entry));
     require(sha256(lines) == text_of(metadata, "sha256"), "its checksum is wrong");
-    record_ = parse_json(text_of(metadata, "record"), "its record");
-  });
+  } catch (const InputError& error) {
+    require(version != kVersion, "{}: {}", path.string(), error.what());
+    throw NewerCheckpoint(fmt::format("{} has format version {}, and this Palmette reads {}. Upgrade it.",
+                                      path.string(), excerpt(version), kVersion));
+  }
+  require(version == kVersion, "{}: its version does not fit its checksum", path.string());
+  record_ = parse_json(text_of(metadata, "record"), path.string());
 }
 
 at::Tensor Checkpoint::read(const TensorEntry& entry) const {

@@ -29,7 +29,9 @@ bool ModelSource::has(const std::string& file) { return fs::exists(folder_ / fil
 
 void ModelSource::refuse_missing(const std::string& file) const {
   require(!hub_ || !hub_->offline(), "{}: {} is not in the cache, and the hub is offline or out of reach", name_, file);
-  refuse("{} has no {}", name_, file);
+  const bool unfinished = fs::exists(folder_ / "run.json") && !fs::exists(folder_ / "model.safetensors");
+  refuse("{} has no {}{}", name_, file,
+         unfinished ? ". Its training has not finished: go on with `palmette train --resume`." : "");
 }
 
 std::vector<fs::path> ModelSource::companions() {

@@ -43,10 +43,15 @@ Vocabulary Vocabulary::read(const fs::path& path, const std::optional<fs::path>&
   const Json ends = {named.is_object() ? member(named, "content") : named, kEnd, "<|end_of_text|>", "</s>"};
   Vocabulary vocabulary{.file = read_json(path)};
   reading(path.string(), [&] {
-    std::ignore = Tokenizer(vocabulary.file);
+    const TokenIds opening = Tokenizer(vocabulary.file).encode("", true, false);
     Json ids = vocabulary.file["model"]["vocab"];
     for (const Json& token : member(vocabulary.file, "added_tokens")) ids[text_of(token, "content")] = token.at("id");
     for (const Json& id : ids) vocabulary.size = std::max(vocabulary.size, int64_t{token_id(id)} + 1);
+    for (const auto& item : ids.items()) {
+      if (opening.empty() || item.value() != opening[0]) continue;
+      vocabulary.start_id = opening[0];
+      vocabulary.start_token = item.key();
+    }
     for (const Json& end : ends) {
       if (!end.is_string() || !ids.contains(end)) continue;
       vocabulary.end_token = end;

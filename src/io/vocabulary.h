@@ -13,6 +13,8 @@ struct Vocabulary {
   int64_t size = 0;
   int64_t end_id = -1;  ///< Of the token between documents, if there is one.
   std::string end_token;
+  int64_t start_id = -1;  ///< Of the token that the tokenizer puts first, if it does.
+  std::string start_token;
 
   /// These characters, an end token, and U+FFFD for any other.
   static Vocabulary of_characters(std::set<std::string> characters);

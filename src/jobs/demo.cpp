@@ -42,6 +42,7 @@ fs::path first_free(const fs::path& wanted) {
 
 DemoResult run_demo(const DemoOptions& options, const EventSink& sink) {
   const Stopwatch clock;
+  require(options.steps > 0, "--steps must be at least 1");
   const fs::path output = !options.output.empty() ? options.output : options.force ? "demo" : first_free("demo");
   Workspace work(checked_output(output, {}, options.force), {}, options.force);
   const fs::path folder = work.staged(), text = folder / "manual.txt", held_out = folder / "held-out.txt";

@@ -8,6 +8,7 @@
 #include "core/plain_tensors.h"
 #include "core/text.h"
 #include "jobs/packing.h"
+#include "jobs/run_folder.h"
 #include "jobs/workspace.h"
 
 namespace palmette {
@@ -22,11 +23,13 @@ bool is_other_weights(const fs::path& file) {
   return std::regex_match(file.filename().string(), kName);
 }
 
-/// Copies all but the weights, hidden folders, and folders of other models or runs. Returns what it left out.
+/// Copies all but the weights, hidden folders, a training run's own files, and folders of other models. Returns what it
+/// left out.
 std::vector<std::string> copy_other_files(io::ModelSource& source, const io::Weights& weights, const fs::path& folder,
                                           const EventSink& sink) {
   source.companions();  // Fetches them.
   Progress unreported(nullptr, "", 1);
+  const bool trained_here = is_run(source.folder());
   std::vector<std::string> left_out;
   for (fs::recursive_directory_iterator entry(source.folder()), end; entry != end; ++entry) {
     const fs::path& path = entry->path();
@@ -34,8 +37,8 @@ std::vector<std::string> copy_other_files(io::ModelSource& source, const io::Wei
     const bool subfolder = entry->is_directory() && !entry->is_symlink();
     const bool unlisted = subfolder ? path.filename().string().starts_with('.') || path.extension() == ".partial"
                                     : std::ranges::count(weights.shards(), path, &File::path) > 0;
-    const bool copied =
-        !is_other_weights(path) && (subfolder ? !fs::exists(path / "config.json") : entry->is_regular_file());
+    const bool copied = !is_other_weights(path) && !(trained_here && entry.depth() == 0 && is_run_file(path)) &&
+                        (subfolder ? !fs::exists(path / "config.json") : entry->is_regular_file());
     if (unlisted || !copied) {
       entry.disable_recursion_pending();
       if (!unlisted) left_out.push_back(name);

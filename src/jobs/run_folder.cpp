@@ -1,6 +1,8 @@
 #include "jobs/run_folder.h"
 
+#include <fstream>
 #include <ranges>
+#include <regex>
 
 #include "core/text.h"
 #include "io/encoding.h"
@@ -11,7 +13,6 @@ namespace palmette::jobs {
 namespace {
 
 constexpr int kVersion = 1;
-constexpr const char* kLock = "palmette.lock";
 constexpr const char* kRecord = "run.json";
 constexpr const char* kMetrics = "metrics.jsonl";
 constexpr const char* kEventsPrefix = "events.out.tfevents.";
@@ -31,6 +32,26 @@ bool is_bookkeeping(const fs::path& path) {
   return name == kLock || name == "palmette.scratch" || (name.starts_with(kRecord) && name.ends_with(".tmp"));
 }
 
+/// What a killed run leaves half written, and the event files that begin() writes afresh.
+bool is_stale(const fs::path& path) {
+  static const std::regex kName(R"(.+\.safetensors\.tmp|.+\.[0-9]+\.tmp|events\.out\.tfevents\.[0-9]+\.palmette)");
+  return fs::is_regular_file(path) && std::regex_match(path.filename().string(), kName);
+}
+
+/// The first `count` rows. A line that is damaged is no reason to hold up a run.
+std::vector<io::Json> surviving_rows(const fs::path& path, size_t count) {
+  std::vector<io::Json> rows;
+  std::ifstream file(path);
+  for (std::string line; rows.size() < count && std::getline(file, line);) {
+    try {
+      std::ranges::move(parse_metrics(line, path.string()), std::back_inserter(rows));
+    } catch (const InputError&) {
+      continue;
+    }
+  }
+  return rows;
+}
+
 std::string event_of(const io::Json& row) {
   std::map<std::string, double> scalars;
   for (const auto& item : row.items()) {
@@ -44,6 +65,20 @@ void append(const std::optional<File>& file, const std::string& bytes) {
 }
 
 }  // namespace
+
+bool is_run(const fs::path& folder) {
+  try {
+    return read_run_record(folder).contains("hashes");
+  } catch (const InputError&) {
+    return false;
+  }
+}
+
+bool is_run_file(const fs::path& path) {
+  const std::string name = path.filename();
+  return is_bookkeeping(path) || is_stale(path) || name == kRecord || name == kMetrics || name == "checkpoints" ||
+         name == "report.html";
+}
 
 io::Json read_run_record(const fs::path& folder) {
   require(fs::exists(folder / kRecord), "{} is not a training run: it has no {}{}", folder.string(), kRecord,
@@ -79,7 +114,8 @@ RunFolder::RunFolder(const fs::path& output, const std::vector<fs::path>& inputs
     : path_(checked_output(output, inputs, /*force=*/true)),
       resume_(resume),
       created_(!fs::exists(path_)),
-      had_run_(fs::exists(path_ / kRecord) || !checkpoints().empty()) {
+      had_run_(is_run(path_) || !checkpoints().empty()),
+      had_scratch_(fs::exists(scratch())) {
   const std::string name = output.string();
   const bool empty = std::ranges::all_of(entries_of(path_), is_bookkeeping);
   require(empty || had_run_ || !resume, "{} is not a training run, so there is nothing to resume", name);
@@ -87,15 +123,16 @@ RunFolder::RunFolder(const fs::path& output, const std::vector<fs::path>& inputs
           "the output folder {} already exists. Choose another, or replace it with --force.", name);
   fs::create_directories(path_);
   require(lock_.emplace(path_ / kLock, File::Mode::kUpdate).try_lock(), "another run is using {}", name);
-  had_run_ |= fs::exists(path_ / kRecord);
+  had_run_ |= is_run(path_);
   require(!had_run_ || resume || force, "{} already holds a run. Go on with --resume, or replace it with --force.",
           name);
 }
 
 RunFolder::~RunFolder() {
-  if (metrics_ || had_run_) return;
+  if (metrics_) return;
   std::error_code ignored;
-  fs::remove_all(scratch(), ignored);
+  if (!had_run_ || !had_scratch_) fs::remove_all(scratch(), ignored);
+  if (had_run_) return;
   fs::remove(path_ / kLock, ignored);
   if (created_) fs::remove(path_, ignored);
 }
@@ -122,24 +159,36 @@ std::optional<io::Checkpoint> RunFolder::latest_checkpoint(const EventSink& sink
   }
   require(damaged_.empty(), "every checkpoint in {} is damaged. Restore one, or start afresh with --force alone.",
           path_.string());
+  require(!fs::exists(path_ / "model.safetensors"),
+          "{} holds a finished model but no checkpoint to resume from. Train it further in another folder with "
+          "model.from, or "
+          "replace it with --force alone.",
+          path_.string());
   return std::nullopt;
 }
 
+fs::path RunFolder::checkpoint_path(int64_t step) const {
+  return path_ / "checkpoints" / fmt::format("step-{:09}.safetensors", step);
+}
+
+std::string RunFolder::set_aside(int64_t step) const {
+  if (const fs::path path = checkpoint_path(step); fs::exists(path)) fs::rename(path, path.string() + ".diverged");
+  return checkpoints().empty() ? "" : checkpoints()[0].filename();
+}
+
 void RunFolder::begin(const io::Json& record, int64_t rows) {
-  std::vector<io::Json> kept = rows > 0 ? read_metrics(path_) : std::vector<io::Json>();
-  kept.resize(std::min<size_t>(kept.size(), rows));
+  const std::vector<io::Json> kept = surviving_rows(path_ / kMetrics, rows);
   for (const fs::path& path : damaged_) fs::rename(path, path.string() + ".damaged");
   if (!resume_) fs::remove_all(path_ / "checkpoints");  // First, so that a kill cannot leave them to another run.
   for (const fs::path& folder : {path_ / "checkpoints", path_}) {
     for (const fs::path& entry : entries_of(folder)) {
-      const bool stale = entry.extension() == ".tmp" || entry.filename().string().starts_with(kEventsPrefix);
-      if (stale || (!resume_ && !is_bookkeeping(entry))) fs::remove_all(entry);
+      if (is_stale(entry) || (!resume_ && !is_bookkeeping(entry))) fs::remove_all(entry);
     }
   }
   record_ = record;
   record_["format_version"] = kVersion;
   write_file_atomically(path_ / kRecord, io::to_text(record_));
-  fs::create_directories(path_ / "checkpoints");
+  fs::create_directories(model_notes());
   std::string lines, events = io::tensorboard_header(now());
   for (const io::Json& row : kept) {
     lines += row.dump() + "\n";
@@ -161,7 +210,7 @@ void RunFolder::log(const std::map<std::string, double>& metrics) {
 
 void RunFolder::save(int64_t step, const NamedState& tensors, const io::Json& record, int64_t keep) {
   if (metrics_) metrics_->sync();
-  io::write_checkpoint(path_ / "checkpoints" / fmt::format("step-{:09}.safetensors", step), tensors, record);
+  io::write_checkpoint(checkpoint_path(step), tensors, record);
   for (const fs::path& old : checkpoints() | std::views::drop(keep)) fs::remove(old);
 }
 

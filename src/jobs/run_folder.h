@@ -8,6 +8,10 @@
 
 namespace palmette::jobs {
 
+bool is_run(const fs::path& folder);
+/// Whether an entry of a run's folder belongs to the run, and not to its model.
+bool is_run_file(const fs::path& path);
+
 /// A folder's run.json, which must be of a known version.
 io::Json read_run_record(const fs::path& folder);
 
@@ -26,6 +30,9 @@ class RunFolder {
   [[nodiscard]] const fs::path& path() const { return path_; }
   [[nodiscard]] fs::path scratch() const { return path_ / "palmette.scratch"; }
 
+  /// The model's files without its weights, which complete the checkpoints.
+  [[nodiscard]] fs::path model_notes() const { return path_ / "checkpoints" / "model"; }
+
   /// The latest that is whole, with a warning for each that is not; nothing if there are none at all.
   [[nodiscard]] std::optional<io::Checkpoint> latest_checkpoint(const EventSink& sink);
 
@@ -33,10 +40,13 @@ class RunFolder {
   void begin(const io::Json& record, int64_t rows);
   void log(const std::map<std::string, double>& metrics);
   void save(int64_t step, const NamedState& tensors, const io::Json& record, int64_t keep);
+  /// Renames that step's checkpoint, if there is one. Returns the name of the latest that is left, or an empty one.
+  [[nodiscard]] std::string set_aside(int64_t step) const;
   /// Adds to run.json.
   void record_result(const io::Json& result);
 
  private:
+  [[nodiscard]] fs::path checkpoint_path(int64_t step) const;
   /// The latest first.
   [[nodiscard]] std::vector<fs::path> checkpoints() const;
 
@@ -44,6 +54,7 @@ class RunFolder {
   bool resume_;
   bool created_;
   bool had_run_;
+  bool had_scratch_;
   std::optional<File> lock_, metrics_, events_;
   std::vector<fs::path> damaged_;
   io::Json record_;

@@ -7,6 +7,7 @@
 #include "jobs/prune_report.h"
 #include "jobs/result_json.h"
 #include "jobs/run_folder.h"
+#include "jobs/train_resume.h"
 #include "jobs/trainer.h"
 #include "ops/linear.h"
 #include "palmette/core/version.h"
@@ -18,46 +19,17 @@ namespace {
 
 using io::Json;
 
-bool is_one_of(const std::string& key, std::initializer_list<const char*> names) {
-  return std::ranges::any_of(names, [&](const char* name) { return key == std::string("train.") + name; });
-}
-
-/// Files count by their contents, so they may move. A key that the checkpoint's version did not have is no difference.
-void require_resumable(const Json& saved, const Json& now, bool force, const EventSink& sink) {
-  const Json &before = saved.at("settings"), &after = now.at("settings");
-  std::vector<std::string> keys = {"optimizer.name"};  // First, since the others follow from it.
-  for (const auto& item : after.items()) keys.push_back(item.key());
-  if (saved.at("hashes").at("model.from") != now.at("hashes").at("model.from")) keys.clear();
-  for (const std::string& key : keys) {
-    if (!before.contains(key) || before[key] == after[key] || now["hashes"].contains(key)) continue;
-    if (is_one_of(key, {"log_every", "validate_every", "checkpoint_every", "keep_checkpoints", "recompute"})) continue;
-    const std::string change =
-        fmt::format("'{}' was {} and is now {}", key, io::excerpt(before[key]), io::excerpt(after[key]));
-    const bool free = is_one_of(key, {"steps", "tokens", "seconds", "target_loss", "micro_batch"});
-    const bool forcible = key.starts_with("train.") || (key.starts_with("optimizer.") && key != "optimizer.name");
-    require(free || (forcible && force), "cannot resume: {}. Set it back{}.", change,
-            forcible ? ", or add --force to go on with the new value" : "");
-    emit(sink, Event::Kind::kWarning, change + ", so the run will differ from an unbroken one");
+/// Refuses the options of a role that no parameter has, and warns of a schedule that never begins.
+void require_plan_applies(const TrainPlan& plan, const std::vector<OptimizerRoute>& routes, const EventSink& sink) {
+  for (const std::string_view role : kRoleNames) {
+    if (std::ranges::count(routes, role, &OptimizerRoute::role) > 0) continue;
+    for (const auto& [key, value] : plan.optimizer.values()) {
+      if (key.starts_with(fmt::format("{}_", role)))
+        plan.optimizer.forbid(key, fmt::format("no parameter has the role '{}'; a tied embedding is the head", role));
+    }
   }
-  for (const char* key : {"model.from", "task.text", "task.validation", "task.tokenizer"}) {
-    require(saved.at("hashes").at(key) == now.at("hashes").at(key),
-            "cannot resume: '{}' is {}, whose contents differ from those of {} when the run began", key,
-            io::excerpt(io::member(after, key)), io::excerpt(io::member(before, key)));
-  }
-  if (io::member(saved, "threads") != now["threads"]) {
-    emit(sink, Event::Kind::kNote,
-         fmt::format("the run had {} threads and now has {}, so its last bits may differ from an unbroken one's",
-                     io::excerpt(io::member(saved, "threads")), now["threads"].dump()));
-  }
-}
-
-/// A resumed run's own values for the keys that name no files. So it goes on as it began, whatever the defaults are
-/// now.
-Settings earlier_settings(const std::optional<io::Checkpoint>& checkpoint) {
-  if (!checkpoint) return {};
-  Settings settings = as_settings(checkpoint->record().at("settings"));
-  for (const auto& item : checkpoint->record().at("hashes").items()) settings.erase(item.key());
-  return settings;
+  if (const int64_t steps = plan.train.integer("steps"); steps > 0 && plan.schedule.warmup >= steps)
+    emit(sink, Event::Kind::kWarning, "the run ends within train.warmup, before its rate has peaked");
 }
 
 std::vector<OptimizerRoute> announce_routes(const optim::Optimizer& optimizer, double rate_scale,
@@ -72,16 +44,18 @@ std::vector<OptimizerRoute> announce_routes(const optim::Optimizer& optimizer, d
   return routes;
 }
 
-std::unique_ptr<tasks::Task> make_task(const TrainConfig& config, const TrainPlan& plan, const Settings& earlier,
+std::unique_ptr<tasks::Task> make_task(const TrainConfig& config, const TrainPlan& plan, const Json& resumed,
                                        const RunFolder& folder, at::Device device, const EventSink& sink) {
   const at::ScalarType type = plan.train.text("dtype") == "bfloat16" ? at::kBFloat16 : at::kFloat;
   if (type == at::kBFloat16 && device.is_cpu() && ops::fastest_product_type(device) != type)
     emit(sink, Event::Kind::kWarning,
          "this processor has no bfloat16 products, so train.dtype = \"float32\" is faster");
   return tasks::language_task({.settings = config.settings(),
-                               .defaults = earlier,
+                               .defaults = earlier_settings(resumed),
                                .base_of = [&](const std::string& key) { return config.base_of(key); },
                                .scratch = folder.scratch(),
+                               .resumed = resumed,
+                               .model_notes = folder.model_notes(),
                                .device = device,
                                .product_type = type,
                                .recompute = plan.train.flag("recompute"),
@@ -107,9 +81,13 @@ std::string run_into(RunFolder& folder, Trainer& trainer, Json record, int64_t k
           record["state"] = state;
           folder.save(state.step, tensors, record, keep);
         });
-  } catch (const Diverged&) {
+  } catch (const Diverged& error) {
     ended("non_finite");
-    throw;
+    const std::string kept = folder.set_aside(trainer.state.step);  // Its weights are the ones that failed.
+    throw RunError(fmt::format(
+        "{}. {}", error.what(),
+        kept.empty() ? "There is no checkpoint from before that. Start again at a lower rate."
+                     : "The checkpoint " + kept + " is kept: go on from it at a lower rate with --resume --force."));
   } catch (...) {
     if (stopped_by_caller) ended("interrupted");
     throw;
@@ -126,9 +104,9 @@ TrainResult train(const TrainOptions& options, const EventSink& sink) {
   const jobs::TrainConfig config(options);
   jobs::RunFolder folder(options.output, config.possible_inputs(), options.resume, options.force);
   const std::optional<io::Checkpoint> checkpoint = options.resume ? folder.latest_checkpoint(sink) : std::nullopt;
-  const Settings earlier = jobs::earlier_settings(checkpoint);
-  const jobs::TrainPlan plan(config.settings(), earlier);
-  const std::unique_ptr<tasks::Task> task = jobs::make_task(config, plan, earlier, folder, device, sink);
+  const io::Json resumed = checkpoint ? checkpoint->record() : io::Json();
+  const jobs::TrainPlan plan(config.settings(), jobs::earlier_settings(resumed));
+  const std::unique_ptr<tasks::Task> task = jobs::make_task(config, plan, resumed, folder, device, sink);
 
   std::vector<Options> sections = task->sections();
   sections.insert(sections.end(), {plan.optimizer, plan.train});
@@ -139,15 +117,16 @@ TrainResult train(const TrainOptions& options, const EventSink& sink) {
   const int64_t micro_batch = plan.train.integer("micro_batch");
   jobs::Trainer trainer(*task, plan, micro_batch > 0 ? micro_batch : task->usual_micro_batch());
   if (checkpoint) {
-    jobs::require_resumable(checkpoint->record(), record, options.force, sink);
+    jobs::require_resumable(resumed, record, options.force, sink);
     checkpoint->restore(trainer.tensors());
-    trainer.state = checkpoint->record().at("state");
+    trainer.state = resumed.at("state");
   }
   if (options.resume)
     emit(sink, Event::Kind::kNote,
          checkpoint ? fmt::format("resuming after step {}", trainer.state.step)
                     : "there is no checkpoint yet, so the run starts");
   TrainResult result{.routes = jobs::announce_routes(trainer.optimizer(), plan.rate_scale, sink)};
+  jobs::require_plan_applies(plan, result.routes, sink);
   int64_t checkpoint_bytes = 0;
   for (const OptimizerRoute& route : result.routes) {
     result.parameters += route.weights;
@@ -156,6 +135,7 @@ TrainResult train(const TrainOptions& options, const EventSink& sink) {
   require_space(folder.path(), checkpoint_bytes + 4 * result.parameters, "a checkpoint and the model");
 
   folder.begin(record, trainer.state.rows);
+  task->write_notes(folder.model_notes());
   result.stop_reason = jobs::run_into(folder, trainer, record, plan.train.integer("keep_checkpoints"), sink);
   trainer.with_final_weights([&] { task->write_model(folder.path()); });
   const jobs::TrainState& state = trainer.state;

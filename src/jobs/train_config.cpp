@@ -64,11 +64,15 @@ Options section(const std::string& name, std::vector<OptionInfo> declared, const
   if (name == "optimizer") declared.push_back({.name = "name", .default_value = optimizer, .choices = {optimizer}});
   io::reading(name == "optimizer" ? optimizer : "[train]", [&] { require_declared(settings, name, declared); });
   Settings defaults = recipe(settings, optimizer);
+  if (std::ranges::any_of(kBudgets, [&](const char* key) { return settings.contains(key); }))
+    defaults.erase("train.steps");
+  if (name == "train") {  // A short run spends at most a tenth of its steps on the usual warm-up.
+    const Options first(name, declared, settings, defaults);
+    if (first.integer("steps") > 0)
+      defaults["train.warmup"] = std::to_string(std::min(first.integer("warmup"), first.integer("steps") / 10));
+  }
   const bool same_optimizer = earlier.contains("optimizer.name") && earlier.at("optimizer.name") == optimizer;
   for (const auto& [key, value] : same_optimizer ? earlier : Settings()) defaults[key] = value;
-  if (std::ranges::any_of(kBudgets, [&](const char* key) { return settings.contains(key); })) {
-    for (const char* key : kBudgets) defaults.erase(key);
-  }
   return {name, declared, settings, defaults};
 }
 
@@ -122,13 +126,10 @@ TrainConfig::TrainConfig(const TrainOptions& options) : file_(options.config), f
 std::vector<fs::path> TrainConfig::possible_inputs() const {
   std::vector<fs::path> paths = {file_};
   for (const auto& [key, value] : settings_) {
+    if (!key.starts_with("task.") && key != "model.from") continue;
     for (const auto line : std::views::split(value, '\n')) {
-      const std::string item(line.begin(), line.end());
-      const fs::path path = base_of(key) / item;
-      const fs::path fixed = item.find_first_of("*?[") == std::string::npos ? path : path.parent_path();
-      std::error_code unknown;
-      const bool data = key.starts_with("task.") || key == "model.from";
-      if (data && !item.empty() && fs::exists(fixed, unknown)) paths.push_back(fixed);
+      if (!line.empty())
+        std::ranges::move(matching_paths(base_of(key), {line.begin(), line.end()}), std::back_inserter(paths));
     }
   }
   return paths;
@@ -145,8 +146,11 @@ TrainPlan::TrainPlan(const Settings& settings, const Settings& earlier)
           "train.target_loss needs train.validate_every");
   if (const int64_t base = train.integer("base_batch"); base > 0) {
     rate_scale = static_cast<double>(train.integer("batch")) / static_cast<double>(base);
-    schedule.first_share = std::min(1.0, 1 / rate_scale);
+    if (rate_scale > 1) schedule.first_share = 1 / rate_scale;
   }
+  const std::string decay = optimizer.values().contains("adam_weight_decay") ? "adam_weight_decay" : "weight_decay";
+  if (optimizer.given("decay_vectors") && optimizer.flag("decay_vectors") && optimizer.real(decay) == 0)
+    optimizer.forbid("decay_vectors", "optimizer." + decay + " is 0");
   std::ignore = optim::rule_for(optimizer_name, optimizer, Role::kHidden);  // Refuses clashing options before any work.
 }
 

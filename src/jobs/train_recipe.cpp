@@ -26,7 +26,7 @@ const std::map<std::string, Settings>& from_scratch() {
       {"normuon", joined({{"lr", "0.04"}, {"momentum", "0.9"}}, side_adam)},
       {"scion", {{"lr", "0.0008"}, {"head_radius", "500"}}},
       {"shampoo", joined({{"lr", "0.008"}, {"beta1", "0.8"}, {"graft_beta2", "0.95"}}, embedding)},
-      {"soap", joined({{"lr", "0.012"}, {"beta1", "0.9"}, {"beta2", "0.99"}}, embedding)},
+      {"soap", joined({{"lr", "0.012"}, {"beta1", "0.9"}, {"beta2", "0.99"}, {"shampoo_beta", "0.95"}}, embedding)},
       {"adam-sn", subset_norm},
       {"adam-snsm", subset_norm},
       {"dog", {{"reps_rel", "0.003"}}},

@@ -36,11 +36,11 @@ NamedState Trainer::tensors() {
   return all;
 }
 
-double Trainer::spent() const {
+double Trainer::share(int64_t steps, int64_t tokens, double seconds) const {
   const Options& o = plan_.train;
-  return std::max({o.integer("steps") > 0 ? ratio(state.step, o.integer("steps")) : 0,
-                   o.integer("tokens") > 0 ? ratio(state.tokens, o.integer("tokens")) : 0,
-                   o.real("seconds") > 0 ? state.seconds / o.real("seconds") : 0});
+  return std::max({o.integer("steps") > 0 ? ratio(steps, o.integer("steps")) : 0,
+                   o.integer("tokens") > 0 ? ratio(tokens, o.integer("tokens")) : 0,
+                   o.real("seconds") > 0 ? seconds / o.real("seconds") : 0});
 }
 
 std::string Trainer::stop_reason() const {
@@ -54,8 +54,8 @@ std::string Trainer::stop_reason() const {
 }
 
 bool Trainer::due(const char* interval) const {
-  const int64_t steps = plan_.train.integer(interval);
-  return !stop_reason().empty() || (steps > 0 && state.step % steps == 0);
+  const int64_t every = plan_.train.integer(interval);
+  return !stop_reason().empty() || (every > 0 && state.step % every == 0);
 }
 
 void Trainer::diverge(int64_t step, const std::string& what) {
@@ -74,12 +74,7 @@ void Trainer::diverge(int64_t step, const std::string& what) {
     }
     return text;
   };
-  throw Diverged(fmt::format(
-      "step {}: {} is non-finite; {}. {}", step, what, culprit(),
-      saved_step_ > 0
-          ? fmt::format("The checkpoint of step {} is kept: go on from it at a lower rate with --resume --force.",
-                        saved_step_)
-          : "No checkpoint was due yet. Start again at a lower rate."));
+  throw Diverged(fmt::format("step {}: {} is non-finite; {}", step, what, culprit()));
 }
 
 void Trainer::take_step(Progress& progress) {
@@ -90,8 +85,10 @@ void Trainer::take_step(Progress& progress) {
   if (!std::isfinite(norm)) diverge(state.step + 1, "the gradient's norm");
   optim::Tensors gradients;
   for (const Parameter& p : objective_.parameters()) gradients.push_back(p.value.grad());
-  if (state.step == plan_.schedule.warmup) state.warm = spent();
-  const double factor = plan_.rate_scale * plan_.schedule.at(state.step, spent(), state.warm);
+  if (state.step == plan_.schedule.warmup)
+    std::tie(state.warm_tokens, state.warm_seconds) = std::pair(state.tokens, state.seconds);
+  const double warm = share(plan_.schedule.warmup, state.warm_tokens, state.warm_seconds);
+  const double factor = plan_.rate_scale * plan_.schedule.at(state.step, spent(), warm);
   worth_saving_ = false;
   try {
     optimizer_.step(gradients, factor);

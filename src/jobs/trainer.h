@@ -14,7 +14,8 @@ struct TrainState {
   int64_t samples = 0;
   int64_t tokens = 0;
   double seconds = 0;
-  double warm = 0;   ///< The share of the budget that the warm-up took.
+  int64_t warm_tokens = 0;  ///< What the warm-up took.
+  double warm_seconds = 0;
   int64_t rows = 0;  ///< Of metrics.
   int64_t logged_step = 0;
   int64_t logged_tokens = 0;
@@ -27,9 +28,9 @@ struct TrainState {
   double validation_loss = 0;
 };
 
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(TrainState, step, samples, tokens, seconds, warm, rows, logged_step,
-                                                logged_tokens, logged_seconds, unlogged_loss, loss, rate, gradient_norm,
-                                                validated_step, validation_loss)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(TrainState, step, samples, tokens, seconds, warm_tokens, warm_seconds,
+                                                rows, logged_step, logged_tokens, logged_seconds, unlogged_loss, loss,
+                                                rate, gradient_norm, validated_step, validation_loss)
 
 struct Diverged : RunError {
   using RunError::RunError;
@@ -54,7 +55,9 @@ class Trainer {
   void with_final_weights(const std::function<void()>& use);
 
  private:
-  [[nodiscard]] double spent() const;
+  /// The share of the budget that so much takes.
+  [[nodiscard]] double share(int64_t steps, int64_t tokens, double seconds) const;
+  [[nodiscard]] double spent() const { return share(state.step, state.tokens, state.seconds); }
   [[nodiscard]] std::string stop_reason() const;
   [[nodiscard]] bool due(const char* interval) const;
   void take_step(Progress& progress);

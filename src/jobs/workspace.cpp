@@ -9,7 +9,6 @@ namespace palmette::jobs {
 namespace {
 
 constexpr int kStateVersion = 1;
-constexpr const char* kLock = "palmette.lock";
 constexpr const char* kState = "state.json";
 
 fs::path resolved(const fs::path& path) {
@@ -51,6 +50,8 @@ void require_same(const io::Json& saved, const io::Json& wanted) {
 void require_replaceable(const fs::path& output, bool force) {
   if (!fs::exists(output)) return;
   require(fs::is_directory(output), "the output {} exists and is not a folder", output.string());
+  require(!fs::exists(output / kLock) || File(output / kLock, File::Mode::kUpdate).try_lock(),
+          "another run is using {}", output.string());
   require(force || fs::is_empty(output),
           "the output folder {} already exists. Choose another, or replace it with --force.", output.string());
 }

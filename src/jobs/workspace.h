@@ -9,8 +9,11 @@
 
 namespace palmette::jobs {
 
-/// Refuses an output folder that exists (unless it is empty, or `force`), or that is or holds one of the inputs.
-/// Returns it as an absolute path.
+/// A job holds this file, in the folder that it works in.
+inline constexpr const char* kLock = "palmette.lock";
+
+/// Refuses an output folder that exists (unless it is empty, or `force`), that a run is using, or that is or holds one
+/// of the inputs. Returns it as an absolute path.
 fs::path checked_output(const fs::path& output, const std::vector<fs::path>& inputs, bool force);
 
 /// OUTPUT.partial: where a job builds its output and keeps what it needs to go on after a stop. It is removed when the

@@ -124,6 +124,7 @@ template <int kRows>
 HWY_INLINE void store_sums(const Sums<kRows>& sums, const GemmTile& t, const Destination& to, const Place& at) {
   const Tag d;
   const auto alpha = hn::Set(d, to.alpha);
+  const auto keep = hn::Set(d, at.first_depth > 0 ? 1 : to.keep);
   const int64_t width = t.end - at.column;
   const int64_t stride = t.c_stride;
   float* corner = to.c + at.row * stride + at.column;
@@ -137,11 +138,11 @@ HWY_INLINE void store_sums(const Sums<kRows>& sums, const GemmTile& t, const Des
     for (int j = 0; j < kVectors; ++j) {
       const int64_t offset = j * kLanes;
       if (HWY_LIKELY(offset + kLanes <= width)) {
-        const auto before = base != nullptr ? hn::LoadU(d, base + offset) : hn::Zero(d);
+        const auto before = base != nullptr ? hn::Mul(keep, hn::LoadU(d, base + offset)) : hn::Zero(d);
         hn::StoreU(hn::MulAdd(sums[i][j], alpha, before), d, c + offset);
       } else if (offset < width) {
         const auto count = static_cast<size_t>(width - offset);
-        const auto before = base != nullptr ? hn::LoadN(d, base + offset, count) : hn::Zero(d);
+        const auto before = base != nullptr ? hn::Mul(keep, hn::LoadN(d, base + offset, count)) : hn::Zero(d);
         hn::StoreN(hn::MulAdd(sums[i][j], alpha, before), d, c + offset, count);
       }
     }

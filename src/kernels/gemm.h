@@ -28,12 +28,13 @@ inline int64_t packed_strip() { return packed_size(1, 1); }
 void pack(const float* source, int64_t depth_stride, int64_t column_stride, int64_t begin, int64_t end,
           const Packed& packed);
 
-/// C = alpha (the product) + (C, or bias, or 0).
+/// C = alpha (the product) + (keep C, or bias, or 0).
 struct Destination {
   float* c = nullptr;
   float alpha = 1;
   bool accumulate = false;
   const float* bias = nullptr;
+  float keep = 1;
 };
 
 /// The columns [begin, end) of A B[:depth], for row-major A and C.

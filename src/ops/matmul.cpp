@@ -9,9 +9,8 @@ namespace palmette::ops {
 
 using kernels::kTileColumns;
 
-namespace {
-
 void mirror_lower(const at::Tensor& square) {
+  if (!is_cpu_float(square)) return;  // ATen computed all of it.
   constexpr int64_t kBand = 16;
   float* data = square.data_ptr<float>();
   const int64_t size = square.size(0), stride = square.stride(0);
@@ -24,8 +23,6 @@ void mirror_lower(const at::Tensor& square) {
     }
   });
 }
-
-}  // namespace
 
 PackedMatrix::PackedMatrix(const at::Tensor& matrix) : depth_(matrix.size(0)), columns_(matrix.size(1)) {
   if (!is_cpu_float(matrix)) {
@@ -46,7 +43,7 @@ void matmul_into(const at::Tensor& out, const at::Tensor& a, const PackedMatrix&
               "matmul: cannot multiply ", a.sizes(), " by [", b.depth(), ", ", b.columns(), "] into ", out.sizes());
   const bool biased = product.bias.defined() && !product.accumulate;
   if (!is_cpu_float(a)) {
-    out.addmm_(a, b.storage(), product.accumulate ? 1 : 0, product.alpha);
+    out.addmm_(a, b.storage(), product.accumulate ? product.keep : 0, product.alpha);
     if (biased) out.add_(product.bias);
     return;
   }
@@ -58,7 +55,8 @@ void matmul_into(const at::Tensor& out, const at::Tensor& a, const PackedMatrix&
   whole.to[0] = {.c = out.data_ptr<float>(),
                  .alpha = static_cast<float>(product.alpha),
                  .accumulate = product.accumulate,
-                 .bias = biased ? bias.const_data_ptr<float>() : nullptr};
+                 .bias = biased ? bias.const_data_ptr<float>() : nullptr,
+                 .keep = product.accumulate ? static_cast<float>(product.keep) : 1};
   if (product.lower) whole.diagonal = 0;
   multiply_in_tiles({&whole, 1});
 }
@@ -74,7 +72,7 @@ at::Tensor matmul(const at::Tensor& a, const at::Tensor& b) { return matmul(a, P
 at::Tensor symmetric_product(const at::Tensor& a, const PackedMatrix& b, double alpha, const at::Tensor& onto) {
   at::Tensor out = onto.defined() ? onto : at::empty({a.size(0), b.columns()}, a.options());
   matmul_into(out, a, b, {.alpha = alpha, .accumulate = onto.defined(), .lower = true});
-  if (is_cpu_float(out)) mirror_lower(out);
+  mirror_lower(out);
   return out;
 }
 
@@ -98,7 +96,7 @@ void GramSum::add(const at::Tensor& x) {
 }
 
 at::Tensor GramSum::finish() {
-  if (is_cpu_float(lower_)) mirror_lower(lower_);
+  mirror_lower(lower_);
   return std::exchange(lower_, {});
 }
 

@@ -23,7 +23,8 @@ class PackedMatrix {
 
 struct Product {
   double alpha = 1;
-  bool accumulate = false;  ///< Add to `out`.
+  bool accumulate = false;  ///< Add to `out`,
+  double keep = 1;          ///< times this.
   at::Tensor bias;          ///< Added to every row, unless accumulating.
   bool lower = false;       ///< Only the lower triangle of `out` is needed; the rest is left undefined.
 };
@@ -36,6 +37,9 @@ at::Tensor matmul(const at::Tensor& a, const at::Tensor& b);
 
 /// alpha a b, at half the cost, where that is known to be symmetric. It is added to `onto` if that is given.
 at::Tensor symmetric_product(const at::Tensor& a, const PackedMatrix& b, double alpha = 1, const at::Tensor& onto = {});
+
+/// Completes what a `lower` product left.
+void mirror_lower(const at::Tensor& square);
 
 /// matrix.contiguous(), faster for a transposed view.
 at::Tensor row_major(const at::Tensor& matrix);

@@ -10,7 +10,8 @@ namespace palmette::optim {
 
 void gather_factor(const at::Tensor& factor, const at::Tensor& x, int64_t axis, double keep, double intake) {
   const at::Tensor unfolded = x.movedim(axis, 0).reshape({x.size(axis), -1});
-  ops::symmetric_product(unfolded, ops::PackedMatrix(unfolded.t()), intake, keep == 1 ? factor : factor.mul_(keep));
+  ops::matmul_into(factor, unfolded, ops::PackedMatrix(unfolded.t()),
+                   {.alpha = intake, .accumulate = true, .keep = keep, .lower = true});
 }
 
 at::Tensor along_axis(const at::Tensor& x, int64_t axis, const at::Tensor& matrix) {

@@ -7,7 +7,7 @@
 
 namespace palmette::optim {
 
-/// factor <- keep factor + intake G G^T, where G is x unfolded along `axis`.
+/// factor <- keep factor + intake G G^T, where G is x unfolded along `axis`. Only the lower triangle is kept up.
 void gather_factor(const at::Tensor& factor, const at::Tensor& x, int64_t axis, double keep, double intake);
 
 /// Replaces each fibre f of x along `axis` by matrix^T f.
@@ -18,7 +18,8 @@ struct Eigen {
   at::Tensor vectors;
 };
 
-/// Of a symmetric matrix; a failure is retried in float64. Throws BadPreconditioner, naming `owner`, if that fails too.
+/// Of a symmetric matrix, from its lower triangle; a failure is retried in float64. Throws BadPreconditioner, naming
+/// `owner`, if that fails too.
 Eigen eigen(const at::Tensor& factor, const std::string& owner);
 
 }  // namespace palmette::optim

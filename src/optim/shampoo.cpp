@@ -8,6 +8,7 @@
 
 #include "core/require.h"
 #include "ops/matmul.h"
+#include "ops/parallel.h"
 #include "optim/factors.h"
 #include "optim/method.h"
 
@@ -23,6 +24,13 @@ std::future<void> in_background(std::function<void()> job) {
   const auto task = std::make_shared<std::packaged_task<void()>>(std::move(job));
   pool.run([task] { (*task)(); });
   return task->get_future();
+}
+
+/// A thread for each piece, if there are enough: the eigensolver gains little from a second thread.
+void side_by_side(const Slot& slot, size_t count, const std::function<void(size_t)>& work) {
+  if (slot.weight.is_cpu() && std::cmp_greater_equal(count, ops::available_threads()))
+    return ops::parallel_tasks(static_cast<int64_t>(count), work);
+  for (size_t i = 0; i < count; ++i) work(i);
 }
 
 /// If the least eigenvalue is negative, all are first shifted so that it is zero.
@@ -100,16 +108,18 @@ class Shampoo final : public TensorTransform {
         const at::Tensor& target = background_ ? slot[key("next_root", b, axis)] : root;
         if (deferred) root.copy_(target);
         jobs.emplace_back([=, factor = slot[key("factor", b, axis)] / gathered(beta2_, slot.step), epsilon = epsilon_,
-                           owner = slot.name] { target.copy_(inverse_root(factor, order, epsilon, owner)); });
-        if (deferred) continue;
-        std::exchange(jobs, {})[0]();
-        if (background_) root.copy_(target);
+                           owner = slot.name] {
+          target.copy_(inverse_root(factor, order, epsilon, owner));
+          if (!deferred) root.copy_(target);
+        });
       }
     }
     if (deferred) {
       slot.pending = in_background([jobs] {
         for (const auto& job : jobs) job();
       });
+    } else {
+      side_by_side(slot, jobs.size(), [&](size_t i) { jobs[i](); });
     }
   }
 

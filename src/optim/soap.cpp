@@ -13,7 +13,7 @@ class Soap final : public TensorTransform {
  public:
   Soap(const Options& o, bool rotates)
       : adam_{.beta1 = o.real("beta1"), .beta2 = o.real("beta2"), .epsilon = o.real("eps"), .epsilon_outside = true},
-        beta_(o.real("shampoo_beta")),
+        beta_(o.real(o.real("shampoo_beta") > 0 ? "shampoo_beta" : "beta2")),
         frequency_(o.integer("frequency")),
         longest_(rotates ? o.integer("max_dim") : 0) {}
 
@@ -50,6 +50,7 @@ class Soap final : public TensorTransform {
     const at::Tensor first = rotated(slot, slot["exp_avg"], true);
     for (const int64_t axis : axes(slot)) {
       const at::Tensor& basis = slot[key("basis", axis)];
+      ops::mirror_lower(slot[key("factor", axis)]);
       const at::Tensor product = ops::matmul(slot[key("factor", axis)], basis);
       const at::Tensor order = (product * basis).sum(0).argsort(/*stable=*/true, 0, /*descending=*/true);
       slot["exp_avg_sq"].copy_(slot["exp_avg_sq"].index_select(axis, order));
@@ -86,7 +87,7 @@ const bool kRegistered = register_optimizer(
      .paper = "Vyas et al. 2024, arXiv:2409.11321",
      .options = with_decay({rate_option(3e-3), beta_option("beta1", 0.95, "Memory of the gradient."),
                             beta_option("beta2", 0.95, "Memory of the squared gradient."),
-                            beta_option("shampoo_beta", 0.95, "Memory of the factors."), epsilon_option(1e-8),
+                            beta_option("shampoo_beta", 0, "Memory of the factors; 0 is beta2."), epsilon_option(1e-8),
                             count_option("frequency", 10, "Steps between refreshes of the bases."),
                             count_option("max_dim", 10000, "Longer axes are not rotated.")},
                            0.01, "Decoupled decay, after the step.")},

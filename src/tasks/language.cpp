@@ -18,11 +18,9 @@ OptionInfo text_option(const std::string& name, const std::string& help) {
   return {.name = name, .default_value = std::string(), .help = help};
 }
 
-Options section(const std::string& name, const std::vector<OptionInfo>& declared, const TaskSetup& setup,
-                Settings defaults = {}) {
+Options section(const std::string& name, const std::vector<OptionInfo>& declared, const TaskSetup& setup) {
   require_declared(setup.settings, name, declared);
-  for (const auto& [key, value] : setup.defaults) defaults[key] = value;
-  return {name, declared, setup.settings, defaults};
+  return {name, declared, setup.settings, setup.defaults};
 }
 
 Options model_section(const TaskSetup& setup) {
@@ -36,6 +34,8 @@ Options model_section(const TaskSetup& setup) {
 
 Options task_section(const TaskSetup& setup, const models::DecoderConfig* pretrained, const Options& model) {
   const int64_t context = pretrained != nullptr ? pretrained->context : model.integer("context");
+  int64_t most_held_out = pretrained != nullptr ? 16384 : 131072;
+  if (setup.settings.contains("task.validation_fraction")) most_held_out = 1'000'000'000'000'000;
   Options task = section(
       "task",
       {{.name = "kind", .default_value = std::string("lm"), .choices = {"lm"}},
@@ -44,11 +44,7 @@ Options task_section(const TaskSetup& setup, const models::DecoderConfig* pretra
        text_option("tokenizer", "char, byte, a tokenizer.json or a model."),
        text_option("validation", "Like text; by default the end of that is held out."),
        {.name = "validation_fraction", .default_value = 0.1, .help = "The share to hold out.", .min = 1e-9, .max = 0.9},
-       {.name = "validation_tokens",
-        .default_value = int64_t{pretrained != nullptr ? 16384 : 131072},
-        .help = "At most.",
-        .min = 2,
-        .max = 1e15},
+       {.name = "validation_tokens", .default_value = most_held_out, .help = "At most.", .min = 2, .max = 1e15},
        {.name = "window",
         .default_value = pretrained != nullptr ? std::min<int64_t>(context, 512) : context,
         .help = "Tokens in a sample.",
@@ -59,8 +55,15 @@ Options task_section(const TaskSetup& setup, const models::DecoderConfig* pretra
   return task;
 }
 
+/// A resumed run has its weights in its checkpoint and the rest in its notes, so it does not need the source again.
+bool keeps_source(const Options& model, const TaskSetup& setup) {
+  return io::member(io::member(setup.resumed, "settings"), "model.from") == model.text("from") &&
+         fs::exists(setup.model_notes / "config.json");
+}
+
 std::unique_ptr<io::ModelSource> open_source(const Options& model, const TaskSetup& setup) {
   if (model.text("from").empty()) return nullptr;
+  if (keeps_source(model, setup)) return std::make_unique<io::ModelSource>(setup.model_notes.string(), setup.sink);
   return io::reading("model.from", [&] {
     return std::make_unique<io::ModelSource>(folder_or_hub_name("model.from", model.text("from"), setup), setup.sink);
   });
@@ -109,7 +112,15 @@ class LanguageTask final : public Task {
 
   void write_model(const fs::path& folder) const override {
     io::write_safetensors(folder / "model.safetensors", network_.stored_tensors(), {{"format", "pt"}});
-    for (const auto& [name, contents] : companions_) write_file_atomically(folder / name, contents);
+    write_notes(folder);
+  }
+
+  void write_notes(const fs::path& folder) const override {
+    for (const auto& [name, contents] : companions_) {
+      if (name != "config.json") write_file_atomically(folder / name, contents);
+    }
+    write_file_atomically(folder / "config.json",
+                          companions_.at("config.json"));  // Last: it marks the folder as whole.
   }
 
  private:
@@ -120,15 +131,23 @@ class LanguageTask final : public Task {
   }
 
   models::Network load(io::ModelSource& source, const TaskSetup& setup) {
-    const models::LanguageModel stored(source, setup.device, setup.sink);
     for (const fs::path& path : source.companions()) companions_[path.filename()] = read_file(path, int64_t{256} << 20);
+    if (keeps_source(model_, setup)) {
+      hashes_["model.from"] = setup.resumed.at("hashes").at("model.from");
+      const models::DecoderConfig kept = models::read_config(source);
+      return {kept,
+              kept.tied,
+              [&](const models::TensorSpec& spec) { return at::zeros(spec.shape, setup.device); },
+              {setup.product_type, setup.recompute}};
+    }
+    const models::LanguageModel stored(source, setup.device, setup.sink);
     io::Json config = io::read_json(source.get("config.json"));
     config["tie_word_embeddings"] = stored.tied();
     keep_config(config);
     const at::Tensor sample = stored.load(stored.block_matrices(0).back().name).cpu();
     hashes_["model.from"] = io::sha256(
         companions_["config.json"] + io::sha256({static_cast<const char*>(sample.const_data_ptr()), sample.nbytes()}));
-    if (2 * sample.count_nonzero().item<int64_t>() <= sample.numel() * 3 / 2)
+    if (4 * sample.count_nonzero().item<int64_t>() <= 3 * sample.numel())
       emit(setup.sink, Event::Kind::kWarning, "model.from is a pruned model, and training will fill in its zeros");
     return {stored.config(),
             stored.tied(),
@@ -141,14 +160,16 @@ class LanguageTask final : public Task {
     if (vocabulary) {
       io::Json settings = {{"tokenizer_class", "PreTrainedTokenizerFast"}, {"clean_up_tokenization_spaces", false}};
       if (vocabulary->end_id >= 0) settings["eos_token"] = vocabulary->end_token;
+      if (vocabulary->start_id >= 0) settings["bos_token"] = vocabulary->start_token;
       companions_ = {{"tokenizer.json", io::to_text(vocabulary->file)},
                      {"tokenizer_config.json", io::to_text(settings)}};
     } else {
       emit(setup.sink, Event::Kind::kWarning,
            "the model will have no tokenizer, so it cannot read or write text. Name the shards' with task.tokenizer.");
     }
-    const io::Json config = vocabulary ? models::fresh_config(model_, vocabulary->size, vocabulary->end_id)
-                                       : models::fresh_config(model_, data_.count_symbols(setup.sink), -1);
+    io::Json config = vocabulary ? models::fresh_config(model_, vocabulary->size, vocabulary->end_id)
+                                 : models::fresh_config(model_, data_.count_symbols(setup.sink), -1);
+    if (vocabulary && vocabulary->start_id >= 0) config["bos_token_id"] = static_cast<uint64_t>(vocabulary->start_id);
     keep_config(config);
     hashes_["model.from"] = "";
     return models::fresh_network(model_, models::parse_config(config), setup.seed, setup.device,

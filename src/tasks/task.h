@@ -1,10 +1,9 @@
 #pragma once
 
-#include <set>
-
 #include "core/file.h"
 #include "core/objective.h"
 #include "core/registry.h"
+#include "io/json.h"
 
 namespace palmette::tasks {
 
@@ -14,7 +13,9 @@ struct TaskSetup {
   Settings defaults;
   /// The folder that a key's relative paths start from.
   std::function<fs::path(const std::string& key)> base_of;
-  fs::path scratch;  ///< A folder for prepared data, which a resumed run finds again.
+  fs::path scratch;      ///< A folder for prepared data, which a resumed run finds again.
+  io::Json resumed;      ///< The record of the checkpoint that will be restored, or null.
+  fs::path model_notes;  ///< Where that run called write_notes.
   at::Device device;
   at::ScalarType product_type;
   bool recompute;
@@ -32,6 +33,8 @@ class Task : public Objective {
   /// The most samples that are worth running at once.
   [[nodiscard]] virtual int64_t usual_micro_batch() const = 0;
   virtual void write_model(const fs::path& folder) const = 0;
+  /// The same without the weights.
+  virtual void write_notes(const fs::path& folder) const = 0;
 };
 
 }  // namespace palmette::tasks

@@ -1,7 +1,5 @@
 #include "tasks/tokenizing.h"
 
-#include <glob.h>
-
 #include "core/text.h"
 #include "io/corpus.h"
 #include "io/encoding.h"
@@ -12,19 +10,6 @@
 namespace palmette::tasks {
 namespace {
 
-std::vector<fs::path> matches(const fs::path& base, const std::string& pattern) {
-  std::error_code unknown;
-  if (fs::exists(base / pattern, unknown)) return {base / pattern};
-  std::string escaped = base.string();
-  for (const std::string special : {"\\", "*", "?", "["}) escaped = replaced(escaped, special, "\\" + special);
-  glob_t found{};
-  ::glob((fs::path(escaped) / pattern).c_str(), GLOB_NOSORT, nullptr, &found);
-  std::vector<fs::path> paths(found.gl_pathv, found.gl_pathv + found.gl_pathc);
-  ::globfree(&found);
-  std::ranges::sort(paths);
-  return paths;
-}
-
 /// Returns whether any file has fields.
 bool for_each_passage(const FileList& list, const std::string& field, const EventSink& sink,
                       const std::string& activity, const std::function<void(const io::Passage&)>& visit) {
@@ -34,10 +19,15 @@ bool for_each_passage(const FileList& list, const std::string& field, const Even
   bool fields = false;
   for (const fs::path& path : list.paths) {
     const double end = done + static_cast<double>(fs::file_size(path));
-    fields |= io::stream_corpus(path, field, [&](const io::Passage& passage) {
-      visit(passage);
-      progress.set(done = std::min(end, done + static_cast<double>(passage.text.size())));
-    });
+    try {
+      fields |= io::stream_corpus(path, field, [&](const io::Passage& passage) {
+        visit(passage);
+        done = std::min(end, done + static_cast<double>(passage.text.size()));
+        progress.set(done);
+      });
+    } catch (const InputError& error) {
+      throw InputError(replaced(error.what(), "--text-field", "task.text_field"));
+    }
     done = end;
   }
   return fields;
@@ -65,7 +55,7 @@ FileList files_named(const Options& task, const std::string& key, const TaskSetu
   const fs::path base = setup.base_of("task." + key);
   require(!task.text(key).empty(), "task.{0} names no file. Write {0} = \"input.txt\" under [task].", key);
   for (const std::string& pattern : task.list(key)) {
-    const std::vector<fs::path> paths = matches(base, pattern);
+    const std::vector<fs::path> paths = matching_paths(base, pattern);
     require(!paths.empty(), "task.{}: there is no file {}", key, (base / pattern).string());
     for (const fs::path& path : paths) {
       require(fs::is_regular_file(path), "task.{}: {} is not a file. For a folder's files, write FOLDER/*.txt.", key,

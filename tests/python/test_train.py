@@ -102,6 +102,7 @@ def test_the_result_loads_in_transformers_and_feeds_prune_and_generate(tmp_path,
         "prune", folder, "-o", tmp_path / "pruned", "--calibration", text, "--samples", 8, "--method", "wanda"
     )
     assert pruned["dense_perplexity"] < pruned["perplexity"]
+    assert "checkpoints" in result("pack", folder, "-o", tmp_path / "packed")["left_out"]
 
 
 def test_every_form_of_the_same_tokens_gives_the_same_run(tmp_path):
@@ -202,6 +203,8 @@ def test_the_demo_needs_nothing_and_can_be_run_again(tmp_path):
         ({"optimizer__name": "moun"}, "Did you mean 'muon'"),
         ({"optimizer__amsgrad": True}, "unknown key 'optimizer.amsgrad'"),
         ({"optimizer__lr": -1}, "optimizer.lr: -1 is outside"),
+        ({"optimizer__embedding_scale": 2, "model__tied": True}, "'optimizer.embedding_scale' would have no effect"),
+        ({"optimizer__decay_vectors": True}, "optimizer.adam_weight_decay is 0"),
         ({"train__batch": 2.5}, "train.batch: '2.5' is not a whole number"),
         ({"train__steps": 0}, "no budget"),
         ({"train__dtype": "float16"}, "Did you mean 'bfloat16'"),

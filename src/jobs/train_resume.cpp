@@ -1,0 +1,66 @@
+#include "jobs/train_resume.h"
+
+#include "core/progress.h"
+#include "core/text.h"
+#include "jobs/train_config.h"
+
+namespace palmette::jobs {
+namespace {
+
+using io::Json;
+
+bool is_one_of(const std::string& key, std::initializer_list<const char*> names) {
+  return std::ranges::any_of(names, [&](const char* name) { return key == std::string("train.") + name; });
+}
+
+/// Whole numbers, flags and choices can change what state an optimizer has, and so can a momentum that was off.
+bool is_forcible(const std::string& key, const Json& before) {
+  const bool adds_state =
+      (key == "optimizer.momentum" || key == "optimizer.beta1" || key == "optimizer.averaging") && before == 0;
+  return key.starts_with("train.") || (key.starts_with("optimizer.") && before.is_number_float() && !adds_state);
+}
+
+void require_same_contents(const Json& saved, const Json& now, const std::string& key) {
+  require(saved.at("hashes").at(key) == now.at("hashes").at(key),
+          "cannot resume: '{}' is {}, whose contents differ from those of {} when the run began", key,
+          io::excerpt(io::member(now.at("settings"), key)), io::excerpt(io::member(saved.at("settings"), key)));
+}
+
+}  // namespace
+
+Settings earlier_settings(const Json& record) {
+  if (record.is_null()) return {};
+  Settings settings = as_settings(record.at("settings"));
+  for (const auto& item : record.at("hashes").items()) {
+    if (item.key() != "task.tokenizer" || lower_case(settings[item.key()]) != "byte") settings.erase(item.key());
+  }
+  return settings;
+}
+
+void require_resumable(const Json& saved, const Json& now, bool force, const EventSink& sink) {
+  const Json &before = saved.at("settings"), &after = now.at("settings");
+  // Other keys follow from these three, so they are named first.
+  require_same_contents(saved, now, "model.from");
+  if (before.at("task.tokenizer") != after.at("task.tokenizer")) require_same_contents(saved, now, "task.tokenizer");
+  std::vector<std::string> keys = {"optimizer.name"};
+  for (const auto& item : after.items()) keys.push_back(item.key());
+  for (const std::string& key : keys) {
+    if (!before.contains(key) || before[key] == after[key] || now["hashes"].contains(key)) continue;
+    if (is_one_of(key, {"log_every", "validate_every", "checkpoint_every", "keep_checkpoints", "recompute"})) continue;
+    const std::string change =
+        fmt::format("'{}' was {} and is now {}", key, io::excerpt(before[key]), io::excerpt(after[key]));
+    const bool free = is_one_of(key, {"steps", "tokens", "seconds", "target_loss", "micro_batch"});
+    const bool forcible = is_forcible(key, before[key]);
+    require(free || (forcible && force), "cannot resume: {}. Set it back{}.", change,
+            forcible ? ", or add --force to go on with the new value" : "");
+    emit(sink, Event::Kind::kWarning, change + ", so the run will differ from an unbroken one");
+  }
+  for (const char* key : {"task.text", "task.validation", "task.tokenizer"}) require_same_contents(saved, now, key);
+  if (io::member(saved, "threads") != now["threads"]) {
+    emit(sink, Event::Kind::kNote,
+         fmt::format("the run had {} threads and now has {}, so its last bits may differ from an unbroken one's",
+                     io::excerpt(io::member(saved, "threads")), now["threads"].dump()));
+  }
+}
+
+}  // namespace palmette::jobs
