@@ -132,12 +132,12 @@ def shampoo(checkout: str) -> Measurement:
             weights, lr=1e-3, betas=(0.9, 0.99), precondition_frequency=10, grafting_config=graft
         )
 
-    return race("shampoo", {}, {"authors": make}, 1, 10, 3)
+    return race("shampoo", {}, {"authors": make}, 2, 10, 3)
 
 
 def soap(checkout: str) -> Measurement:
     sys.path.insert(0, checkout)
-    return race("soap", {}, {"authors": importlib.import_module("soap").SOAP}, 1, 10, 1)
+    return race("soap", {}, {"authors": importlib.import_module("soap").SOAP}, 2, 10, 2)
 
 
 if __name__ == "__main__":

@@ -123,7 +123,12 @@ class Shampoo final : public TensorTransform {
     }
   }
 
-  [[nodiscard]] at::Tensor grafted(const Slot& slot, const at::Tensor& g, const at::Tensor& mean) const {
+  /// Updates the moments. Returns the step that the graft would take, from the first moment corrected for its zero
+  /// start.
+  [[nodiscard]] at::Tensor grafted(const Slot& slot, const at::Tensor& g) const {
+    if (graft_ == "adam" && beta1_ > 0)
+      return adam_direction({beta1_, graft_beta_, graft_epsilon_}, slot.step, g, slot["exp_avg"], slot["graft_sq"]);
+    at::Tensor mean = beta1_ > 0 ? slot["exp_avg"].lerp_(g, 1 - beta1_) / gathered(beta1_, slot.step) : g;
     if (!adaptive()) return mean;
     const at::Tensor& squares = slot["graft_sq"];
     (graft_beta_ < 1 ? squares.mul_(graft_beta_) : squares).addcmul_(g, g, graft_beta_ < 1 ? 1 - graft_beta_ : 1);
@@ -137,11 +142,10 @@ class Shampoo final : public TensorTransform {
       for (int64_t axis = 0; axis < parts[b].dim(); ++axis)
         gather_factor(slot[key("factor", b, axis)], parts[b], axis, beta2_, beta2_ < 1 ? 1 - beta2_ : 1);
     }
-    const at::Tensor mean = beta1_ > 0 ? slot["exp_avg"].lerp_(g, 1 - beta1_) / gathered(beta1_, slot.step) : g;
-    slot.direction = grafted(slot, g, mean);
+    slot.direction = grafted(slot, g);
     if (slot.step < start_) return;
     if (slot.step == start_ || slot.step % frequency_ == 0) refresh(slot, parts);
-    const Tensors means = blocks(mean), grafts = blocks(slot.direction);
+    const Tensors means = blocks(beta1_ > 0 ? slot["exp_avg"] : g), grafts = blocks(slot.direction);
     slot.direction = g.new_empty(g.sizes());
     const Tensors results = blocks(slot.direction);
     for (size_t b = 0; b < parts.size(); ++b) {
@@ -150,7 +154,10 @@ class Shampoo final : public TensorTransform {
         const at::Tensor& root = slot[key("root", b, axis)];
         u = along_axis(u, axis, axis == 0 ? root.t() : root);  // It is symmetric; this way nothing is transposed.
       }
-      results[b].copy_(graft_ == "none" ? u : u.mul_(grafts[b].norm() / (u.norm() + 1e-16)));
+      const double correction = 1 / gathered(beta1_, slot.step);
+      at::Tensor result = results[b];
+      at::mul_out(result, u,
+                  graft_ == "none" ? u.new_full({}, correction) : grafts[b].norm() / (u.norm() + 1e-16 / correction));
     }
   }
 
