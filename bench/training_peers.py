@@ -56,12 +56,21 @@ def nanogpt(checkout: str, text: str, scratch: str) -> Measurement:
     return {"train_seconds": 2 * statistics.mean(times), "validation_loss": total / (len(ids) - 1)}
 
 
+def compiled(model: Any) -> Any:
+    """Needs g++. conda's torch leaves Sleef to a library of its own; without that, Inductor quietly writes scalar code."""
+    if (sleef := Path(sys.prefix) / "lib/libsleef.so").exists():
+        os.environ["LD_PRELOAD"] = str(sleef)
+        ctypes.CDLL(str(sleef), ctypes.RTLD_GLOBAL)
+    if not importlib.import_module("torch._inductor.cpu_vec_isa").pick_vec_isa():
+        sys.exit("bench: torch.compile cannot build vector code here; it needs g++")
+    return torch.compile(model)
+
+
 def llama(folder: str, dtype: str, mode: str) -> Measurement:
     """transformers' model with fused attention and fused AdamW; whole steps, clipping included."""
-    os.environ["CXX"] = "clang++"
     model = importlib.import_module("transformers").AutoModelForCausalLM.from_pretrained(folder).train()
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-    forward = torch.compile(model) if mode == "compiled" else model
+    forward = compiled(model) if mode == "compiled" else model
     speeds = []
     for _ in range(8):
         ids = torch.randint(8192, (8, 256))
