@@ -32,6 +32,7 @@ LLAMA_14M: Settings = {
     "train.steps": 8,
     "train.log_every": 1,
 }
+RANK_32: dict[str, Settings] = {"adam-snsm": {"optimizer.rank": 32}}
 ABLATIONS: dict[str, Settings] = {
     "default": {},
     "no-qk-norm": {"model.qk_norm": False},
@@ -102,14 +103,25 @@ def llama(folder: Path, dtype: str) -> Measurement:
 
 def optimizer_run(folder: Path, name: str) -> Measurement:
     """At the recipe's rates. `optimizers.html` overlays all that have run."""
-    rank = {"optimizer.rank": 32} if name == "adam-snsm" else {}
-    settings = {**SMALL, "optimizer.name": name, "train.validate_every": 100, **rank}
+    settings = {**SMALL, "optimizer.name": name, "train.validate_every": 100, **RANK_32.get(name, {})}
     measured = train(folder / "optimizers" / name, settings)
     runs = sorted(path for path in (folder / "optimizers").iterdir() if path.is_dir())
     subprocess.run(
         ["palmette", "report", *runs, "-o", folder / "optimizers.html", "--force"], check=True, capture_output=True
     )
     return {key: measured[key] for key in ("validation_loss", "train_seconds", "hidden_state_bytes")}
+
+
+def subspace_momentum(folder: Path) -> Measurement:
+    """At a width of which rank 32 is a sixth, each at the better of two rates."""
+    measured: Measurement = {}
+    for name, rates in {"adamw": (0.004, 0.008), "adam-snsm": (0.04, 0.06)}.items():
+        settings = {**SMALL, "model.width": 192, "optimizer.name": name, **RANK_32.get(name, {})}
+        runs = [train(folder / "subspace", {**settings, "optimizer.lr": rate}) for rate in rates]
+        measured |= {
+            f"{name}_{key}": min(run[key] for run in runs) for key in ("validation_loss", "hidden_state_bytes")
+        }
+    return measured
 
 
 def cases(folder: Path, arguments: argparse.Namespace) -> Iterator[Case]:
@@ -125,6 +137,7 @@ def cases(folder: Path, arguments: argparse.Namespace) -> Iterator[Case]:
     for method in json.loads(subprocess.check_output(["palmette", "methods", "--json"]))["methods"]:
         if method["family"] == "optimizer":
             yield f"optimizers/{method['name']}", partial(optimizer_run, folder, method["name"])
+    yield "subspace-momentum", partial(subspace_momentum, folder)
     for name, change in ABLATIONS.items():
         yield f"ablation/{name}", partial(seeds, folder / "ablation", {**SPRINT, **change}, 3)
 
