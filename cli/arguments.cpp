@@ -87,7 +87,7 @@ void add_training(CLI::App& root, Arguments& arguments, std::vector<std::string>
   CLI::App& demo =
       *root.add_subcommand("demo", "Train a small model, prune it, pack it and let it write; needs no data");
   option_adder(demo)("-o,--output", "DIR", arguments.demo.output, "The folder to write [demo]");
-  option_adder(demo)("--steps", "N", arguments.demo.steps, "Training steps [600]");
+  option_adder(demo)("--steps", "N", arguments.demo.steps, "Training steps [250]");
   option_adder(demo)("--seed", "N", arguments.demo.seed, "For every stage [0]");
   demo.add_flag("--force", arguments.demo.force, "Replace the folder");
   add_job_flags(demo, arguments, nullptr);

@@ -56,7 +56,7 @@ DemoResult run_demo(const DemoOptions& options, const EventSink& sink) {
                              {"model.context", "256"},
                              {"train.batch", "4"},
                              {"train.steps", std::to_string(options.steps)},
-                             {"train.validate_every", "100"},
+                             {"train.validate_every", "25"},
                              {"optimizer.weight_decay", "0.2"}};
   const TrainResult trained = train({.output = folder / "trained", .settings = settings, .seed = options.seed}, sink);
   stage("2 of 4: pruning half of its weights");

@@ -10,7 +10,7 @@ namespace palmette::jobs {
 
 struct DemoOptions {
   std::filesystem::path output;  ///< If empty, "demo", or the first of "demo-2", ... that is free.
-  int64_t steps = 600;
+  int64_t steps = 250;
   uint64_t seed = 0;
   bool force = false;
 };

@@ -94,6 +94,17 @@ std::string run_into(RunFolder& folder, Trainer& trainer, Json record, int64_t k
   }
 }
 
+void warn_of_overfitting(const RunFolder& folder, double last_loss, const EventSink& sink) {
+  const std::vector<Json> rows = read_metrics(folder.path());
+  const auto loss_of = [](const Json& row) { return io::value_or<double>(row, "validation_loss", INFINITY); };
+  const auto best = std::ranges::min_element(rows, {}, loss_of);
+  if (best == rows.end() || last_loss <= 1.02 * loss_of(*best)) return;
+  emit(sink, Event::Kind::kWarning,
+       fmt::format("the validation loss was lower at step {}: {:.4f}. More text, or a smaller budget, would give a "
+                   "better model.",
+                   best->at("step").dump(), loss_of(*best)));
+}
+
 }  // namespace
 }  // namespace jobs
 
@@ -150,6 +161,7 @@ TrainResult train(const TrainOptions& options, const EventSink& sink) {
   folder.record_result(io::Json::parse(jobs::json_text(result)));
   write_report({.runs = {options.output}, .force = true});
   fs::remove_all(folder.scratch());
+  jobs::warn_of_overfitting(folder, result.validation_loss, sink);
   return result;
 }
 
