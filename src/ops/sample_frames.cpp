@@ -72,30 +72,46 @@ struct Axis {
   int64_t pitch = 0;
 };
 
-/// A chunk is some padded images end to end, so that a kernel place is only an offset and nothing is unfolded.
-class ConvolutionFrame final : public SampleFrame {
- public:
-  ConvolutionFrame(at::IntArrayRef x_shape, at::IntArrayRef weight_shape, const Conv2dGeometry& geometry)
+class ImageFrame : public SampleFrame {
+ protected:
+  ImageFrame(at::IntArrayRef x_shape, at::IntArrayRef weight_shape, const Conv2dGeometry& geometry)
       : down_(x_shape[2], weight_shape[2], geometry, 0),
         across_(x_shape[3], weight_shape[3], geometry, 1),
         images_(x_shape[0]),
         channels_(x_shape[1]),
-        outputs_(weight_shape[0]),
-        area_(down_.pitch * across_.pitch),
-        per_chunk_(std::min(divide_up(images_, available_threads()), divide_up(kWantedLanes, area_))) {
+        outputs_(weight_shape[0]) {
     output_shape = {images_, outputs_, down_.output, across_.output};
-    chunks = divide_up(images_, per_chunk_);
-    y_stride = odd_lines(lanes(0));
     overlapping = down_.kernel * across_.kernel;
-    const int64_t reach = (down_.kernel - 1) * down_.dilation / down_.stride * across_.pitch +
-                          (across_.kernel - 1) * across_.dilation / across_.stride;
-    phase_floats_ = odd_lines(std::max(per_chunk_ * area_, lanes(0) + reach));
-    channel_floats_ = odd_lines(down_.stride * across_.stride * phase_floats_);
+  }
+
+  /// `place` gives where a padded position lies within its channel.
+  void list_offsets(const std::function<int64_t(int64_t, int64_t)>& place) {
     x_floats = channels_ * channel_floats_;
     for (int64_t j = 0; j < channels_ * overlapping; ++j) {
       x_offsets.push_back(j / overlapping * channel_floats_ + place(j % overlapping / across_.kernel * down_.dilation,
                                                                     j % across_.kernel * across_.dilation));
     }
+  }
+
+  Axis down_, across_;
+  int64_t images_, channels_, outputs_;
+  int64_t channel_floats_ = 0;
+};
+
+/// A chunk is some padded images end to end, so that a kernel place is only an offset and nothing is unfolded.
+class ConvolutionFrame final : public ImageFrame {
+ public:
+  ConvolutionFrame(at::IntArrayRef x_shape, at::IntArrayRef weight_shape, const Conv2dGeometry& geometry)
+      : ImageFrame(x_shape, weight_shape, geometry),
+        area_(down_.pitch * across_.pitch),
+        per_chunk_(std::min(divide_up(images_, available_threads()), divide_up(kWantedLanes, area_))) {
+    chunks = divide_up(images_, per_chunk_);
+    y_stride = odd_lines(lanes(0));
+    const int64_t reach = (down_.kernel - 1) * down_.dilation / down_.stride * across_.pitch +
+                          (across_.kernel - 1) * across_.dilation / across_.stride;
+    phase_floats_ = odd_lines(std::max(per_chunk_ * area_, lanes(0) + reach));
+    channel_floats_ = odd_lines(down_.stride * across_.stride * phase_floats_);
+    list_offsets([this](int64_t row, int64_t column) { return place(row, column); });
   }
 
   [[nodiscard]] int64_t lanes(int64_t chunk) const override {
@@ -189,33 +205,21 @@ class ConvolutionFrame final : public SampleFrame {
     }
   }
 
-  Axis down_, across_;
-  int64_t images_, channels_, outputs_, area_, per_chunk_;
+  int64_t area_, per_chunk_;
   int64_t phase_floats_ = 0;
-  int64_t channel_floats_ = 0;
 };
 
 /// A chunk is kLaneMultiple images, interleaved: every load is aligned, and no lane works on padding. No strides.
-class InterleavedFrame final : public SampleFrame {
+class InterleavedFrame final : public ImageFrame {
  public:
   InterleavedFrame(at::IntArrayRef x_shape, at::IntArrayRef weight_shape, const Conv2dGeometry& geometry)
-      : down_(x_shape[2], weight_shape[2], geometry, 0),
-        across_(x_shape[3], weight_shape[3], geometry, 1),
-        images_(x_shape[0]),
-        channels_(x_shape[1]),
-        outputs_(weight_shape[0]) {
-    output_shape = {images_, outputs_, down_.output, across_.output};
+      : ImageFrame(x_shape, weight_shape, geometry) {
     chunks = divide_up(images_, kLaneMultiple);
     runs = down_.output;
     x_run_stride = across_.pitch * kLaneMultiple;
     y_stride = odd_lines(down_.output * across_.output * kLaneMultiple);
-    overlapping = down_.kernel * across_.kernel;
     channel_floats_ = odd_lines(place(down_.input + 2 * down_.padding, across_.padding));
-    x_floats = channels_ * channel_floats_;
-    for (int64_t j = 0; j < channels_ * overlapping; ++j) {
-      x_offsets.push_back(j / overlapping * channel_floats_ + place(j % overlapping / across_.kernel * down_.dilation,
-                                                                    j % across_.kernel * across_.dilation));
-    }
+    list_offsets([this](int64_t row, int64_t column) { return place(row, column); });
   }
 
   [[nodiscard]] int64_t lanes(int64_t /*chunk*/) const override { return across_.output * kLaneMultiple; }
@@ -263,10 +267,6 @@ class InterleavedFrame final : public SampleFrame {
   [[nodiscard]] int64_t origin(int64_t channel) const {
     return channel * channel_floats_ + place(down_.padding, across_.padding);
   }
-
-  Axis down_, across_;
-  int64_t images_, channels_, outputs_;
-  int64_t channel_floats_ = 0;
 };
 
 }  // namespace
