@@ -30,6 +30,8 @@ dependencies:
   - pybind11=3
   - gtest=1
   - transformers=5
+  - accelerate=1
+  - lightning=2
   - pytest
   - ruff
   - mypy

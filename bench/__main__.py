@@ -2,10 +2,10 @@ import argparse
 import re
 from pathlib import Path
 
-from . import prune, sparse, train
+from . import prune, python, sparse, train
 from .harness import Results
 
-SUITES = {"prune": prune, "sparse": sparse, "train": train}
+SUITES = {"prune": prune, "sparse": sparse, "train": train, "python": python}
 
 
 def main() -> None:

@@ -33,7 +33,7 @@ def processor() -> Measurement:
 
 
 def nanogpt(checkout: str, text: str, scratch: str) -> Measurement:
-    """Its README's CPU recipe, timed by its own log without the steps that evaluate, and scored on all the held-out text."""
+    """Its CPU recipe, timed by its own log without the steps that evaluate, and scored on all the held-out text."""
     shutil.copytree(checkout, scratch, dirs_exist_ok=True)
     os.chdir(scratch)
     shutil.copyfile(text, "data/shakespeare_char/input.txt")
@@ -57,7 +57,7 @@ def nanogpt(checkout: str, text: str, scratch: str) -> Measurement:
 
 
 def compiled(model: Any) -> Any:
-    """Needs g++. conda's torch leaves Sleef to a library of its own; without that, Inductor quietly writes scalar code."""
+    """Needs g++. conda's torch keeps Sleef in a library of its own, without which Inductor writes scalar code."""
     if (sleef := Path(sys.prefix) / "lib/libsleef.so").exists():
         os.environ["LD_PRELOAD"] = str(sleef)
         ctypes.CDLL(str(sleef), ctypes.RTLD_GLOBAL)

@@ -13,7 +13,7 @@
 #include "ops/linear.h"
 #include "ops/panel_product.h"
 #include "ops/parallel.h"
-#include "optim/optimizer.h"
+#include "optimizer.h"
 #include "palmette/core/version.h"
 #include "palmette/ops/sparse.h"
 #include "palmette/prune/layer.h"
@@ -120,22 +120,6 @@ void read_memory(const at::Tensor& data, int64_t streams) {
       for (kernels::ScaledRow& row : rows) row.values += kStep;
     }
   });
-}
-
-void bind_optimizer(py::module_& module) {
-  using Named = std::tuple<std::string, at::Tensor, std::string>;
-  py::class_<optim::Optimizer>(module, "Optimizer")
-      .def(py::init([](const std::string& name, const Settings& settings, const std::vector<Named>& named) {
-        std::vector<Parameter> parameters;
-        for (const auto& [own_name, value, role] : named) {
-          const auto* found = std::ranges::find(kRoleNames, role);
-          require(found != kRoleNames.end(), "unknown role '{}'", role);
-          parameters.push_back({own_name, value, static_cast<Role>(found - kRoleNames.begin())});
-        }
-        return std::make_unique<optim::Optimizer>(name, settings, parameters);
-      }))
-      .def("step", &optim::Optimizer::step, py::call_guard<py::gil_scoped_release>())
-      .def("state", &optim::Optimizer::state);
 }
 
 void bind_layers(py::module_& module) {

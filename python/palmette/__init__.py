@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from . import _core
+from . import _core, optim
 from ._jobs import (
     as_text,
     evaluate,
@@ -28,6 +28,7 @@ __all__ = [
     "evaluate_choices",
     "generate",
     "methods",
+    "optim",
     "pack_model",
     "prune_layer",
     "prune_model",

@@ -54,7 +54,7 @@ Optimizer::Optimizer(const std::string& name, const Settings& settings, std::vec
     : Optimizer(name, checked_options(name, settings), std::move(parameters)) {}
 
 Optimizer::Optimizer(const std::string& name, const Options& options, std::vector<Parameter> parameters)
-    : parameters_(std::move(parameters)) {
+    : name_(name), parameters_(std::move(parameters)) {
   std::set<std::string> names;
   for (Parameter& p : parameters_) {
     require(names.insert(p.name).second, "{}: two parameters are called '{}'", name, p.name);
@@ -81,6 +81,21 @@ Optimizer::~Optimizer() {
   for (const Slot& slot : slots_) {
     if (slot.pending.valid()) slot.pending.wait();
   }
+}
+
+void Optimizer::retune(const Settings& settings) {
+  std::vector<Parameter> shapes;
+  shapes.reserve(parameters_.size());
+  for (const Parameter& p : parameters_)
+    shapes.push_back({p.name, at::empty_like(p.value, p.value.options().device(at::kMeta)), p.role});
+  Optimizer other(name_, settings, shapes);
+  for (size_t i = 0; i < slots_.size(); ++i) {
+    for (const auto& [key, tensor] : other.slots_[i].state) {
+      require(slots_[i].state.contains(key) && slots_[i][key].sizes() == tensor.sizes(),
+              "{}: the changed options need another '{}' for '{}'. Make a new optimizer.", name_, key, slots_[i].name);
+    }
+  }
+  rules_ = other.rules_;
 }
 
 std::map<Role, std::vector<Slot*>> Optimizer::begin_step(const Tensors& gradients, double factor) {
@@ -117,7 +132,10 @@ void Optimizer::settle(Slot& slot) const {
 
 void Optimizer::run_chain(Slots slots, Tensors* updates) const {
   for (Slot* slot : slots) {
-    const at::Tensor& mask = parameters_[slot - slots_.data()].mask;
+    const at::Tensor &value = parameters_[slot - slots_.data()].value, &mask = parameters_[slot - slots_.data()].mask;
+    // A weight that the caller has changed is no longer what its master copy rounds to.
+    if (!slot->weight.is_same(value))
+      slot->weight.copy_(at::where(slot->weight.to(value.scalar_type()) == value, slot->weight, value));
     slot->gradient = slot->gradient.to(slot->weight.scalar_type());
     if (mask.defined()) slot->gradient = ops::keep_masked(slot->gradient, mask);
     slot->direction = slot->gradient;
@@ -161,11 +179,16 @@ Tensors Optimizer::updates(const Tensors& gradients, double factor) {
   return result;
 }
 
+const NamedState& Optimizer::state_of(size_t index) {
+  const Slot& slot = slots_.at(index);
+  if (slot.pending.valid()) slot.pending.wait();
+  return slot.state;
+}
+
 NamedState Optimizer::state() {
   NamedState all;
-  for (Slot& slot : slots_) {
-    if (slot.pending.valid()) slot.pending.wait();
-    for (const auto& [key, tensor] : slot.state) all[slot.name + "." + key] = tensor;
+  for (size_t i = 0; i < slots_.size(); ++i) {
+    for (const auto& [key, tensor] : state_of(i)) all[slots_[i].name + "." + key] = tensor;
   }
   return all;
 }

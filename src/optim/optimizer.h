@@ -39,8 +39,14 @@ class Optimizer {
   /// Advances the state as step does, but returns what it would have added to each parameter, or an undefined tensor.
   [[nodiscard]] Tensors updates(const Tensors& gradients, double factor = 1);
 
+  /// Takes other options, and keeps the state. Those that need another state are refused.
+  void retune(const Settings& settings);
+
   /// Waits for any background work first.
   [[nodiscard]] NamedState state();
+
+  /// The same for one parameter, by the slots' own names.
+  [[nodiscard]] const NamedState& state_of(size_t index);
 
   /// For each parameter the average that the method evaluates in its place, or an undefined tensor.
   [[nodiscard]] Tensors averages() const;
@@ -54,6 +60,7 @@ class Optimizer {
   void run_chain(Slots slots, Tensors* updates) const;
   void settle(Slot& slot) const;
 
+  std::string name_;
   std::vector<Parameter> parameters_;
   std::vector<Slot> slots_;
   std::map<Role, Rule> rules_;

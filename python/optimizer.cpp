@@ -1,0 +1,97 @@
+#include "optimizer.h"
+
+#include <fmt/ranges.h>
+#include <pybind11/stl.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include "core/require.h"
+#include "optim/optimizer.h"
+
+namespace py = pybind11;
+
+namespace palmette {
+namespace {
+
+using Named = std::tuple<std::string, at::Tensor, std::string>;
+
+std::vector<Parameter> parameters_of(const std::vector<Named>& named) {
+  std::vector<Parameter> parameters;
+  parameters.reserve(named.size());
+  for (const auto& [name, value, role] : named) {
+    const auto* found = std::ranges::find(kRoleNames, role);
+    require(found != kRoleNames.end(), "'{}' has the unknown role '{}'; the roles are {}", name, role,
+            fmt::join(kRoleNames, ", "));
+    parameters.push_back({name, value, static_cast<Role>(found - kRoleNames.begin())});
+  }
+  return parameters;
+}
+
+/// Also holds the caller's own tensors, so that a step reads their gradients without a loop in Python.
+struct BoundOptimizer {
+  BoundOptimizer(const std::string& name, const Settings& settings, const std::vector<Named>& named)
+      : parameters(parameters_of(named)), optimizer(name, settings, parameters) {
+    for (const Parameter& p : parameters) aliases.push_back(p.value.detach());
+  }
+
+  /// False if a parameter has been given other memory, as by Module.to. Refuses a gradient that a step would.
+  [[nodiscard]] bool check() const {
+    for (size_t i = 0; i < parameters.size(); ++i) {
+      const at::Tensor& value = parameters[i].value;
+      if (value.unsafeGetTensorImpl()->data() != aliases[i].unsafeGetTensorImpl()->data() ||
+          value.dtype() != aliases[i].dtype() || value.sizes() != aliases[i].sizes() ||
+          value.strides() != aliases[i].strides())
+        return false;
+      require(!value.grad().defined() || value.grad().layout() == at::kStrided, "the gradient of '{}' is sparse",
+              parameters[i].name);
+    }
+    return true;
+  }
+
+  void step_on_grads(double factor) {
+    optim::Tensors gradients;
+    gradients.reserve(parameters.size());
+    for (const Parameter& p : parameters) gradients.push_back(p.value.grad());
+    optimizer.step(gradients, factor);
+  }
+
+  std::vector<NamedState> slots() {
+    std::vector<NamedState> all;
+    all.reserve(parameters.size());
+    for (size_t i = 0; i < parameters.size(); ++i) all.push_back(optimizer.state_of(i));
+    return all;
+  }
+
+  [[nodiscard]] auto routes() const {
+    std::vector<std::tuple<std::string, std::string, double>> all;
+    for (const optim::Optimizer::Route& route : optimizer.routes())
+      all.emplace_back(role_name(route.role), route.rule, route.rate);
+    return all;
+  }
+
+  std::vector<Parameter> parameters;
+  optim::Optimizer optimizer;
+  optim::Tensors aliases;
+};
+
+}  // namespace
+
+void bind_optimizer(py::module_& module) {
+  const py::call_guard<py::gil_scoped_release> without_gil;
+  py::class_<BoundOptimizer>(module, "Optimizer")
+      .def(py::init<const std::string&, const Settings&, const std::vector<Named>&>())
+      .def(
+          "step",
+          [](BoundOptimizer& self, const optim::Tensors& gradients, double factor) {
+            self.optimizer.step(gradients, factor);
+          },
+          without_gil)
+      .def("check", &BoundOptimizer::check)
+      .def("step_on_grads", &BoundOptimizer::step_on_grads, without_gil)
+      .def("retune", [](BoundOptimizer& self, const Settings& settings) { self.optimizer.retune(settings); })
+      .def(
+          "state", [](BoundOptimizer& self) { return self.optimizer.state(); }, without_gil)
+      .def("slots", &BoundOptimizer::slots, without_gil)
+      .def("routes", &BoundOptimizer::routes);
+}
+
+}  // namespace palmette
