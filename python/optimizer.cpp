@@ -26,23 +26,25 @@ std::vector<Parameter> parameters_of(const std::vector<Named>& named) {
   return parameters;
 }
 
+using Place = std::tuple<const void*, at::ScalarType, int64_t>;
+
+Place place_of(const at::Tensor& x) { return {x.unsafeGetTensorImpl()->data(), x.scalar_type(), x.numel()}; }
+
 /// Also holds the caller's own tensors, so that a step reads their gradients without a loop in Python.
 struct BoundOptimizer {
   BoundOptimizer(const std::string& name, const Settings& settings, const std::vector<Named>& named)
       : parameters(parameters_of(named)), optimizer(name, settings, parameters) {
-    for (const Parameter& p : parameters) aliases.push_back(p.value.detach());
+    for (const Parameter& p : parameters) places.push_back(place_of(p.value));
   }
 
   /// False if a parameter has been given other memory, as by Module.to. Refuses a gradient that a step would.
   [[nodiscard]] bool check() const {
     for (size_t i = 0; i < parameters.size(); ++i) {
       const at::Tensor& value = parameters[i].value;
-      if (value.unsafeGetTensorImpl()->data() != aliases[i].unsafeGetTensorImpl()->data() ||
-          value.dtype() != aliases[i].dtype() || value.sizes() != aliases[i].sizes() ||
-          value.strides() != aliases[i].strides())
-        return false;
-      require(!value.grad().defined() || value.grad().layout() == at::kStrided, "the gradient of '{}' is sparse",
-              parameters[i].name);
+      if (place_of(value) != places[i]) return false;
+      const at::Tensor& gradient = value.unsafeGetTensorImpl()->grad();
+      if (gradient.defined() && gradient.layout() != at::kStrided)
+        refuse("the gradient of '{}' is sparse", parameters[i].name);
     }
     return true;
   }
@@ -70,7 +72,7 @@ struct BoundOptimizer {
 
   std::vector<Parameter> parameters;
   optim::Optimizer optimizer;
-  optim::Tensors aliases;
+  std::vector<Place> places;
 };
 
 }  // namespace

@@ -137,7 +137,7 @@ std::vector<fs::path> matching_paths(const fs::path& base, const std::string& pa
   std::error_code unknown;
   if (fs::exists(base / pattern, unknown)) return {base / pattern};
   std::string escaped = base.string();
-  for (const std::string special : {"\\", "*", "?", "["}) escaped = replaced(escaped, special, "\\" + special);
+  for (const std::string_view pair : {"\\\\", "\\*", "\\?", "\\["}) escaped = replaced(escaped, pair.substr(1), pair);
   glob_t found{};
   ::glob((fs::path(escaped) / pattern).c_str(), GLOB_NOSORT, nullptr, &found);
   std::vector<fs::path> paths(found.gl_pathv, found.gl_pathv + found.gl_pathc);

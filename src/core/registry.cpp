@@ -42,7 +42,7 @@ OptionValue parse_number(const std::string& key, std::string_view text, const Op
 }  // namespace
 
 OptionValue parse_option(const std::string& key, std::string_view text, const OptionInfo& option) {
-  const std::string word = lower_case(trimmed(text));
+  std::string word = lower_case(trimmed(text));
   if (std::holds_alternative<std::string>(option.default_value)) {
     if (option.choices.empty()) return std::string(text);
     require(std::ranges::count(option.choices, word) > 0, "{}: '{}' is not one of {}. Did you mean '{}'?", key, text,

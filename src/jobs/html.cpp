@@ -76,7 +76,7 @@ struct Scale {
 };
 
 std::pair<Scale, Scale> scales_of(const LineChart& chart) {
-  double right = 0, least = chart.from_zero ? 0 : INFINITY, most = -INFINITY;
+  double right = 0, least = chart.from_zero ? 0 : HUGE_VAL, most = -HUGE_VAL;
   for (const Line& line : chart.lines) {
     if (line.points.empty()) continue;
     right = std::max(right, line.points.back().first);

@@ -16,7 +16,7 @@ namespace {
 Options checked_options(const std::string& name, const Settings& settings) {
   const std::vector<OptionInfo>& declared = optimizer_info(name).options;
   Settings prefixed;
-  for (const auto& [key, value] : settings) prefixed[name + "." + key] = value;
+  for (const auto& [key, value] : settings) prefixed[fmt::format("{}.{}", name, key)] = value;
   require_declared(prefixed, name, declared);
   return {name, declared, prefixed};
 }

@@ -26,7 +26,7 @@ Options section(const std::string& name, const std::vector<OptionInfo>& declared
 Options model_section(const TaskSetup& setup) {
   std::vector<OptionInfo> declared = models::shape_options();
   declared.push_back(text_option("from", "A folder or hub name to start from."));
-  const Options model = section("model", declared, setup);
+  Options model = section("model", declared, setup);
   if (model.text("from").empty()) return model;
   for (const OptionInfo& option : models::shape_options()) model.forbid(option.name, "model.from sets the shape");
   return {"model", {declared.back()}, setup.settings};

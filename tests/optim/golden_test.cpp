@@ -52,6 +52,7 @@ void expect_trajectory(const Source& source, const Json& file, const Json& examp
   };
   const optim::Tensors weights = tensors(file["init"], type);
   std::vector<Parameter> parameters;
+  parameters.reserve(weights.size());
   for (size_t i = 0; i < weights.size(); ++i)
     parameters.push_back(
         {std::to_string(i), weights[i], source.method == "scion" && i == 1 ? Role::kHead : Role::kHidden});
