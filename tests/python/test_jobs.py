@@ -69,6 +69,7 @@ def test_ctrl_c_stops_a_job_and_keeps_its_work(trained, tmp_path, text):
             time.sleep(0.01)
         os.kill(os.getpid(), signal.SIGINT)
 
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A job started with & inherits it as ignored.
     threading.Thread(target=interrupt).start()
     with pytest.raises(KeyboardInterrupt):
         palmette.prune_model(trained, tmp_path / "out", calibration=text, window=32, settings={"recover.epochs": 1000})
