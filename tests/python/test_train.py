@@ -238,6 +238,7 @@ def test_a_config_is_read_as_people_save_it_and_its_faults_have_a_line(tmp_path,
     path = config_file(tmp_path, text)
     path.write_bytes(path.read_text().replace("train.", "Train.").replace("\n", "\r\n").encode("utf-16"))
     assert result("train", path, "-o", tmp_path / "run", "--set", "train.steps=1e1")["step"] == 10
-    for contents, words in [("[train]\nsteps = = 3", "run.toml, line 2"), ("a." * 50_000 + "b = 1", "dots")]:
-        path.write_text(contents)
+    faults = [("[train]\nsteps = = 3", "run.toml, line 2"), ("\u00e9 = 1", "line 1"), ("[!", "line 1")]
+    for contents, words in [*faults, ("a." * 50_000 + "b = 1", "dots")]:
+        path.write_text(contents, encoding="utf-8")
         assert words in refusal("train", path, "-o", tmp_path / "other")
