@@ -22,20 +22,27 @@ int64_t lanes_for(const Tensors& weights, int64_t samples) {
   return weights[0].is_cpu() && count <= kMostWeights && (even || threads > 4) ? lanes : 1;
 }
 
+BatchLoss recorded_loss(const Objective& objective, const Samples& samples) {
+  const c10::AutoGradMode record(true);
+  return objective.loss(samples);
+}
+
 /// Adds the gradient of the summed loss to the weights' grad(), in a fixed order.
 BatchLoss add_gradient(const Objective& objective, const Tensors& weights, const Samples& samples) {
   const int64_t lanes = lanes_for(weights, samples.count);
+  if (lanes == 1) {
+    const BatchLoss loss = recorded_loss(objective, samples);
+    loss.sum.backward();
+    return {loss.sum.detach(), loss.terms};
+  }
   std::vector<BatchLoss> losses(lanes);
   std::vector<Tensors> gradients(lanes);
-  const auto run_lane = [&](int64_t lane) {
-    const c10::AutoGradMode record(true);
+  ops::parallel_tasks(lanes, [&](int64_t lane) {
     const int64_t first = samples.count * lane / lanes;
-    losses[lane] = objective.loss({samples.first + first, samples.count * (lane + 1) / lanes - first});
-    if (lanes == 1) return losses[lane].sum.backward();
+    losses[lane] = recorded_loss(objective, {samples.first + first, samples.count * (lane + 1) / lanes - first});
     gradients[lane] = torch::autograd::grad({losses[lane].sum}, weights, {}, {}, false, /*allow_unused=*/true);
-  };
-  lanes == 1 ? run_lane(0) : ops::parallel_tasks(lanes, run_lane);
-  ops::parallel_tasks(lanes == 1 ? 0 : std::ssize(weights), [&](int64_t i) {
+  });
+  ops::parallel_tasks(std::ssize(weights), [&](int64_t i) {
     at::Tensor& sum = weights[i].mutable_grad();
     for (const Tensors& lane : gradients) {
       if (lane[i].defined()) sum = sum.defined() ? sum.add_(lane[i]) : lane[i].clone(at::MemoryFormat::Contiguous);

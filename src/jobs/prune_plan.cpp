@@ -1,5 +1,7 @@
 #include "jobs/prune_plan.h"
 
+#include "jobs/option_json.h"
+
 #include <fmt/ranges.h>
 #include <fnmatch.h>
 
@@ -99,13 +101,9 @@ void PrunePlan::fit_to(const models::DecoderConfig& config, const PruneOptions& 
 }
 
 io::Json PrunePlan::describe(const PruneOptions& options) const {
-  io::Json values = io::Json::object();
-  for (const std::string& name : active_methods()) {
-    const Options resolved(name, options.settings);
-    for (const auto& [key, value] : resolved.values()) {
-      values[fmt::format("{}.{}", name, key)] = std::visit([](const auto& x) { return io::Json(x); }, value);
-    }
-  }
+  std::vector<Options> resolved;
+  for (const std::string& name : active_methods()) resolved.emplace_back(name, options.settings);
+  const io::Json values = values_of(resolved);
   return {{"method", fmt::to_string(fmt::join(chain.names(), "+"))},
           {"sparsity", pattern.sparsity},
           {"pattern", pattern.name()},

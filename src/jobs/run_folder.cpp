@@ -173,7 +173,8 @@ fs::path RunFolder::checkpoint_path(int64_t step) const {
 
 std::string RunFolder::set_aside(int64_t step) const {
   if (const fs::path path = checkpoint_path(step); fs::exists(path)) fs::rename(path, path.string() + ".diverged");
-  return checkpoints().empty() ? "" : checkpoints()[0].filename();
+  const std::vector<fs::path> left = checkpoints();
+  return left.empty() ? "" : left[0].filename();
 }
 
 void RunFolder::begin(const io::Json& record, int64_t rows) {

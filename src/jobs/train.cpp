@@ -4,6 +4,7 @@
 
 #include "core/device.h"
 #include "core/plain_tensors.h"
+#include "jobs/option_json.h"
 #include "jobs/prune_report.h"
 #include "jobs/result_json.h"
 #include "jobs/run_folder.h"

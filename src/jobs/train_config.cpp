@@ -154,20 +154,4 @@ TrainPlan::TrainPlan(const Settings& settings, const Settings& earlier)
   std::ignore = optim::rule_for(optimizer_name, optimizer, Role::kHidden);  // Refuses clashing options before any work.
 }
 
-io::Json values_of(const std::vector<Options>& sections) {
-  io::Json values = io::Json::object();
-  for (const Options& options : sections) {
-    for (const auto& [key, value] : options.values())
-      values[options.prefix() + "." + key] = std::visit([](const auto& x) { return io::Json(x); }, value);
-  }
-  return values;
-}
-
-Settings as_settings(const io::Json& values) {
-  Settings settings;
-  for (const auto& item : values.items())
-    settings[item.key()] = item.value().is_string() ? item.value().get<std::string>() : item.value().dump();
-  return settings;
-}
-
 }  // namespace palmette::jobs

@@ -40,10 +40,4 @@ struct TrainPlan {
   double rate_scale = 1;  ///< From the linear scaling rule.
 };
 
-/// All the values of some sections, by "section.key".
-io::Json values_of(const std::vector<Options>& sections);
-
-/// The same as settings.
-Settings as_settings(const io::Json& values);
-
 }  // namespace palmette::jobs

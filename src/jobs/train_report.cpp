@@ -3,8 +3,8 @@
 #include <set>
 
 #include "jobs/html.h"
+#include "jobs/option_json.h"
 #include "jobs/run_folder.h"
-#include "jobs/train_config.h"
 #include "palmette/jobs/train.h"
 
 namespace palmette {

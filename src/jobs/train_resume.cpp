@@ -2,7 +2,7 @@
 
 #include "core/progress.h"
 #include "core/text.h"
-#include "jobs/train_config.h"
+#include "jobs/option_json.h"
 
 namespace palmette::jobs {
 namespace {
