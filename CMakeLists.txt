@@ -1,4 +1,7 @@
 cmake_minimum_required(VERSION 3.25)
+if(SKBUILD)
+  include(cmake/Wheel.cmake)
+endif()
 project(palmette VERSION 0.1.0 LANGUAGES CXX)
 
 option(PALMETTE_PYTHON "Build the Python module" OFF)
@@ -21,9 +24,18 @@ endif()
 include(GNUInstallDirs)
 list(APPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/cmake")
 find_package(LibTorch 2.14 REQUIRED)
+if(SKBUILD AND LibTorch_LIBRARY_DIR MATCHES "/torch/lib$")
+  set(CMAKE_INSTALL_RPATH "$ORIGIN/../../torch/lib")
+endif()
 find_package(OpenMP REQUIRED)
-find_package(hwy 1.2 REQUIRED)
-find_package(fmt REQUIRED)
+find_package(hwy 1.0.3 REQUIRED)
+if(EXISTS "${LibTorch_INCLUDE_DIR}/fmt" AND LibTorch_LIBRARY_DIR MATCHES "torch/lib$")
+  # Torch's own builds carry fmt's headers, which would hide any others, but not its library.
+  add_library(fmt::fmt INTERFACE IMPORTED)
+  target_compile_definitions(fmt::fmt INTERFACE FMT_HEADER_ONLY)
+else()
+  find_package(fmt REQUIRED)
+endif()
 find_package(nlohmann_json 3.11 REQUIRED)
 find_package(CLI11 REQUIRED)
 find_package(tomlplusplus 3.3 REQUIRED)
@@ -48,6 +60,10 @@ add_library(palmette_kernels OBJECT ${kernel_sources})
 target_include_directories(palmette_kernels PRIVATE src)
 target_link_libraries(palmette_kernels PRIVATE hwy::hwy hwy::hwy_contrib)
 target_compile_options(palmette_kernels PRIVATE -ffp-contract=off)
+if(hwy_VERSION VERSION_LESS 1.2)
+  target_compile_definitions(palmette_kernels PRIVATE PALMETTE_OLD_HIGHWAY)
+  target_compile_options(palmette_kernels PRIVATE $<$<STREQUAL:${CMAKE_SYSTEM_PROCESSOR},x86_64>:-mssse3>)
+endif()
 
 # What code that sees the internal headers is compiled with, and the one precompiled header.
 add_library(palmette_internal INTERFACE)
@@ -71,13 +87,17 @@ target_link_libraries(palmette PUBLIC LibTorch::LibTorch PRIVATE palmette_object
 target_include_directories(palmette PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_compile_features(palmette PUBLIC cxx_std_20)
-set_target_properties(palmette PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
+if(NOT SKBUILD)  # A wheel has no links, and would hold three copies.
+  set_target_properties(palmette PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
+endif()
 
 file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)
 add_executable(palmette_cli ${cli_sources})
 target_link_libraries(palmette_cli PRIVATE palmette palmette_internal CLI11::CLI11)
 target_compile_options(palmette_cli PRIVATE -O1)  # Nothing here is hot, and CLI11 is slow to optimise.
-set_target_properties(palmette_cli PROPERTIES OUTPUT_NAME palmette INSTALL_RPATH "$ORIGIN/../${CMAKE_INSTALL_LIBDIR}")
+file(RELATIVE_PATH library_folder "${CMAKE_INSTALL_FULL_BINDIR}" "${CMAKE_INSTALL_FULL_LIBDIR}")
+set_target_properties(palmette_cli PROPERTIES OUTPUT_NAME palmette
+  INSTALL_RPATH "$ORIGIN/${library_folder};${CMAKE_INSTALL_RPATH}")
 
 # The build tree is laid out like an installed one. CMake would otherwise pad the run path with empty entries, which make
 # the loader take libraries from the working folder.

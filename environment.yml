@@ -28,6 +28,10 @@ dependencies:
   # The Python module, tests, lint and benchmarks
   - python=3.13
   - pybind11=3
+  - scikit-build-core=1
+  - python-build=1
+  - pip
+  - tqdm=4
   - gtest=1
   - transformers=5
   - accelerate=1

@@ -44,8 +44,8 @@ def decoding() -> Measurement:
 
     def stream(sparsity: float, dtype: torch.dtype) -> Work:
         weight = thinned((5632, 2048), sparsity).bfloat16()
-        matrices = [_core.PanelMatrix(weight, dtype) for _ in range(48)]
-        return lambda: [matrix.multiply(x, None) for matrix in matrices]
+        matrices = [_core.PanelMatrix(weight, str(dtype).removeprefix("torch.")) for _ in range(48)]
+        return lambda: [matrix.multiply(x, None, None) for matrix in matrices]
 
     measured = bandwidth()
     for name in ("bfloat16", "int8"):
@@ -62,13 +62,13 @@ def kernel_choice() -> Measurement:
     over_best, over_dense = 0.0, 0.0
 
     def stream(matrices: list[_core.PanelMatrix], x: torch.Tensor, kernel: int | None) -> Work:
-        return lambda: [matrix.multiply(x, kernel) for matrix in matrices]
+        return lambda: [matrix.multiply(x, None, kernel) for matrix in matrices]
 
     for shape in ((768, 768), (3072, 768), (2048, 5632)):
         copies = (64 << 20) // (shape[0] * shape[1])
-        dense = [_core.PanelMatrix(weight, torch.bfloat16) for weight in [thinned(shape, 0)] * copies]
+        dense = [_core.PanelMatrix(weight, "bfloat16") for weight in [thinned(shape, 0)] * copies]
         for sparsity in (0.3, 0.6, 0.8):
-            sparse = [_core.PanelMatrix(weight, torch.bfloat16) for weight in [thinned(shape, sparsity)] * copies]
+            sparse = [_core.PanelMatrix(weight, "bfloat16") for weight in [thinned(shape, sparsity)] * copies]
             for rows in (1, 4, 16, 48, 96, 160, 512):
                 x, count = torch.randn(rows, shape[1]), max(1, copies * 16 // max(rows, 16))
                 each = {f"{kernel}": stream(sparse[:count], x, kernel) for kernel in (None, 0, 1, 2)}

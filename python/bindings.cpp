@@ -2,22 +2,23 @@
 #include <ATen/ATen.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
+#include <pybind11/stl/filesystem.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include "io/detokenizer.h"
 #include "io/tokenizer.h"
 #include "jobs.h"
 #include "kernels/vector.h"
+#include "layers.h"
 #include "models/decoder.h"
 #include "models/fresh.h"
-#include "ops/linear.h"
-#include "ops/panel_product.h"
+#include "network.h"
 #include "ops/parallel.h"
 #include "optimizer.h"
 #include "palmette/core/version.h"
-#include "palmette/ops/sparse.h"
 #include "palmette/prune/layer.h"
 #include "prune/sparseswaps.h"
+#include "tasks/windows.h"
 
 namespace py = pybind11;
 
@@ -46,10 +47,13 @@ py::list describe_methods() {
   using py::literals::operator""_a;
   py::list list;
   for (const MethodInfo& info : methods()) {
-    py::dict options;
-    for (const OptionInfo& option : info.options) options[py::str(option.name)] = option.default_value;
+    py::dict options, help;
+    for (const OptionInfo& option : info.options) {
+      options[py::str(option.name)] = option.default_value;
+      help[py::str(option.name)] = option.help;
+    }
     list.append(py::dict("name"_a = info.name, "family"_a = info.family, "summary"_a = info.summary,
-                         "paper"_a = info.paper, "options"_a = options));
+                         "paper"_a = info.paper, "options"_a = options, "help"_a = help));
   }
   return list;
 }
@@ -74,6 +78,16 @@ std::vector<std::string> detokenize(const std::string& model, const std::vector<
     text += stream.finish();
   }
   return texts;
+}
+
+/// Those that `palmette prune` draws from a file, by the seed 0.
+at::Tensor calibration_windows(const std::string& model, const fs::path& text, int64_t count, int64_t length) {
+  io::ModelSource source(model, nullptr);
+  const io::Tokenizer tokenizer = io::Tokenizer::load(source);
+  const int64_t vocabulary = models::read_config(source).vocabulary;
+  return tasks::calibration_windows({.path = text, .tokenizer = tokenizer, .vocabulary = vocabulary, .length = length},
+                                    count, 0)
+      .ids;
 }
 
 /// The logits after each `chunk` tokens of ids [batch, length].
@@ -122,40 +136,6 @@ void read_memory(const at::Tensor& data, int64_t streams) {
   });
 }
 
-void bind_layers(py::module_& module) {
-  using Bias = const std::optional<at::Tensor>&;
-  using Pair = std::array<int64_t, 2>;
-  const py::call_guard<py::gil_scoped_release> without_gil;
-  py::class_<SparsePattern>(module, "SparsePattern")
-      .def(py::init<const at::Tensor&, int64_t>())
-      .def("dense", &SparsePattern::dense);
-  module.def(
-      "sparse_linear",
-      [](const at::Tensor& x, const SparsePattern& pattern, const at::Tensor& values, Bias bias) {
-        return sparse_linear(x, pattern, values, bias.value_or(at::Tensor()));
-      },
-      without_gil);
-  module.def(
-      "sparse_conv2d",
-      [](const at::Tensor& x, const SparsePattern& pattern, const at::Tensor& values, Bias bias, Pair stride,
-         Pair padding, Pair dilation) {
-        return sparse_conv2d(x, pattern, values, bias.value_or(at::Tensor()), {stride, padding, dilation});
-      },
-      without_gil);
-  module.def("read_memory", read_memory);
-  module.def("dense_linear", [](const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias) {
-    return ops::linear(x, weight, bias);
-  });
-  py::class_<ops::PanelMatrix>(module, "PanelMatrix")
-      .def(py::init([](const at::Tensor& weight, at::ScalarType type) {
-        return ops::PanelMatrix::pack(weight, type).for_decoding();
-      }))
-      .def("multiply", [](const ops::PanelMatrix& weight, const at::Tensor& x, std::optional<int> kernel) {
-        return ops::multiply(x, weight, {},
-                             kernel ? static_cast<ops::PanelKernel>(*kernel) : fastest_kernel(weight, x.size(0)));
-      });
-}
-
 }  // namespace
 }  // namespace palmette
 
@@ -167,9 +147,12 @@ PYBIND11_MODULE(_core, module) {
   module.def("prune_layer", palmette::prune_layer_parts, without_gil);
   palmette::bind_jobs(module);
   palmette::bind_layers(module);
+  palmette::bind_network(module);
   palmette::bind_optimizer(module);
+  module.def("read_memory", palmette::read_memory);
   module.def("detokenize", palmette::detokenize, without_gil);
   module.def("tokenize", palmette::tokenize, without_gil);
+  module.def("calibration_windows", palmette::calibration_windows, without_gil);
   module.def("decode_logits", palmette::decode_logits, without_gil);
   module.def("fresh_gradients", palmette::fresh_gradients, without_gil);
   module.def("swap_rows", palmette::swap_rows, without_gil);

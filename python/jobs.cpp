@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 #include <pybind11/stl/filesystem.h>
 
+#include "events.h"
 #include "jobs/result_json.h"
 #include "palmette/jobs/prune.h"
 
@@ -11,26 +12,11 @@ namespace py = pybind11;
 namespace palmette {
 namespace {
 
-/// Turns a job's warnings into Python's, and lets Ctrl-C stop it.
-void tell_python(const Event& event) {
-  const py::gil_scoped_acquire gil;
-  const bool warning = event.kind == Event::Kind::kWarning;
-  if (PyErr_CheckSignals() != 0 || (warning && PyErr_WarnFormat(PyExc_UserWarning, 2, "%s", event.text.c_str()) != 0)) {
-    throw py::error_already_set();
-  }
-}
-
 template <class Options, class Result>
 auto as_json(Result (*job)(const Options&, const EventSink&)) {
-  return [job](const Options& options) { return jobs::json_text(job(options, tell_python)); };
-}
-
-std::string generate_json(const GenerateOptions& options, const py::object& on_text) {
-  return jobs::json_text(generate(options, [&](const Event& event) {
-    tell_python(event);
-    const py::gil_scoped_acquire gil;
-    if (event.kind == Event::Kind::kText && !event.text.empty() && !on_text.is_none()) on_text(event.text);
-  }));
+  return [job](const Options& options, py::handle listener) {
+    return jobs::json_text(job(options, python_sink(listener)));
+  };
 }
 
 void bind_options(py::module_& module) {
@@ -116,7 +102,11 @@ void bind_jobs(py::module_& module) {
   const py::call_guard<py::gil_scoped_release> without_gil;
   bind_options(module);
   module.def(
-      "prune_model", [](const PruneOptions& options) { return prune_model(options, tell_python).record; }, without_gil);
+      "prune_model",
+      [](const PruneOptions& options, py::handle listener) {
+        return prune_model(options, python_sink(listener)).record;
+      },
+      without_gil);
   module.def("train", as_json(train), without_gil);
   module.def(
       "write_report",
@@ -127,7 +117,7 @@ void bind_jobs(py::module_& module) {
   module.def("evaluate_choices", as_json(evaluate_choices), without_gil);
   module.def("pack_model", as_json(pack_model), without_gil);
   module.def("unpack_model", as_json(unpack_model), without_gil);
-  module.def("generate", generate_json, without_gil);
+  module.def("generate", as_json(generate), without_gil);
 }
 
 }  // namespace palmette

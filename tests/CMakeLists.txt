@@ -9,7 +9,7 @@ if(PALMETTE_TESTS)
   set_target_properties(palmette_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${CMAKE_CURRENT_BINARY_DIR}")
 
   # Built here so that it is linted; a test also builds it against the installed package.
-  add_executable(palmette_consumer consumer/main.cpp)
+  add_executable(palmette_consumer ../examples/cmake/main.cpp)
   target_link_libraries(palmette_consumer PRIVATE palmette::palmette)
   set_target_properties(palmette_consumer PROPERTIES EXCLUDE_FROM_ALL ON)
 endif()

@@ -15,7 +15,12 @@ class OnEveryTarget : public ::testing::TestWithParam<int64_t> {
  public:
   static auto targets() {
     std::vector<int64_t> found;
-    for (const int64_t target : {HWY_AVX3_DL, HWY_AVX3, HWY_AVX2, HWY_SSE2, HWY_NEON}) {
+#ifdef HWY_SSE2
+    const auto built = {HWY_AVX3_DL, HWY_AVX3, HWY_AVX2, HWY_SSE2, HWY_NEON};
+#else
+    const auto built = {HWY_AVX3, HWY_AVX2, HWY_SSSE3, HWY_NEON};
+#endif
+    for (const int64_t target : built) {
       if ((hwy::SupportedTargets() & target) != 0) found.push_back(target);
     }
     return ::testing::ValuesIn(found);

@@ -33,7 +33,7 @@ UNKNOWN_TO = {
     "tasks": {"optim"},
 }
 INCLUDE = re.compile(r'^#include ["<](.+)[">]', re.MULTILINE)
-INCLUDE_ROOTS = [Path(name) for name in ("include", "src", "cli", "python", "tests")]
+INCLUDE_ROOTS = [Path(name) for name in ("include", "src", "cli", "python", "tests", "examples")]
 
 
 def cpp_files() -> list[Path]:

@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from . import _checked as _checked  # It comes before the extension is loaded.
 from . import _core, optim
 from ._jobs import (
     as_text,
@@ -18,20 +20,31 @@ from ._jobs import (
     unpack_model,
     write_report,
 )
-from ._sparse import SparseConv2d, SparseLinear
+from ._masks import KeptMasks, keep_masks
+from ._prune import prune
+from ._sparse import PackedLinear, SparseConv2d, SparseLinear
+from ._swap import load_packed, to_dense, to_sparse
 
 __all__ = [
+    "KeptMasks",
+    "PackedLinear",
     "PrunedLayer",
     "SparseConv2d",
     "SparseLinear",
+    "cmake_prefix_path",
     "evaluate",
     "evaluate_choices",
     "generate",
+    "keep_masks",
+    "load_packed",
     "methods",
     "optim",
     "pack_model",
+    "prune",
     "prune_layer",
     "prune_model",
+    "to_dense",
+    "to_sparse",
     "train",
     "unpack_model",
     "write_report",
@@ -48,8 +61,12 @@ class PrunedLayer:
     notes: list[str]
 
 
+cmake_prefix_path = str(Path(__file__).parent)
+"""Where `find_package(palmette)` finds a package that pip installed."""
+
+
 def methods() -> list[dict[str, Any]]:
-    """Every method's name, family, summary, paper, and options with their defaults."""
+    """Every method's name, family, summary, paper, `options` with their defaults, and `help` on each."""
     return _core.methods()
 
 

@@ -1,4 +1,7 @@
-"""The command's verbs as functions. Arguments are its flags, and each returns what `--json` prints."""
+"""The command's verbs as functions. Arguments are its flags, and each returns what `--json` prints.
+
+`progress` says whether to show a bar; by default one is shown in a notebook and on a terminal.
+"""
 
 import json
 import os
@@ -7,6 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from . import _core
+from ._progress import Listener
 
 _Path = str | os.PathLike[str]
 _Options = TypeVar("_Options")
@@ -21,6 +25,7 @@ def train(
     device: str | None = None,
     resume: bool = False,
     force: bool = False,
+    progress: bool | None = None,
 ) -> dict[str, Any]:
     """`palmette train`: runs the TOML file `config` into the folder `output`.
 
@@ -44,8 +49,8 @@ def prune_model(
     method: str | None = None,
     recover: bool | None = None,
     allocation: str | None = None,
-    include: Sequence[str] | None = None,
-    skip: Sequence[str] | None = None,
+    include: str | Sequence[str] | None = None,
+    skip: str | Sequence[str] | None = None,
     settings: Mapping[str, float] | None = None,
     calibration: _Path | None = None,
     text_field: str | None = None,
@@ -60,13 +65,14 @@ def prune_model(
     force: bool = False,
     pack: bool = False,
     weights: str | None = None,
+    progress: bool | None = None,
 ) -> dict[str, Any]:
     """`palmette prune`: prunes a folder or hub model into the folder `output`, and returns its palmette.json.
 
     The arguments are the command's flags, and None is a flag's default. Bad input raises ValueError, and a failed run
     RuntimeError. After KeyboardInterrupt, the same call goes on from the last finished block.
     """
-    arguments = locals() | {"settings": as_text(settings)}
+    arguments = locals() | {"settings": as_text(settings), "include": listed(include), "skip": listed(skip)}
     return _run(_core.prune_model, _core.PruneOptions(), arguments)
 
 
@@ -78,22 +84,27 @@ def evaluate(
     window: int | None = None,
     windows: int | None = None,
     device: str | None = None,
+    progress: bool | None = None,
 ) -> dict[str, Any]:
     """`palmette eval`: a folder or hub model's perplexity on the file `text`, with the other fields of its `--json`."""
     return _run(_core.evaluate, _core.EvaluateOptions(), locals())
 
 
-def evaluate_choices(model: _Path, choices: _Path, *, device: str | None = None) -> dict[str, Any]:
+def evaluate_choices(
+    model: _Path, choices: _Path, *, device: str | None = None, progress: bool | None = None
+) -> dict[str, Any]:
     """`palmette eval --choices`: a model's accuracy on a file of multiple-choice questions."""
     return _run(_core.evaluate_choices, _core.ChoiceOptions(), locals())
 
 
-def pack_model(model: _Path, output: _Path, *, weights: str | None = None, force: bool = False) -> dict[str, Any]:
+def pack_model(
+    model: _Path, output: _Path, *, weights: str | None = None, force: bool = False, progress: bool | None = None
+) -> dict[str, Any]:
     """`palmette pack`: stores a model without its zeros, in float32, float16, bfloat16 or int8."""
     return _run(_core.pack_model, _core.PackOptions(), locals())
 
 
-def unpack_model(model: _Path, output: _Path, *, force: bool = False) -> dict[str, Any]:
+def unpack_model(model: _Path, output: _Path, *, force: bool = False, progress: bool | None = None) -> dict[str, Any]:
     """`palmette unpack`: restores a packed model's original folder."""
     return _run(_core.unpack_model, _core.UnpackOptions(), locals())
 
@@ -115,12 +126,13 @@ def generate(
     batch: int | None = None,
     device: str | None = None,
     on_text: Callable[[str], object] | None = None,
+    progress: bool | None = None,
 ) -> dict[str, Any]:
     """`palmette generate`: continues one prompt or several. `on_text` gets a single prompt's text as it is written."""
-    arguments = locals() | {"prompts": _listed(prompts), "stop": _listed(stop), "on_text": None}
-    if on_text is not None and len(_listed(prompts) or []) != 1:
+    arguments = locals() | {"prompts": listed(prompts), "stop": listed(stop)}
+    if on_text is not None and len(listed(prompts) or []) != 1:
         raise ValueError("on_text needs a single prompt")
-    return _run(lambda options: _core.generate(options, on_text), _core.GenerateOptions(), arguments)
+    return _run(_core.generate, _core.GenerateOptions(), arguments)
 
 
 def as_text(settings: Mapping[str, object] | None) -> dict[str, str]:
@@ -131,16 +143,23 @@ def as_text(settings: Mapping[str, object] | None) -> dict[str, str]:
     }
 
 
-def _listed(texts: str | Sequence[str] | None) -> Sequence[str] | None:
+def listed(texts: str | Sequence[str] | None) -> Sequence[str] | None:
     return [texts] if isinstance(texts, str) else texts
 
 
-def _run(job: Callable[[_Options], str], options: _Options, arguments: Mapping[str, Any]) -> dict[str, Any]:
+def filled(options: _Options, arguments: Mapping[str, Any]) -> _Options:
+    """None leaves an option at its default."""
     for name, value in arguments.items():
         try:
             if value is not None:
                 setattr(options, name, os.fspath(value) if name == "model" else value)
         except TypeError:
             raise TypeError(f"{name} cannot be {value!r}") from None
-    result: dict[str, Any] = json.loads(job(options))
+    return options
+
+
+def _run(job: Callable[[_Options, Listener], str], options: _Options, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    flags = dict(arguments)
+    with Listener(flags.pop("progress"), flags.pop("on_text", None)) as listener:
+        result: dict[str, Any] = json.loads(job(filled(options, flags), listener))
     return result

@@ -1,26 +1,150 @@
-"""Layers that store, and train, only their kept weights."""
+"""Layers that store only their kept weights."""
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils import _pytree as pytree
 
 from . import _core
+from ._structure import is_conv1d
 
 
-class _SparseLayer(torch.nn.Module):  # type: ignore[misc]
+class _Weight(torch.Tensor):  # type: ignore[misc]
+    """For code that looks at a layer's weight, mostly for its dtype. It is made dense only if it is computed with."""
+
+    make: Callable[[], torch.Tensor]
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(function, "__name__", "")
+        attribute = getattr(getattr(function, "__self__", None), "__name__", "")
+        if name in ("size", "dim", "numel") or attribute in ("dtype", "device", "shape", "ndim", "requires_grad"):
+            with torch._C.DisableTorchFunctionSubclass():
+                return function(*args, **kwargs or {})
+        if name in ("__set__", "__setitem__") or attribute == "data" or (name[-1:] == "_" and name[-2:] != "__"):
+            raise RuntimeError("a sparse layer's weight cannot be changed in place. Call palmette.to_dense first.")
+        args, kwargs = pytree.tree_map_only(cls, lambda weight: weight.make(), (args, kwargs or {}))
+        return function(*args, **kwargs)
+
+
+class Substitute(torch.nn.Module):  # type: ignore[misc]
+    """Stands in for a PyTorch layer, and can give it back."""
+
+    def __init__(self, dense: torch.nn.Module) -> None:
+        super().__init__()
+        self.bias = copy.deepcopy(dense.bias)
+        self.training = dense.training
+        self._transposed = is_conv1d(dense)
+        self._shape = dense.weight.shape
+        self._trained = dense.weight.requires_grad
+        self.register_buffer("_like", dense.weight.detach().new_empty(()), persistent=False)  # It follows Module.to.
+        shell = copy.copy(dense)
+        shell._parameters = {}
+        self._shell = [shell]  # In a list it is no submodule.
+
+    def dense_weight(self) -> torch.Tensor:
+        """The weight with its zeros, as [outputs, inputs, ...]."""
+        raise NotImplementedError
+
+    def dense(self) -> torch.nn.Module:
+        """A layer of the original kind, with this one's weights."""
+        layer = copy.copy(self._shell[0]).train(self.training)
+        weight = torch.nn.Parameter(self._stored_weight().detach().contiguous(), self._trained)
+        layer._parameters = {"weight": weight, "bias": copy.deepcopy(self.bias)}
+        return layer
+
+    @property
+    def weight(self) -> torch.Tensor:
+        """The original layer's weight, for reading."""
+        weight = self._like.expand(self._shape).as_subclass(_Weight)
+        weight.make = self._stored_weight
+        return weight
+
+    def _stored_weight(self) -> torch.Tensor:
+        return self.dense_weight().t() if self._transposed else self.dense_weight()
+
+
+class _PackedProduct(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(context: Any, x: torch.Tensor, bias: torch.Tensor | None, matrix: _core.PanelMatrix) -> torch.Tensor:
+        context.matrix = matrix
+        return matrix.multiply(x, bias, None)
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        for_x, for_bias, _ = context.needs_input_grad
+        return (
+            gradient @ context.matrix.unpack().float() if for_x else None,
+            gradient.sum(0) if for_bias else None,
+            None,
+        )
+
+
+class PackedLinear(Substitute):
+    """A copy of a Linear or Conv1D layer for inference on the CPU, with the kernels of `palmette pack`.
+
+    `weights` is "float32", "float16", "bfloat16" or "int8", by default the layer's own type. Gradients pass through
+    it, but its weight has none. Its state_dict is that of the dense layer.
+    """
+
+    def __init__(
+        self, dense: torch.nn.Module, weights: str | None = None, *, _matrix: _core.PanelMatrix | None = None
+    ) -> None:
+        super().__init__(dense)
+        self._weights = weights or ""
+        self._matrix = _matrix or self._packed(dense.weight)
+        self.out_features, self.in_features = reversed(self._shape) if self._transposed else self._shape
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        rows, bias = x.reshape(-1, x.shape[-1]).float(), None if self.bias is None else self.bias.float()
+        if torch.is_grad_enabled():
+            y = _PackedProduct.apply(rows, bias, self._matrix)
+        else:
+            y = self._matrix.multiply(rows, bias, None)
+        return y.view(*x.shape[:-1], self.out_features).to(x.dtype)
+
+    def dense_weight(self) -> torch.Tensor:
+        return self._matrix.unpack().to(self._like.dtype)
+
+    def extra_repr(self) -> str:
+        return f"in_features={self.in_features}, out_features={self.out_features}, bytes={self._matrix.bytes()}"
+
+    def _packed(self, weight: torch.Tensor) -> _core.PanelMatrix:
+        return _core.PanelMatrix(weight.t() if self._transposed else weight, self._weights)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        destination[prefix + "weight"] = self._stored_weight().contiguous()
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, metadata: Any, strict: bool, missing: list[str], *rest: Any
+    ) -> None:
+        others = dict(state_dict)
+        if (weight := others.pop(prefix + "weight", None)) is None:
+            missing.append(prefix + "weight")
+        elif weight.shape != self._shape:
+            raise RuntimeError(f"the saved {prefix}weight has the shape {list(weight.shape)}, not {list(self._shape)}")
+        else:
+            self._matrix = self._packed(weight.to("cpu", self._like.dtype))
+        super()._load_from_state_dict(others, prefix, metadata, strict, missing, *rest)
+
+
+class _SparseLayer(Substitute):
     _mask: torch.Tensor
 
-    def __init__(self, dense: torch.nn.Linear | torch.nn.Conv2d, mask: torch.Tensor | None, groups: int) -> None:
-        super().__init__()
+    def __init__(self, dense: torch.nn.Module, mask: torch.Tensor | None, groups: int) -> None:
+        super().__init__(dense)
         weight = dense.weight.detach()
         mask = weight != 0 if mask is None else mask.to(weight.device, torch.bool, copy=True)
         if mask.shape != weight.shape:
             raise ValueError(f"the mask has the shape {list(mask.shape)}, and the weight {list(weight.shape)}")
+        if self._transposed:
+            weight, mask = weight.t(), mask.t().contiguous()
         self.groups = groups
         self.register_buffer("_mask", mask)
         self.values = torch.nn.Parameter(weight[mask], dense.weight.requires_grad)
-        self.bias = copy.deepcopy(dense.bias)
         self._pattern: _core.SparsePattern | None = None
 
     @property
@@ -29,7 +153,6 @@ class _SparseLayer(torch.nn.Module):  # type: ignore[misc]
         return self._mask.clone()
 
     def dense_weight(self) -> torch.Tensor:
-        """The weight with its zeros."""
         return self._indexed().dense(self.values)
 
     def extra_repr(self) -> str:
@@ -56,9 +179,9 @@ class _SparseLayer(torch.nn.Module):  # type: ignore[misc]
 
 
 class SparseLinear(_SparseLayer):
-    """A copy of `dense` with only the weights where `mask` is true; by default those that are not zero."""
+    """A trainable copy of a Linear or Conv1D layer with only the weights where `mask` is true, or that are not zero."""
 
-    def __init__(self, dense: torch.nn.Linear, mask: torch.Tensor | None = None) -> None:
+    def __init__(self, dense: torch.nn.Module, mask: torch.Tensor | None = None) -> None:
         super().__init__(dense, mask, 1)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
@@ -66,7 +189,7 @@ class SparseLinear(_SparseLayer):
 
 
 class SparseConv2d(_SparseLayer):
-    """A copy of `dense` with only the weights where `mask` is true; by default those that are not zero."""
+    """A trainable copy of a Conv2d layer with only the weights where `mask` is true, or that are not zero."""
 
     def __init__(self, dense: torch.nn.Conv2d, mask: torch.Tensor | None = None) -> None:
         super().__init__(dense, mask, dense.groups)

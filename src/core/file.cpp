@@ -34,6 +34,16 @@ File& File::operator=(File&& other) noexcept {
   return *this;
 }
 
+File File::temporary() {
+  std::string name = (fs::temp_directory_path() / "palmette-XXXXXX").string();
+  const int descriptor = ::mkstemp(name.data());
+  if (descriptor < 0) throw RunError(fmt::format("cannot create {}: {}", name, std::generic_category().message(errno)));
+  ::close(descriptor);
+  File file(name, Mode::kUpdate);
+  fs::remove(name);
+  return file;
+}
+
 File::~File() {
   if (descriptor_ >= 0) ::close(descriptor_);
 }

@@ -19,6 +19,8 @@ class File {
   enum class Mode : uint8_t { kRead, kUpdate, kReplace };  ///< The last two create the file if need be.
 
   File(fs::path path, Mode mode);
+  /// A file in TMPDIR that has no name, and so goes when it is closed.
+  static File temporary();
   File(File&& other) noexcept;
   File& operator=(File&& other) noexcept;
   ~File();

@@ -41,7 +41,7 @@ PreTokenizer::Step isolate(const Regex& regex) {
 void add_byte_level(const Json& step, std::vector<PreTokenizer::Step>& steps) {
   if (value_or(step, "add_prefix_space", true)) {
     steps.emplace_back([](std::string_view text, bool, const PreTokenizer::Visitor& visit) {
-      visit((text.starts_with(' ') ? "" : " ") + std::string(text));
+      visit(std::string(text.starts_with(' ') ? "" : " ").append(text));
     });
   }
   if (value_or(step, "use_regex", true)) {

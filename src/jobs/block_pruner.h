@@ -23,9 +23,6 @@ class BlockPruner {
   /// The most that the streams take on disk.
   [[nodiscard]] int64_t scratch_bytes() const;
 
-  /// The type in which recovery multiplies.
-  [[nodiscard]] at::ScalarType recovery_type() const;
-
   /// Writes the inputs of the first block.
   void embed(const at::Tensor& tokens) const;
 
@@ -40,8 +37,6 @@ class BlockPruner {
   void discard_inputs(int64_t index) const;
 
  private:
-  class BlockRun;
-
   const PrunePlan& plan_;
   const models::LanguageModel& model_;
   fs::path scratch_;

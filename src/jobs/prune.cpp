@@ -210,12 +210,8 @@ class PruneRun {
     io::Json record = size_and_speed(written, pruned);
     charge("scoring");
     double zeros = 0;
-    double weights = 0;
-    for (const LayerRecord& layer : state_.layers) {
-      zeros += static_cast<double>(layer.zeros);
-      weights += static_cast<double>(layer.weights);
-    }
-    result.sparsity = zeros / weights;
+    for (const LayerRecord& layer : state_.layers) zeros += static_cast<double>(layer.zeros);
+    result.sparsity = share_of_zeros(state_.layers);
     for (const auto& [stage, seconds] : state_.stage_seconds) result.seconds += seconds;
 
     const auto or_null = [](const std::string& text) { return text.empty() ? io::Json() : io::Json(text); };
@@ -243,7 +239,8 @@ class PruneRun {
          {"weights", or_null(lower_case(options_.weights))},
          {"threads", at::get_num_threads()},
          {"device", options_.device},
-         {"recovery_dtype", plan_.recovery ? io::Json(c10::getDtypeNames(pruner_.recovery_type()).first) : io::Json()},
+         {"recovery_dtype",
+          plan_.recovery ? io::Json(c10::getDtypeNames(plan_.recovery_type(model_.device())).first) : io::Json()},
          {"stage_seconds", state_.stage_seconds},
          {"layers", state_.layers},
          {"recovery", state_.recovery}});

@@ -19,8 +19,19 @@ struct LayerRecord {
   double wanda_error = 0;  ///< The same for Wanda's mask on the same statistics.
   double seconds = 0;      ///< In the solver.
   std::vector<std::string> notes;
+  int64_t rows = 0;  ///< Of calibration. It is not stored.
 };
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LayerRecord, name, kind, block, weights, zeros, error, wanda_error, seconds, notes)
+
+inline double share_of_zeros(const std::vector<LayerRecord>& layers) {
+  double zeros = 0;
+  double weights = 0;
+  for (const LayerRecord& layer : layers) {
+    zeros += static_cast<double>(layer.zeros);
+    weights += static_cast<double>(layer.weights);
+  }
+  return zeros / weights;
+}
 
 struct RecoveryRecord {
   int64_t block = 0;

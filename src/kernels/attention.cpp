@@ -1,9 +1,8 @@
 #include "kernels/attention.h"
 
-#include <hwy/aligned_allocator.h>
-
 #include <algorithm>
 #include <array>
+#include <new>
 #include <vector>
 
 #include "kernels/exponential.h"
@@ -30,7 +29,16 @@ void attend_last(const AttentionHead& h) {
   add_rows(values, h.width, h.out);
 }
 
-using Buffer = hwy::AlignedVector<float>;
+template <class T>
+struct LineAllocator {
+  using value_type = T;
+  static constexpr std::align_val_t kCacheLine{128};
+  T* allocate(size_t count) { return static_cast<T*>(::operator new(count * sizeof(T), kCacheLine)); }
+  void deallocate(T* data, size_t /*count*/) { ::operator delete(data, kCacheLine); }
+  bool operator==(const LineAllocator&) const = default;
+};
+
+using Buffer = std::vector<float, LineAllocator<float>>;
 
 /// Packs B[k, n] = source[k * depth_stride + n * column_stride] into `store`.
 Packed packed_in(Buffer& store, const float* source, int64_t depth, int64_t depth_stride, int64_t columns,

@@ -10,7 +10,6 @@
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 
-#include <hwy/contrib/algo/transform-inl.h>
 #include <hwy/contrib/dot/dot-inl.h>
 
 #include "kernels/loops-inl.h"
@@ -63,11 +62,12 @@ ExpSum exponentiate_simd(float* x, int64_t size) {
 
 void softmax_backward_simd(float* x, float sum, float* gradient, int64_t size) {
   const Tag d;
-  using Vector = hn::Vec<Tag>;
   const float mean = hn::Dot::Compute<0>(d, x, gradient, size) / sum;
-  hn::Transform(d, x, size, [&](Tag, Vector v) HWY_ATTR { return hn::Mul(v, hn::Set(d, 1 / sum)); });
-  hn::Transform1(d, gradient, size, x,
-                 [&](Tag, Vector g, Vector p) HWY_ATTR { return hn::Mul(p, hn::Sub(g, hn::Set(d, mean))); });
+  for_each_vector(size, [&](int64_t i, size_t count) HWY_ATTR {
+    const auto p = hn::Mul(load(x + i, count), hn::Set(d, 1 / sum));
+    store(p, x + i, count);
+    store(hn::Mul(p, hn::Sub(load(gradient + i, count), hn::Set(d, mean))), gradient + i, count);
+  });
 }
 
 float softmax_loss_simd(float* logits, int64_t size, int64_t target) {

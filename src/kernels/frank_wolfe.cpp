@@ -47,7 +47,9 @@ void list_chosen_simd(const bool* chosen, int64_t size, std::vector<int32_t>& en
   const auto lanes = static_cast<int64_t>(hn::Lanes(d));
   for (int64_t i = 0; i < size; i += lanes) {
     const auto flags = hn::LoadN(d, reinterpret_cast<const uint8_t*>(chosen + i), size - i);
-    for (uint64_t bits = hn::BitsFromMask(d, hn::Ne(flags, hn::Zero(d))); bits != 0; bits &= bits - 1) {
+    uint64_t bits = 0;
+    hn::StoreMaskBits(d, hn::Ne(flags, hn::Zero(d)), reinterpret_cast<uint8_t*>(&bits));
+    for (; bits != 0; bits &= bits - 1) {
       entries.push_back(static_cast<int32_t>(i + __builtin_ctzll(bits)));
     }
   }

@@ -227,7 +227,13 @@ void pack(const float* source, int64_t depth_stride, int64_t column_stride, int6
   HWY_DYNAMIC_DISPATCH(pack_simd)(source, depth_stride, column_stride, begin, end, packed);
 }
 
-bool has_bfloat16_products() { return (hwy::SupportedTargets() & (HWY_AVX3_ZEN4 | HWY_AVX3_SPR)) != 0; }
+bool has_bfloat16_products() {
+#if defined(PALMETTE_OLD_HIGHWAY) && HWY_ARCH_X86
+  return __builtin_cpu_supports("avx512bf16");
+#else
+  return (hwy::SupportedTargets() & (HWY_AVX3_DL - 1)) != 0;  // Zen 4, Sapphire Rapids and later.
+#endif
+}
 
 void gemm(const GemmTile& tile) { HWY_DYNAMIC_DISPATCH(gemm_simd)(tile); }
 

@@ -8,10 +8,18 @@
 
 #include <hwy/highway.h>
 
+#include <array>
+#include <bit>
+
 HWY_BEFORE_NAMESPACE();
 namespace palmette::kernels::HWY_NAMESPACE {
 
+#ifdef PALMETTE_OLD_HIGHWAY
+#include "kernels/old_highway-inl.h"
+#else
 namespace hn = hwy::HWY_NAMESPACE;
+#endif
+
 using Tag = hn::ScalableTag<float>;
 inline constexpr int64_t kLanes = hn::MaxLanes(Tag());
 

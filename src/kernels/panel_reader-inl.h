@@ -124,7 +124,8 @@ class PanelReader {
     }
   }
 
-  HWY_INLINE void read_wide(const uint8_t* bits, Line& line) {
+  HWY_INLINE void read_wide([[maybe_unused]] const uint8_t* bits, [[maybe_unused]] Line& line) {
+#if HWY_TARGET <= HWY_AVX3_DL
     const Tag d;
     const hn::RebindToSigned<Tag> words;
     if constexpr (kInt8) {
@@ -143,6 +144,7 @@ class PanelReader {
         line[j + 1] = kBFloat ? hn::PromoteOddTo(d, pairs) : hn::PromoteUpperTo(d, pairs);
       }
     }
+#endif
   }
 
   static HWY_INLINE hn::Vec<Tag> converted(const T* from) {

@@ -46,7 +46,12 @@ int64_t bracket(const float* x, int64_t size, float low, float high, std::vector
 }
 
 float nth_largest(std::vector<float>& values, int64_t n) {
+#ifdef PALMETTE_OLD_HIGHWAY
+  thread_local const hwy::Sorter sort;
+  sort(values.data(), values.size(), hwy::SortDescending());
+#else
   hwy::VQSelect(values.data(), values.size(), n, hwy::SortDescending());
+#endif
   return values[n];
 }
 

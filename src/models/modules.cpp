@@ -9,18 +9,18 @@
 
 namespace palmette::models {
 
-at::Tensor Linear::operator()(const at::Tensor& x) const {
-  if (panels_) return ops::multiply(x, *panels_, bias_);
+at::Tensor Linear::with_bias(const at::Tensor& x, const at::Tensor& bias) const {
+  if (panels_) return ops::multiply(x, *panels_, bias);
   if (c10::GradMode::is_enabled()) {
     if (packed_) packed_.reset();  // Threads that train side by side then write nothing.
-    if (pattern_) return sparse_linear(x, *pattern_, weight_.flatten().index_select(0, kept_), bias_);
-    return ops::linear(x, weight_, bias_, training_type_);
+    if (pattern_) return sparse_linear(x, *pattern_, weight_.flatten().index_select(0, kept_), bias);
+    return ops::linear(x, weight_, bias, training_type_);
   }
   if (!packed_ || packed_version_ != weight_._version() || !packed_->suits(x.size(0))) {
     packed_.emplace(weight_.detach().t(), x.size(0));
     packed_version_ = weight_._version();
   }
-  return packed_->multiply(x, bias_);
+  return packed_->multiply(x, bias);
 }
 
 void Linear::train_only(const at::Tensor& mask) {

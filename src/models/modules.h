@@ -19,7 +19,8 @@ class Linear {
   Linear(ops::PanelMatrix weight, at::Tensor bias) : bias_(std::move(bias)), panels_(std::move(weight)) {}
 
   /// x is [rows, in]. Without gradients the packed weight is kept until the weight changes.
-  at::Tensor operator()(const at::Tensor& x) const;
+  at::Tensor operator()(const at::Tensor& x) const { return with_bias(x, bias_); }
+  [[nodiscard]] at::Tensor with_bias(const at::Tensor& x, const at::Tensor& bias) const;
 
   /// The type in which passes that record gradients multiply. Inputs, outputs and gradients keep their own.
   void train_in(at::ScalarType type) { training_type_ = type; }

@@ -34,18 +34,19 @@ const bool kRegistered = register_method(
                   .help = "Then give biased queries, keys and values their dense variance back.",
                   .max = 1}}});
 
-/// Squared error in which no few channels or tokens dominate: each token is taken relative to its own size, as the next
-/// norm will take it, and each channel is weighted by the inverse of its standard deviation.
+/// Squared error in which no few channels or tokens dominate: each token is taken relative to its own size, if a
+/// norm will take it so, and each channel is weighted by the inverse of its standard deviation.
 class BalancedLoss {
  public:
-  explicit BalancedLoss(const RecoveryProblem& problem) {
+  explicit BalancedLoss(const RecoveryProblem& problem) : normalised_(problem.normalised) {
     constexpr int64_t kWindows = 8;
     std::vector<at::Tensor> variances;
     for (int64_t i = 0; i < std::min(kWindows, problem.windows); ++i) {
       const at::Tensor target = problem.target(i).flatten(0, -2);
       variances.push_back((target * token_weights(target).sqrt()).var(0, /*unbiased=*/false));
     }
-    const at::Tensor variance = at::stack(variances).mean(0);
+    at::Tensor variance = at::stack(variances).mean(0);
+    if (!variance.any().item<bool>()) variance = at::ones_like(variance);  // As from windows of one row.
     channel_weights_ = (variance + 0.1 * variance.median() + 1e-12).rsqrt();
     channel_weights_ /= (channel_weights_ * variance).mean() + 1e-12;
   }
@@ -60,17 +61,19 @@ class BalancedLoss {
   }
 
  private:
-  static at::Tensor token_weights(const at::Tensor& target) {
+  [[nodiscard]] at::Tensor token_weights(const at::Tensor& target) const {
+    if (!normalised_) return at::ones({}, target.options());
     return (target.square().mean(-1, true) + 1e-12).reciprocal();
   }
 
+  bool normalised_;
   at::Tensor channel_weights_;
 };
 
 double held_out_loss(const RecoveryProblem& problem, const BalancedLoss& loss) {
   double sum = 0;
   for (int64_t i = problem.windows; i < problem.windows + problem.held_out; ++i) {
-    sum += loss.mean(problem.forward(problem.input(i)), problem.target(i));
+    sum += loss.mean(problem.output(i), problem.target(i));
   }
   return sum / static_cast<double>(problem.held_out);
 }
@@ -92,10 +95,13 @@ void fit(const RecoveryProblem& problem, const Options& options, const BalancedL
     for (const int64_t window : random.permutation(problem.windows)) {
       const at::Tensor output = [&] {
         const c10::AutoGradMode record(true);
-        return problem.forward(problem.input(window));
+        return problem.output(window);
       }();
-      const auto gradients = torch::autograd::grad({output}, values, {loss.gradient(output, problem.target(window))});
-      optimizer.step(gradients, options.real("rate") * schedule.at(step, total));
+      if (output.requires_grad()) {  // A window may pass by some of the parameters, or by all.
+        optimizer.step(torch::autograd::grad({output}, values, {loss.gradient(output, problem.target(window))},
+                                             /*retain_graph=*/false, /*create_graph=*/false, /*allow_unused=*/true),
+                       options.real("rate") * schedule.at(step, total));
+      }
       problem.on_progress(static_cast<double>(++step) / static_cast<double>(total));
     }
   }

@@ -12,12 +12,12 @@ namespace palmette::prune {
 
 /// A block, seen only as a differentiable function of its parameters, and windows to fit it on.
 struct RecoveryProblem {
-  std::function<at::Tensor(const at::Tensor&)> forward;
-  std::vector<Parameter> parameters;          ///< What `forward` reads. Masked entries are zero and stay so.
-  std::function<at::Tensor(int64_t)> input;   ///< A window as the pruned model hands it to the block.
+  std::function<at::Tensor(int64_t)> output;  ///< For a window as the pruned model hands it to the block.
+  std::vector<Parameter> parameters;          ///< What `output` may read. Masked entries are zero and stay so.
   std::function<at::Tensor(int64_t)> target;  ///< The dense model's output for that window, [..., channels].
   int64_t windows;                            ///< The first are fitted,
   int64_t held_out;                           ///< and these, which follow, decide whether the fit is kept.
+  bool normalised = true;                     ///< What reads the output divides each token by its size.
   uint64_t seed = 0;
   std::function<void(double)> on_progress = [](double /*share*/) {};
 };

@@ -62,9 +62,8 @@ struct Recovery : ::testing::Test {
   }
 
   prune::RecoverySummary recover() {
-    return prune::recover_block({.forward = [this](const at::Tensor& x) { return x.mm(weight.t()).tanh(); },
+    return prune::recover_block({.output = [this](int64_t i) { return inputs[i].mm(weight.t()).tanh(); },
                                  .parameters = {{.name = "w", .value = weight, .mask = mask}},
-                                 .input = [this](int64_t i) { return inputs[i]; },
                                  .target = [this](int64_t i) { return targets[i]; },
                                  .windows = 16,
                                  .held_out = 2},

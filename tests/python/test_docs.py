@@ -1,17 +1,66 @@
 import re
+import subprocess
 
 import palmette
+import torch
 from support import ROOT
+
+from tools import reference
+
+
+def examples(page, language):
+    found = re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert found
+    return found
 
 
 def test_the_python_examples_run(trained, text, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "notes.txt").symlink_to(text)
     names = {}
-    for example in re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "library.md").read_text(), re.DOTALL):
+    for example in examples("docs/python.md", "python"):
         exec(example.replace("distilbert/distilgpt2", str(trained)), names)
     assert names["record"]["sparsity"] == 0.5
-    assert (names["layer"].weight == 0).float().mean() == 0.5
+    assert isinstance(names["encoder"].layers[0].linear1, palmette.PackedLinear)
+    model = torch.nn.Sequential(torch.nn.Linear(32, 8), torch.nn.Linear(8, 8))
+    exec(*examples("README.md", "python"), names | {"model": model})
+    assert isinstance(model[0], palmette.PackedLinear)
+
+
+def test_the_commands_examples_run(text, tmp_path):
+    (tmp_path / "notes.txt").symlink_to(text)
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    done = subprocess.run(
+        ["bash", "-ec", *examples("docs/command.md", "sh")], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    assert (tmp_path / "unpacked" / "model.safetensors").exists()
+
+
+def test_the_cpp_examples_are_from_the_project_that_is_built():
+    for language, name in (("cpp", "main.cpp"), ("cmake", "CMakeLists.txt")):
+        lines = (ROOT / "examples" / "cmake" / name).read_text().splitlines()
+        assert set("".join(examples("docs/cpp.md", language)).splitlines()) <= set(lines)
+
+
+def test_the_reference_is_what_the_registry_gives():
+    assert reference.PAGE.read_text() == reference.page(), "run ./run exec python tools/reference.py"
+
+
+def test_every_link_leads_somewhere():
+    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), f"{page.name}: {path}"
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else [""]
+            assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings], (
+                f"{page.name}: {anchor}"
+            )
+
+
+def test_every_public_name_has_a_docstring():
+    public = [getattr(module, name) for module in (palmette, palmette.optim) for name in module.__all__]
+    assert [thing for thing in public if not thing.__doc__] == []
 
 
 def test_every_option_that_the_docs_name_exists():

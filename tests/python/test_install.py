@@ -1,22 +1,73 @@
+import os
+import shutil
 import subprocess
+import sys
+import zipfile
 
+import pytest
+import torch
 from support import ROOT
 
+from tools.check_install import build_example, output_of, use
 
-def output_of(*command, **options):
-    done = subprocess.run(command, capture_output=True, text=True, **options)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+COMPILER = ["-GNinja", "-DCMAKE_CXX_COMPILER=clang++"]
+MINOR = ".".join(torch.__version__.split(".")[:2])
 
 
-def test_a_cmake_project_builds_against_the_installed_package(tmp_path):
-    prefix, build = tmp_path / "prefix", tmp_path / "build"
-    output_of("cmake", "--install", ROOT / "build", "--prefix", prefix)
-    assert "sparseswaps" in output_of(prefix / "bin" / "palmette", "methods", env={})
-    options = ["-GNinja", "-DCMAKE_CXX_COMPILER=clang++", f"-DCMAKE_PREFIX_PATH={prefix}"]
-    output_of("cmake", "-S", ROOT / "tests" / "consumer", "-B", build, *options)
-    output_of("cmake", "--build", build)
-    printed = output_of(build / "consumer", cwd=tmp_path)
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    """Built as ./run builds, and beside its folder, so that the compiler's cache holds every object."""
+    folder = tmp_path_factory.mktemp("wheel")
+    shutil.rmtree(ROOT / "build-wheel", ignore_errors=True)
+    defines = {
+        "CMAKE_CXX_COMPILER_LAUNCHER": "ccache",
+        "CMAKE_COMPILE_WARNING_AS_ERROR": "ON",
+        "CMAKE_LINKER_TYPE": "LLD",
+    }
+    settings = ["-Cbuild-dir=build-wheel", *(f"-Ccmake.define.{key}={value}" for key, value in defines.items())]
+    output_of(sys.executable, "-m", "pip", "wheel", "--no-build-isolation", "--no-deps", "-w", folder, *settings, ROOT)
+    return next(folder.glob("*.whl"))
+
+
+@pytest.fixture(scope="module")
+def environment(wheel, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("environment")
+    output_of(sys.executable, "-m", "venv", "--system-site-packages", "--without-pip", folder)
+    output_of(
+        folder / "bin" / "python", "-I", "-m", "pip", "install", "--no-index", "--ignore-installed", "--no-deps", wheel
+    )
+    return folder
+
+
+def test_the_wheel_pins_torch_and_ships_types_but_no_torch(wheel):
+    with zipfile.ZipFile(wheel) as archive:
+        names = archive.namelist()
+        metadata = archive.read(next(name for name in names if name.endswith("METADATA"))).decode()
+    assert f"Requires-Dist: torch=={MINOR}.*" in metadata
+    assert {"palmette/py.typed", "palmette/_core.pyi"} <= set(names) and not any("libtorch" in name for name in names)
+
+
+def test_the_wheel_gives_the_command_the_module_and_the_library(environment, tmp_path):
+    use(environment, tmp_path)
+    prefix = next(environment.glob("lib/python*/site-packages/palmette"))
+    assert "kept 16" in build_example(prefix, tmp_path / "example", *COMPILER)
+
+
+def test_another_torch_gets_the_remedy_from_both_doors(environment, tmp_path):
+    (tmp_path / "torch.py").write_text("__version__ = '2.99.0+cpu'")
+    (tmp_path / "torch-2.99.0.dist-info").mkdir()
+    (tmp_path / "torch-2.99.0.dist-info" / "METADATA").write_text("Name: torch\nVersion: 2.99.0\n")
+    for words in (["python", "-c", "import palmette"], ["palmette", "methods"]):
+        env = os.environ | {"PYTHONPATH": str(tmp_path)}
+        done = subprocess.run([environment / "bin" / words[0], *words[1:]], capture_output=True, text=True, env=env)
+        assert done.returncode == 1 and f"built with torch {MINOR}, but torch 2.99.0" in done.stderr
+        assert f"pip install 'torch=={MINOR}.*'" in done.stderr
+
+
+def test_a_cmake_project_builds_against_what_cmake_installs(tmp_path):
+    output_of("cmake", "--install", ROOT / "build", "--prefix", tmp_path / "prefix")
+    assert "sparseswaps" in output_of(tmp_path / "prefix" / "bin" / "palmette", "methods", env={})
+    printed = build_example(tmp_path / "prefix", tmp_path / "example", *COMPILER)
     assert "kept 16" in printed and "there is no folder './nowhere'" in printed
 
 

@@ -38,8 +38,8 @@ def test_python_and_the_command_write_the_same_model(trained, tmp_path, text, da
 def test_problems_are_pythons_own_errors_and_warnings(trained, tmp_path, text):
     with pytest.raises(ValueError, match="Did you mean 'alps'"):
         palmette.prune_model(trained, tmp_path / "out", method="alp")
-    with pytest.raises(TypeError, match="skip cannot be 'mlp'"):
-        palmette.prune_model(trained, tmp_path / "out", skip="mlp")
+    with pytest.raises(TypeError, match="skip cannot be 3"):
+        palmette.prune_model(trained, tmp_path / "out", skip=3)
     (tmp_path / "curly.jsonl").write_text('{“text”: "a"}\n', encoding="utf-8")
     with pytest.raises(ValueError, match=r"curly\.jsonl"):
         palmette.evaluate(trained, tmp_path / "curly.jsonl")

@@ -1,0 +1,6 @@
+cmake_minimum_required(VERSION 3.25)
+project(example LANGUAGES CXX)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+find_package(palmette 0.1 REQUIRED)
+add_executable(example main.cpp)
+target_link_libraries(example PRIVATE palmette::palmette)

@@ -1,0 +1,30 @@
+"""Starts the installed command. It stands outside the package, which would import torch for nothing."""
+
+import os
+import sys
+from importlib import metadata
+from pathlib import Path
+
+PACKAGE = Path(__file__).with_name("palmette")
+
+
+def torch_mismatch(version: str) -> str | None:
+    """What to tell a user who has this version of torch, unless the build can run on it."""
+    built = (PACKAGE / "torch-version.txt").read_text().strip()
+    if version.split(".")[:2] == built.split("."):
+        return None
+    return (
+        f"Palmette was built with torch {built}, but torch {version} is installed. Either build it again from its "
+        f"source, with `pip install --no-cache-dir --force-reinstall --no-deps SOURCE`, or run "
+        f"`pip install 'torch=={built}.*'`."
+    )
+
+
+def main() -> None:
+    try:
+        problem = torch_mismatch(metadata.version("torch"))
+    except metadata.PackageNotFoundError:
+        problem = "Palmette needs torch. Install Palmette again, without --no-deps."
+    if problem:
+        sys.exit(f"error: {problem}")
+    os.execv(PACKAGE / "bin" / "palmette", ["palmette", *sys.argv[1:]])

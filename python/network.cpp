@@ -1,0 +1,118 @@
+#include "network.h"
+
+#include <pybind11/stl.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include "core/require.h"
+#include "events.h"
+#include "jobs/prune_network.h"
+#include "ops/patches.h"
+
+namespace py = pybind11;
+
+namespace palmette {
+namespace {
+
+using jobs::CalibratedBlock;
+using Sizes = const std::vector<int64_t>&;
+
+/// What Python calls while it runs a block.
+struct Layers {
+  [[nodiscard]] at::Tensor multiply(size_t layer, const at::Tensor& x, const std::optional<at::Tensor>& bias) const {
+    const models::Linear& linear = working->at(layer);
+    std::vector<int64_t> shape = x.sizes().vec();
+    shape.back() = linear.weight().size(0);
+    return linear.with_bias(rows_of(x), bias ? bias->to(at::kFloat) : at::Tensor()).view(shape).to(x.scalar_type());
+  }
+
+  static at::Tensor rows_of(const at::Tensor& x) { return x.to(at::kFloat).reshape({-1, x.size(-1)}); }
+
+  std::shared_ptr<jobs::WorkingLayers> working;
+  CalibratedBlock::Observer observer;
+};
+
+/// Calls an object of palmette._replay, which the caller keeps alive.
+class PythonBlock : public CalibratedBlock {
+ public:
+  PythonBlock(py::handle runner, int64_t depth, std::shared_ptr<jobs::WorkingLayers> working, bool with_dense)
+      : runner_(runner), layers_(std::make_shared<Layers>(Layers{std::move(working)})) {
+    std::tie(samples, held_out, comparable, normalised) =
+        call<std::tuple<int64_t, int64_t, bool, bool>>("open", depth, layers_, with_dense);
+  }
+
+  void observe(Stream stream, int64_t window, const std::set<size_t>& inputs, const Observer& observer) override {
+    layers_->observer = observer;
+    call<void>("observe", stream == Stream::kDense, window, inputs);
+  }
+
+  void advance(Stream stream, const std::function<void()>& tick) override {
+    for (int64_t window = 0; window < windows(); ++window) {
+      call<void>("advance", stream == Stream::kDense, window);
+      tick();
+    }
+  }
+
+  at::Tensor output(int64_t window) override { return call<at::Tensor>("output", window); }
+  at::Tensor target(int64_t window) override { return call<at::Tensor>("target", window); }
+
+  void train_in(at::ScalarType type) override {
+    for (models::Linear& linear : *layers_->working) linear.train_in(type);
+  }
+
+ private:
+  template <class Result, class... Arguments>
+  Result call(const char* method, const Arguments&... arguments) {
+    const py::gil_scoped_acquire gil;
+    return runner_.attr(method)(arguments...).template cast<Result>();
+  }
+
+  py::handle runner_;
+  std::shared_ptr<Layers> layers_;
+};
+
+using LayerParts = std::tuple<std::string, at::Tensor, std::optional<at::Tensor>, size_t, bool>;
+
+std::string prune_network_json(const PruneOptions& options, const std::vector<std::vector<LayerParts>>& blocks,
+                               py::handle runner, py::handle listener) {
+  jobs::ForeignNetwork network{
+      .open = [&](int64_t index, std::shared_ptr<jobs::WorkingLayers> working, bool with_dense) {
+        return std::make_shared<PythonBlock>(runner, index, std::move(working), with_dense);
+      }};
+  for (const std::vector<LayerParts>& block : blocks) {
+    std::vector<jobs::NetworkLayer>& layers = network.blocks.emplace_back();
+    for (const auto& [name, weight, bias, input, feeds_attention] : block)
+      layers.push_back({name, weight, bias.value_or(at::Tensor()), input, feeds_attention});
+  }
+  return io::to_text(jobs::prune_network(network, jobs::PruneRecipe(options), python_sink(listener)));
+}
+
+void check_recipe(const PruneOptions& options) {
+  const jobs::PruneRecipe recipe(options);
+  require(!recipe.removes_channels(), "the pattern 'channels' changes a model's config, so only prune_model takes it");
+}
+
+}  // namespace
+
+void bind_network(py::module_& module) {
+  const py::call_guard<py::gil_scoped_release> without_gil;
+  py::class_<Layers, std::shared_ptr<Layers>>(module, "Layers")
+      .def("multiply", &Layers::multiply, without_gil)
+      .def("weight", [](const Layers& self, size_t layer) { return self.working->at(layer).weight(); })
+      .def("bias", [](const Layers& self, size_t layer) { return self.working->at(layer).bias(); })
+      .def(
+          "see",
+          [](const Layers& self, size_t input, const at::Tensor& x) { self.observer(input, Layers::rows_of(x)); },
+          without_gil)
+      .def(
+          "see_patches",
+          [](const Layers& self, size_t input, const at::Tensor& x, Sizes kernel, Sizes stride, Sizes dilation) {
+            ops::for_each_patch(x.to(at::kFloat), kernel, stride, dilation,
+                                [&](const at::Tensor& rows) { self.observer(input, rows); });
+          },
+          without_gil);
+  module.def("check_recipe", check_recipe);
+  module.def("chosen_layers", jobs::chosen_layers);
+  module.def("prune_network", prune_network_json, without_gil);
+}
+
+}  // namespace palmette

@@ -1,6 +1,0 @@
-cmake_minimum_required(VERSION 3.25)
-project(consumer LANGUAGES CXX)
-set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
-find_package(palmette 0.1 REQUIRED)
-add_executable(consumer main.cpp)
-target_link_libraries(consumer PRIVATE palmette::palmette)
