@@ -29,7 +29,7 @@ def step(name: str, count: int, shape: tuple[int, int]) -> Measurement:
     start = time.perf_counter()
     optimizer.step()
     rounds = max(10, min(300, int(20 / (time.perf_counter() - start))))
-    native = optimizer._engines[0].native
+    native = next(iter(optimizer._engines.values())).native
     seconds = best_seconds({"python": optimizer.step, "native": partial(native.step_on_grads, 1)}, rounds)
     return {f"{key}_ms": 1e3 * value for key, value in seconds.items()} | {
         "ratio": seconds["python"] / seconds["native"]

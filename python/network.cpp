@@ -3,9 +3,13 @@
 #include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include "core/plain_tensors.h"
 #include "core/require.h"
 #include "events.h"
 #include "jobs/prune_network.h"
+#include "ops/attention.h"
+#include "ops/layers.h"
+#include "ops/parallel.h"
 #include "ops/patches.h"
 
 namespace py = pybind11;
@@ -31,12 +35,25 @@ struct Layers {
   CalibratedBlock::Observer observer;
 };
 
+/// Causal attention on tensors [batch, heads, positions, width], if the kernel takes them.
+std::optional<at::Tensor> causal_attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
+                                           std::optional<double> scale) {
+  const auto fits = [&](const at::Tensor& x) {
+    return ops::is_cpu_float(x) && x.dim() == 4 && x.numel() > 0 && x.stride(3) == 1 && x.size(0) == q.size(0) &&
+           x.size(2) == q.size(2) && x.size(3) == q.size(3) && q.size(1) % x.size(1) == 0;
+  };
+  if (!fits(q) || !fits(k) || !fits(v) || k.size(1) != v.size(1)) return std::nullopt;
+  return ops::attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2),
+                        scale.value_or(1 / std::sqrt(q.size(3))), q.size(2))
+      .transpose(1, 2);
+}
+
 /// Calls an object of palmette._replay, which the caller keeps alive.
 class PythonBlock : public CalibratedBlock {
  public:
   PythonBlock(py::handle runner, int64_t depth, std::shared_ptr<jobs::WorkingLayers> working, bool with_dense)
       : runner_(runner), layers_(std::make_shared<Layers>(Layers{std::move(working)})) {
-    std::tie(samples, held_out, comparable, normalised) =
+    std::tie(samples, held_out, recoverable, normalised) =
         call<std::tuple<int64_t, int64_t, bool, bool>>("open", depth, layers_, with_dense);
   }
 
@@ -101,15 +118,23 @@ void bind_network(py::module_& module) {
       .def("bias", [](const Layers& self, size_t layer) { return self.working->at(layer).bias(); })
       .def(
           "see",
-          [](const Layers& self, size_t input, const at::Tensor& x) { self.observer(input, Layers::rows_of(x)); },
+          [](const Layers& self, size_t input, const at::Tensor& x) {
+            const PlainTensors plain;
+            self.observer(input, Layers::rows_of(x));
+          },
           without_gil)
       .def(
           "see_patches",
           [](const Layers& self, size_t input, const at::Tensor& x, Sizes kernel, Sizes stride, Sizes dilation) {
+            const PlainTensors plain;
             ops::for_each_patch(x.to(at::kFloat), kernel, stride, dilation,
                                 [&](const at::Tensor& rows) { self.observer(input, rows); });
           },
           without_gil);
+  module.def("causal_attention", causal_attention, without_gil);
+  module.def(
+      "tanh_gelu", [](const at::Tensor& x) { return ops::activate(x.clone(), ops::Activation::kGeluTanh); },
+      without_gil);
   module.def("check_recipe", check_recipe);
   module.def("chosen_layers", jobs::chosen_layers);
   module.def("prune_network", prune_network_json, without_gil);

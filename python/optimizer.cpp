@@ -4,6 +4,8 @@
 #include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include <span>
+
 #include "core/require.h"
 #include "optim/optimizer.h"
 
@@ -26,9 +28,11 @@ std::vector<Parameter> parameters_of(const std::vector<Named>& named) {
   return parameters;
 }
 
-using Place = std::tuple<const void*, at::ScalarType, int64_t>;
+using Place = std::tuple<const void*, at::ScalarType, int64_t, int64_t>;
 
-Place place_of(const at::Tensor& x) { return {x.unsafeGetTensorImpl()->data(), x.scalar_type(), x.numel()}; }
+Place place_of(const at::Tensor& x) {
+  return {x.unsafeGetTensorImpl()->data(), x.scalar_type(), x.numel(), x.dim() > 0 ? x.strides()[0] : 0};
+}
 
 /// Also holds the caller's own tensors, so that a step reads their gradients without a loop in Python.
 struct BoundOptimizer {
@@ -79,6 +83,10 @@ struct BoundOptimizer {
 
 void bind_optimizer(py::module_& module) {
   const py::call_guard<py::gil_scoped_release> without_gil;
+  module.def("same_items", [](const py::list& a, const py::list& b) {
+    return std::ranges::equal(std::span(PySequence_Fast_ITEMS(a.ptr()), a.size()),
+                              std::span(PySequence_Fast_ITEMS(b.ptr()), b.size()));
+  });
   py::class_<BoundOptimizer>(module, "Optimizer")
       .def(py::init<const std::string&, const Settings&, const std::vector<Named>&>())
       .def(

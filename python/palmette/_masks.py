@@ -32,7 +32,9 @@ class KeptMasks:
             raise ValueError(f"no layer of this {type(model).__name__} is pruned")
         self._hooks = [_mask_gradient(weight, zeros) for weight, zeros in self._zeros.items()]
         self._hooks.append(register_optimizer_step_post_hook(self._after_step))
-        weakref.finalize(next(iter(self._zeros)), self._hooks[-1].remove)
+        self._alive = len(self._zeros)
+        for weight in self._zeros:
+            weakref.finalize(weight, self._forget)
 
     def apply(self) -> None:
         """Zeroes the pruned weights now: after a change that no optimizer made, such as merging an adapter."""
@@ -49,6 +51,11 @@ class KeptMasks:
 
     def __exit__(self, *_: object) -> None:
         self.remove()
+
+    def _forget(self) -> None:
+        self._alive -= 1
+        if not self._alive:
+            self.remove()
 
     def _after_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         for group in optimizer.param_groups:

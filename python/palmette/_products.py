@@ -107,6 +107,11 @@ class Products(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         is_matrix = not rest and place_of(other) and other.dim() == 2
         return self._linear(function, input, other.t()) if is_matrix else None
 
+    def _bmm(self, function: Function, *args: Tensor, **rest: Any) -> Tensor | None:
+        if rest or not place_of(args[1]) or not len(args[1]) or place_of(args[1][0].t()) not in self._numbers:
+            return None
+        return torch.stack([self._linear(function, x, weight.t()) for x, weight in zip(*args, strict=True)])
+
     def _addmm(self, function: Function, *args: Tensor, **rest: Any) -> Tensor | None:
         is_layer = not rest and len(args) == 3 and args[0].shape == args[2].shape[1:]
         return self._linear(function, args[1], args[2].t(), args[0]) if is_layer else None
@@ -139,6 +144,7 @@ class Products(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
 _HANDLERS: dict[Function, Function] = {
     functional.linear: Products._linear,
     torch.addmm: Products._addmm,
+    torch.bmm: Products._bmm,
     **dict.fromkeys([torch.matmul, torch.mm, Tensor.matmul, Tensor.mm, Tensor.__matmul__], Products._matmul),
     **dict.fromkeys([torch.conv1d, torch.conv2d, torch.conv3d], Products._convolution),
 }

@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,11 +12,11 @@ from torch import nn
 from . import _core
 from ._jobs import as_text, filled, listed
 from ._products import place_of
-from ._progress import Listener
+from ._progress import Listener, warn
 from ._replay import Replay
-from ._running import Forward, calibrating, read_batches, run_batch, usual_forward
+from ._running import Forward, calibrating, read_batches, run_batch, telling_first, usual_forward
 from ._structure import Layer, Matrix, blocks_in, layers_in, shared_elsewhere, units_in, usual_layers
-from ._trace import Trace
+from ._trace import Trace, Unit
 
 
 def prune(
@@ -58,19 +58,16 @@ def prune(
     layers = layers_in(model)
     matrices = _matrices(model, _chosen(model, layers, repeated, options))
     device = matrices[0].weight.device
+    _warn_of_unknown_weights(model, repeated, layers)
+    zeros_before = {matrix.name: int((matrix.weight == 0).sum()) for matrix in matrices}
 
     with calibrating(model, device), Listener(progress) as listener:
         windows, held_out = _windows(batches, samples, held_out, device)
         call = forward or usual_forward(model)
         runs = [partial(run_batch, model, call, windows, index) for index in range(len(windows))]
-        trace = Trace(list(dict.fromkeys(units_in(model, repeated))), matrices)
-        for run in runs[: len(runs) - held_out]:
-            trace.run(run)
-            if not (unreached := trace.unreached()):
-                break
-        else:
-            raise ValueError(_never_reached(unreached))
-        units = trace.units()
+        units = _traced(
+            Trace(list(dict.fromkeys(units_in(model, repeated))), matrices), runs, windows[: len(runs) - held_out]
+        )
         described = [
             [(m.name, m.weight, m.bias, i, m.layer.feeds_attention) for m, i in zip(u.matrices, u.inputs, strict=True)]
             for u in units
@@ -79,6 +76,10 @@ def prune(
         record: dict[str, Any] = json.loads(_core.prune_network(options, described, replay, listener))
 
     names = {module: name for name, module in model.named_modules()}
+    if unrecovered := [names[unit.module] for unit in replay.unrecovered]:
+        warn(f"{_listing(unrecovered)} got no recovery. Of the first, {next(iter(replay.unrecovered.values()))}.")
+    if refilled := [entry["name"] for entry in record["layers"] if entry["zeros"] < zeros_before[entry["name"]]]:
+        warn(f"{_listing(refilled)} had more zeros before this call than after it")
     pruned = {matrix.layer.parameter for matrix in matrices}
     for entry in record["layers"]:
         entry["kind"] = entry["name"].removeprefix(names[units[entry["block"]].module] + ".")
@@ -91,6 +92,28 @@ def prune(
         "held_out": held_out,
         "seconds": time.perf_counter() - start,
     }
+
+
+def _traced(trace: Trace, runs: Sequence[Callable[[], None]], batches: list[Any]) -> list[Unit]:
+    order, telling = telling_first(batches)
+    for count, index in enumerate(order, 1):
+        trace.run(runs[index])
+        if count >= telling and not trace.unreached():
+            return trace.units()
+    raise ValueError(
+        f"calibration never reached {_listing([matrix.layer.name for matrix in trace.unreached()])}. Give batches that "
+        "do, or leave such layers out with skip=. If a module multiplies by a layer's weight without calling the "
+        "layer, name that module in blocks=."
+    )
+
+
+def _warn_of_unknown_weights(model: nn.Module, blocks: set[nn.Module], layers: list[Layer]) -> None:
+    inside = {p for block in blocks or [model] for p in block.parameters() if p.dim() >= 2}
+    tables = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
+    unknown = inside - tables - {layer.parameter for layer in layers}
+    if 5 * sum(p.numel() for p in unknown) > sum(p.numel() for p in inside):
+        names = [name for name, p in model.named_parameters() if p in unknown]
+        warn(f"{_listing(names)} will stay dense, since they are in no kind of layer that can be pruned")
 
 
 def _unwrapped(model: nn.Module) -> nn.Module:
@@ -150,10 +173,6 @@ def _windows(batches: Any, samples: int | None, held_out: int | None, device: to
     return windows, held_out
 
 
-def _never_reached(matrices: list[Matrix]) -> str:
-    names = list(dict.fromkeys(matrix.layer.name for matrix in matrices))
-    listing = ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
-    return (
-        f"calibration never reached {listing}. Give batches that do, or leave such layers out with skip=. If a module "
-        "multiplies by a layer's weight without calling the layer, name that module in blocks=."
-    )
+def _listing(names: list[str]) -> str:
+    names = list(dict.fromkeys(names))
+    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")

@@ -10,21 +10,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
+
+from . import _core
+from ._trees import copied, mapped, walk
 
 MOST_BATCHES = 4096
 Forward = Callable[[nn.Module, Any], object]
-
-
-def tensors_in(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
-
-
-def copied(tree: Any) -> Any:
-    """For code that may change its tensors in place. A tensor that stands twice is still one."""
-    copies = {id(x): x for x in tensors_in(tree)}
-    copies = {key: x.clone() for key, x in copies.items()}
-    return pytree.tree_map_only(Tensor, lambda x: copies[id(x)], tree)
 
 
 def read_batches(batches: Any, count: int | None, device: torch.device) -> list[Any]:
@@ -38,13 +29,22 @@ def read_batches(batches: Any, count: int | None, device: torch.device) -> list[
         if index == MOST_BATCHES:
             raise ValueError(f"there are over {MOST_BATCHES} batches. Say how many to use with samples=.")
         batch = dict(given) if isinstance(given, Mapping) else given
-        for path, x in pytree.tree_leaves_with_path(batch):
+        for path, x in walk(batch):
             if isinstance(x, Tensor) and (x.is_meta or (x.layout == torch.strided and x.isnan().any())):
-                raise ValueError(f"batches[{index}]{pytree.keystr(path)} holds {'no values' if x.is_meta else 'NaN'}")
-        taken.append(pytree.tree_map_only(Tensor, lambda x: x.detach().to(device, copy=True), batch))
+                raise ValueError(f"batches[{index}]{path} holds {'no values' if x.is_meta else 'NaN'}")
+        taken.append(mapped(batch, lambda x: x.detach().to(device, copy=True)))
     if not taken:
         raise ValueError("batches is empty. An iterator that has been used before gives nothing more.")
     return taken
+
+
+def telling_first(batches: list[Any]) -> tuple[list[int], int]:
+    """The batches' numbers, led by a few that may take different ways through a model; and how many those are."""
+    leaves = [list(walk(batch)) for batch in batches]
+    kinds = {frozenset((path, type(x)) for path, x in leaves[index]): index for index in reversed(range(len(batches)))}
+    largest = max(range(len(batches)), key=lambda i: sum(x.numel() for _, x in leaves[i] if isinstance(x, Tensor)))
+    telling = dict.fromkeys([0, largest, *sorted(kinds.values())[:4]])
+    return list(telling | dict.fromkeys(range(len(batches)))), len(telling)
 
 
 def usual_forward(model: nn.Module) -> Forward:
@@ -123,6 +123,8 @@ def calibrating(model: nn.Module, device: torch.device) -> Iterator[None]:
         torch.backends.mha.set_fastpath_enabled(False)
         for module in model.modules():
             stack.enter_context(replaced(module, "training", False))
+            if type(module).__name__ == "NewGELUActivation":  # GPT-2's, which is written as eight operations.
+                stack.enter_context(replaced(module, "forward", _core.tanh_gelu))
             config = vars(module).get("config")
             for name, value in (("use_cache", False), ("_experts_implementation_internal", "eager")):
                 if name in getattr(config, "__dict__", ()):

@@ -23,7 +23,9 @@ class _Weight(torch.Tensor):  # type: ignore[misc]
         if name in ("size", "dim", "numel") or attribute in ("dtype", "device", "shape", "ndim", "requires_grad"):
             with torch._C.DisableTorchFunctionSubclass():
                 return function(*args, **kwargs or {})
-        if name in ("__set__", "__setitem__") or attribute == "data" or (name[-1:] == "_" and name[-2:] != "__"):
+        if name == "detach" or (name, attribute) == ("__get__", "data"):
+            return args[0]
+        if name in ("__set__", "__setitem__") or (name[-1:] == "_" and name[-2:] != "__"):
             raise RuntimeError("a sparse layer's weight cannot be changed in place. Call palmette.to_dense first.")
         args, kwargs = pytree.tree_map_only(cls, lambda weight: weight.make(), (args, kwargs or {}))
         return function(*args, **kwargs)
@@ -43,6 +45,9 @@ class Substitute(torch.nn.Module):  # type: ignore[misc]
         shell = copy.copy(dense)
         shell._parameters = {}
         self._shell = [shell]  # In a list it is no submodule.
+        self._tied: list[torch.nn.Parameter] = []  # The original weight, if another module still holds it.
+        sizes = ("in_features", "out_features", "in_channels", "out_channels", "kernel_size", "padding", "nf", "nx")
+        self.__dict__.update({name: value for name, value in vars(dense).items() if name in sizes})
 
     def dense_weight(self) -> torch.Tensor:
         """The weight with its zeros, as [outputs, inputs, ...]."""
@@ -51,7 +56,10 @@ class Substitute(torch.nn.Module):  # type: ignore[misc]
     def dense(self) -> torch.nn.Module:
         """A layer of the original kind, with this one's weights."""
         layer = copy.copy(self._shell[0]).train(self.training)
-        weight = torch.nn.Parameter(self._stored_weight().detach().contiguous(), self._trained)
+        trained = self._parameters["values"].requires_grad if "values" in self._parameters else self._trained
+        weight = (
+            self._tied[0] if self._tied else torch.nn.Parameter(self._stored_weight().detach().contiguous(), trained)
+        )
         layer._parameters = {"weight": weight, "bias": copy.deepcopy(self.bias)}
         return layer
 
@@ -61,6 +69,12 @@ class Substitute(torch.nn.Module):  # type: ignore[misc]
         weight = self._like.expand(self._shape).as_subclass(_Weight)
         weight.make = self._stored_weight
         return weight
+
+    def _check(self, x: torch.Tensor) -> None:
+        if torch.jit.is_tracing():
+            raise RuntimeError("a sparse layer cannot be traced. Call palmette.to_dense first.")
+        if not x.is_floating_point():
+            raise ValueError(f"a {type(self).__name__} takes floating-point inputs, not {x.dtype}")
 
     def _stored_weight(self) -> torch.Tensor:
         return self.dense_weight().t() if self._transposed else self.dense_weight()
@@ -98,6 +112,7 @@ class PackedLinear(Substitute):
         self.out_features, self.in_features = reversed(self._shape) if self._transposed else self._shape
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
+        self._check(x)
         rows, bias = x.reshape(-1, x.shape[-1]).float(), None if self.bias is None else self.bias.float()
         if torch.is_grad_enabled():
             y = _PackedProduct.apply(rows, bias, self._matrix)
@@ -185,6 +200,7 @@ class SparseLinear(_SparseLayer):
         super().__init__(dense, mask, 1)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
+        self._check(x)
         return _core.sparse_linear(x, self._indexed(), self.values, self.bias)
 
 
@@ -197,6 +213,7 @@ class SparseConv2d(_SparseLayer):
         self._margins = list(dense._reversed_padding_repeated_twice)  # Left, right, top, bottom.
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
+        self._check(x)
         left, right, top, bottom = self._margins
         if self.padding_mode != "zeros" or (left, top) != (right, bottom):
             mode = "constant" if self.padding_mode == "zeros" else self.padding_mode

@@ -43,8 +43,10 @@ class Layer:
         return isinstance(self.module, _CONVOLUTIONS)
 
     @property
-    def is_expert(self) -> bool:
-        return "experts" in self.name.split(".")
+    def expert_kind(self) -> str | None:
+        """A name that it shares with the same layer of the experts beside it."""
+        kind, count = re.subn(r"(?<![^.])(experts\.[a-z_]*)\d+", r"\1", self.name)
+        return kind if count or _is_stack(self.module) else None
 
     @property
     def feeds_attention(self) -> bool:
@@ -74,7 +76,8 @@ class Layer:
         elif isinstance(module, nn.MultiheadAttention):
             weights, bias = [weight], None if bias is None else bias.chunk(3)["qkv".index(self.attribute[0])]
         elif weight.dim() == 3:
-            weights = (weight.mT if module.is_transposed else weight).unbind()
+            is_batched = "bmm" in type(module).forward.__code__.co_names
+            weights, bias = (weight.mT if getattr(module, "is_transposed", is_batched) else weight).unbind(), None
         else:
             weights = [weight.t() if is_conv1d(module) else weight]
         biases = [None] * len(weights) if bias is None else bias.detach().chunk(len(weights))
@@ -87,12 +90,17 @@ def is_conv1d(module: nn.Module) -> bool:
     return type(module).__name__ == "Conv1D" and hasattr(module, "nf")
 
 
+def _is_stack(module: nn.Module) -> bool:
+    """Experts as transformers holds them: in one tensor for each layer."""
+    return type(module).__name__.endswith("Experts") or hasattr(module, "is_transposed")
+
+
 def _weights_of(module: nn.Module) -> list[str]:
     if isinstance(module, (nn.Linear, *_CONVOLUTIONS)) or is_conv1d(module):
         return ["weight"]
     if isinstance(module, nn.MultiheadAttention):
         return [name for name, p in module._parameters.items() if p is not None and name.endswith("proj_weight")]
-    if hasattr(module, "is_transposed"):  # The experts of transformers.
+    if _is_stack(module):
         return [name for name, p in module.named_parameters(recurse=False) if p.dim() == 3]
     return []
 
@@ -159,12 +167,18 @@ def usual_layers(model: nn.Module, layers: list[Layer], blocks: set[nn.Module]) 
     for module in model.modules():
         if callable(finder := getattr(module, "get_output_embeddings", None)):
             inside.discard(finder())
-        if "experts" in module._modules:
-            inside -= {child for child in module.children() if isinstance(child, nn.Linear)}
+    routers = {
+        inner
+        for parent in model.modules()
+        for name, child in parent.named_children()
+        if name == "router" or ("experts" in parent._modules and name.endswith(("gate", "gating")))
+        for inner in child.modules()
+    }
     tied = shared_elsewhere(model)
     return [
         layer.module in inside
         and layer.parameter not in tied
+        and layer.module not in routers
         and not (layer.is_convolution and 1 < layer.module.groups == layer.module.in_channels)
         for layer in layers
     ]

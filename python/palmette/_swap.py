@@ -87,5 +87,9 @@ def _swap(model: nn.Module, swaps: dict[nn.Module, nn.Module]) -> None:
         for name, child in list(parent._modules.items()):
             if child in swaps:
                 setattr(parent, name, swaps[child])
-    for old, new in swaps.items():  # Hooks go with the layer, and their handles still remove them.
+    remaining = set(model.parameters())
+    for old, new in swaps.items():
+        if isinstance(new, Substitute) and old.weight in remaining:
+            new._tied.append(old.weight)
+        # Hooks go with the layer, and their handles still remove them.
         vars(new).update({key: value for key, value in vars(old).items() if "hook" in key and "state_dict" not in key})

@@ -1,15 +1,18 @@
 """The registry's optimizers as torch.optim.Optimizers."""
 
 import difflib
-import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from . import _core
+from ._progress import warn
 from ._roles import role_by_name, roles_in
+from ._watched import Edits, Watched, WatchedState
 
 __all__ = [
     "SGD",
@@ -28,6 +31,7 @@ __all__ = [
 ]
 
 _METHODS = {method["name"]: method for method in _core.methods() if method["family"] == "optimizer"}
+_GLOBAL_HOOKS = (_global_optimizer_pre_hooks, _global_optimizer_post_hooks)
 _Group = dict[str, Any]
 
 
@@ -37,6 +41,7 @@ class _Engine:
 
     native: _core.Optimizer
     options: list[Any]
+    members: list[torch.Tensor]  # All of the group's parameters, in two parts:
     parameters: list[torch.Tensor]
     frozen: list[torch.Tensor]
 
@@ -45,6 +50,7 @@ class _Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
     _method: ClassVar[str]
     _declared: ClassVar[dict[str, Any]]
     _routed: ClassVar[bool]
+    state: dict[Any, Any]
 
     def __init_subclass__(cls, method: str = "", like_torch: bool = False, routed: bool = False, **rest: Any) -> None:
         super().__init_subclass__(**rest)
@@ -70,18 +76,21 @@ class _Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
     ) -> None:
         """`params` is a module, or what torch's optimizers take. With the latter, `model` tells the roles."""
         for key in options.keys() - self._declared.keys():
-            nearest = difflib.get_close_matches(key, self._declared, 1, 0)[0]
-            raise TypeError(f"{type(self).__name__} has no option '{key}'. Did you mean '{nearest}'?")
+            nearest = difflib.get_close_matches(key, self._declared, 1)
+            advice = f"Did you mean '{nearest[0]}'?" if nearest else f"Its options are {', '.join(self._declared)}."
+            raise TypeError(f"{type(self).__name__} has no option '{key}'. {advice}")
         if isinstance(params, torch.nn.Module):
             model, params = model or params, params.named_parameters()
         self._known = roles_in(model) if model is not None else {}
-        self._engines: dict[int, _Engine] = {}
+        self._engines: dict[int, _Engine] = {}  # By the id of the group.
+        self._published: WatchedState | None = None
         super().__init__(params, self._declared | options | ({} if lr is None else {"lr": lr}))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._known = getattr(self, "_known", {})
-        self._engines = {}
+        self._engines, self._published = {}, None
+        self.state = defaultdict(dict, self.state)
 
     def __getstate__(self) -> dict[str, Any]:
         self._publish()
@@ -89,73 +98,98 @@ class _Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         return state
 
     def add_param_group(self, param_group: _Group) -> None:
+        own = set(param_group) if isinstance(param_group, dict) else set()
         super().add_param_group(param_group)
         group = self.param_groups.pop()
-        index, parameters = len(self.param_groups), group["params"]
-        given = group.get("param_names") or [""] * len(parameters)
-        found = [self._known.get(p) or (name, role_by_name(name, p)) for name, p in zip(given, parameters, strict=True)]
-        group["labels"] = [name or f"parameter {i} of group {index}" for i, (name, _) in enumerate(found)]
-        group["roles"] = [group.get("role") or role for _, role in found]
-        group["base_lr"] = float(group["lr"]) or self._declared["lr"]
+        if own & {"beta1", "beta2"}:
+            raise ValueError("a group takes beta1 and beta2 as the pair 'betas'")
         if not float(group["lr"]) >= 0:
             raise ValueError(f"{self._method}.lr: {group['lr']} is not a rate")
-        self._native(group, parameters, "meta")  # Refuses bad options and parameters now.
+        unnamed_matrices = self._describe(group, len(self.param_groups))
+        group["method"], group["base_lr"] = self._method, float(group["lr"]) or self._declared["lr"]
+        routes = self._native(group, group["params"], "meta").routes()  # Refuses bad options and parameters now.
+        if "adam_lr" in group.keys() - own and "lr" in own and all(rule == "adamw" for _, rule, _ in routes):
+            group["adam_lr"] = group["base_lr"]  # The group's own rate would otherwise have no effect.
         self.param_groups.append(group)
-        if self._routed and "role" not in group and any(not name and role == "hidden" for name, role in found):
-            warnings.warn(
+        if self._routed and "role" not in group and unnamed_matrices:
+            warn(
                 f"{type(self).__name__} got parameters without names, so it takes every matrix for a hidden one, "
-                "embeddings and the head too. Pass the module, its named_parameters(), or model=.",
-                stacklevel=4,
+                "embeddings and the head too. Pass the module, its named_parameters(), or model=."
             )
+
+    def _describe(self, group: _Group, index: int) -> bool:
+        """Gives a group its labels and roles. True if a hidden matrix has no name."""
+        parameters = group["params"]
+        given = group.get("param_names", [])
+        names = given if len(given) == len(parameters) else [""] * len(parameters)
+        found = [self._known.get(p) or (name, role_by_name(name, p)) for name, p in zip(names, parameters, strict=True)]
+        group["labels"] = [name or f"parameter {i} of group {index}" for i, (name, _) in enumerate(found)]
+        group["roles"] = [group.get("role") or role for _, role in found]
+        return any(not name and role == "hidden" for name, role in found)
 
     def routing(self) -> dict[str, str]:
         """The role, rule and present rate of each parameter."""
         table = {}
         for group in self.param_groups:
             for label, p in zip(group["labels"], group["params"], strict=True):
-                ((role, rule, rate),) = self._native(group, [p], "meta").routes()
-                table[label] = f"{role}: {rule} at {rate * self._factor(group):.3g}"
+                for role, rule, rate in self._native(group, [p], "meta").routes():
+                    table[label] = f"{role}: {rule} at {rate * self._factor(group):.3g}"
         return table
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Torch's wrapper takes as long as a step on many small tensors, so it is left out when nothing watches."""
+        hooks = (self._optimizer_step_pre_hooks, self._optimizer_step_post_hooks, *_GLOBAL_HOOKS)
+        if any(hooks) or torch.autograd._profiler_enabled():
+            return self._watched_step(closure)
+        return self._step(closure)
+
+    def _step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        engines = [
-            self._ready(index, group) for index, group in enumerate(self.param_groups)
-        ]  # Checks all before any moves.
-        for engine, group in zip(engines, self.param_groups, strict=True):
+        groups = self.param_groups
+        engines = [self._ready(index, group) for index, group in enumerate(groups)]  # Checks all before any moves.
+        for engine, group in zip(engines, groups, strict=True):
             engine.native.step_on_grads(self._factor(group))
         return loss
+
+    step.hooked = True  # type: ignore[attr-defined]
+    _watched_step = torch.optim.Optimizer.profile_hook_step(_step)
 
     def state_dict(self) -> dict[str, Any]:
         self._publish()
         state: dict[str, Any] = super().state_dict()
-        return state
+        return state | {"state": {number: dict(slots) for number, slots in state["state"].items()}}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Unlike torch's, it keeps the state's types. If it raises, nothing has changed."""
         self._publish()
         before = {"state": self.state, "param_groups": self.param_groups}
-        try:
-            for saved in state_dict["param_groups"]:
-                for key in sorted({*self._declared, "roles"} - saved.keys()):
-                    raise ValueError(
-                        f"this is not a state_dict of palmette.optim.{type(self).__name__}: it lacks '{key}'"
-                    )
-            super().load_state_dict({**state_dict, "state": {}})
-            for index, (group, saved) in enumerate(zip(self.param_groups, state_dict["param_groups"], strict=True)):
-                kept = {
-                    p: state_dict["state"].get(number)
-                    for p, number in zip(group["params"], saved["params"], strict=True)
-                }
-                self.state.update({p: dict(slots) for p, slots in kept.items() if slots})
-                if any(kept.values()):
+        given: dict[str, Any] = {}
+
+        def take(_: object, loaded: dict[str, Any]) -> dict[str, Any]:
+            groups = loaded.get("param_groups") if "state" in loaded else None
+            if not groups or any(group.get("method") != self._method for group in groups):
+                raise ValueError(f"this is not a state_dict of palmette.optim.{type(self).__name__}: {_origin(loaded)}")
+            given.update(loaded)
+            return loaded | {"state": {}}
+
+        def restore(_: object) -> None:
+            for group, saved in zip(self.param_groups, given["param_groups"], strict=True):
+                kept = zip(group["params"], map(given["state"].get, saved["params"]), strict=True)
+                self.state.update({p: dict(slots) for p, slots in kept if slots})
+            for index, group in enumerate(self.param_groups):
+                if any(p in self.state for p in group["params"]):
                     self._ready(index, group)
-        except Exception:
-            self.__setstate__(before)
-            raise
+
+        # These run after the user's own hooks on the way in, and before them on the way out.
+        with self.register_load_state_dict_pre_hook(take), self.register_load_state_dict_post_hook(restore, True):
+            try:
+                super().load_state_dict(state_dict)
+            except Exception:
+                self.__setstate__(before)
+                raise
 
     @staticmethod
     def _factor(group: _Group) -> float:
@@ -176,7 +210,7 @@ class _Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
     def _native(self, group: _Group, parameters: Sequence[torch.Tensor], device: str | None = None) -> _core.Optimizer:
         wanted, named = set(parameters), []
         for label, p, role in zip(group["labels"], group["params"], group["roles"], strict=True):
-            if p not in wanted:
+            if p not in wanted or not (p.is_floating_point() or p.requires_grad):
                 continue
             if type(p.data) is not torch.Tensor or p.layout != torch.strided:
                 raise ValueError(
@@ -186,11 +220,20 @@ class _Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         return _core.Optimizer(self._method, self._settings(group), [entry for entry in named if entry[1].numel()])
 
     def _ready(self, index: int, group: _Group) -> _Engine:
-        """Engines are made at the first step, and again if parameters have moved or thawed since."""
-        engine = self._engines.get(index)
-        if engine is None or not engine.native.check() or any(p.grad is not None for p in engine.frozen):
+        """Engines are made at the first step, and again if the group, its parameters or their state have changed."""
+        engine = self._engines.get(id(group))
+        is_same_group = engine is not None and _core.same_items(engine.members, group["params"])
+        if (
+            engine is None
+            or not is_same_group
+            or self._is_edited()
+            or not engine.native.check()
+            or (engine.frozen and any(p.grad is not None for p in engine.frozen))
+        ):
             self._publish()
-            engine = self._engines[index] = self._engine(group)
+            if (engine and not is_same_group) or len(group["labels"]) != len(group["params"]):
+                self._describe(group, index)
+            engine = self._engines[id(group)] = self._engine(group)
             self._publish()
             engine.native.check()
         if (options := self._options(group)) != engine.options:
@@ -199,7 +242,7 @@ class _Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         return engine
 
     def _engine(self, group: _Group) -> _Engine:
-        present = [p for p in group["params"] if p.numel()]
+        present = [p for p in group["params"] if p.numel() and (p.is_floating_point() or p.requires_grad)]
         active = {p: p.requires_grad or p.grad is not None or bool(self.state.get(p)) for p in present}
         parameters = [p for p in present if active[p]]
         native = self._native(group, parameters)
@@ -207,12 +250,32 @@ class _Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         for p, slots in zip(parameters, native.slots(), strict=True):
             if saved := self.state.get(p):
                 _restore(slots, saved, labels[p])
-        return _Engine(native, self._options(group), parameters, [p for p in present if not active[p]])
+        return _Engine(
+            native, self._options(group), list(group["params"]), parameters, [p for p in present if not active[p]]
+        )
+
+    def _is_edited(self) -> bool:
+        return self._published is not None and (self.state is not self._published or self._published.edits.made)
 
     def _publish(self) -> None:
-        """Shows the native tensors in `state`, once any background work on them is done."""
-        for engine in self._engines.values():
-            self.state.update(zip(engine.parameters, engine.native.slots(), strict=True))
+        """Shows the native tensors in `state`, once background work on them is done. The user's edits come first."""
+        live = {
+            p: slots for e in self._engines.values() for p, slots in zip(e.parameters, e.native.slots(), strict=True)
+        }
+        if self._is_edited():
+            live = {}
+        groups = {id(group) for group in self.param_groups} if live else set()
+        self._engines = {key: engine for key, engine in self._engines.items() if key in groups}
+        edits = Edits()
+        entries = {p: Watched(slots, edits) for p, slots in (dict(self.state) | live).items()}
+        self.state = self._published = WatchedState(entries, edits)
+
+
+def _origin(state_dict: Mapping[str, Any]) -> str:
+    if not state_dict.get("param_groups") or "state" not in state_dict:
+        return "it lacks 'param_groups' or 'state'"
+    method = state_dict["param_groups"][0].get("method")
+    return f"it is one of {method}" if method else "its groups lack 'method'"
 
 
 def _restore(slots: Mapping[str, torch.Tensor], saved: Mapping[str, Any], label: str) -> None:

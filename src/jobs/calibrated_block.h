@@ -47,11 +47,12 @@ class CalibratedBlock {
 
   int64_t index = 0;
   std::vector<BlockLayer> layers;
-  int64_t samples = 0;     ///< The windows that are fitted,
-  int64_t held_out = 0;    ///< and those that follow them.
-  bool last = false;       ///< No block reads its outputs.
-  bool comparable = true;  ///< The streams have the same shapes, which recovery needs.
-  bool normalised = true;  ///< What reads its output divides each token by its size.
+  int64_t samples = 0;                      ///< The windows that are fitted,
+  int64_t held_out = 0;                     ///< and those that follow them.
+  bool last = false;                        ///< No block reads its outputs.
+  bool recoverable = true;                  ///< It can be differentiated, and its streams have the same shapes.
+  bool normalised = true;                   ///< What reads its output divides each token by its size.
+  std::function<void()> on_pruned = [] {};  ///< Called when its layers are final, before the pruned stream advances.
 };
 
 }  // namespace palmette::jobs

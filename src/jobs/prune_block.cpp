@@ -68,8 +68,9 @@ class BlockRun {
       forward(Stream::kDense);
     }
     if (selected) solve(1.5, solving);
-    if (selected && recovery && block_.comparable) recover(*recovery, recovering);
+    if (selected && recovery && block_.recoverable) recover(*recovery, recovering);
     round();
+    block_.on_pruned();
     if (!block_.last) forward(Stream::kPruned);
   }
 

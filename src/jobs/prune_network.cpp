@@ -48,7 +48,7 @@ int64_t check_layers(const ForeignNetwork& network, const PruneRecipe& recipe) {
   int64_t bytes = 0;
   for (const std::vector<NetworkLayer>& block : network.blocks) {
     for (const NetworkLayer& layer : block) {
-      recipe.pattern.require_fits(layer.name, layer.weight[0].numel());
+      recipe.pattern.require_fits(layer.name, layer.weight.size(-1));
       for (const auto& [tensor, name] : {std::pair(layer.weight, "weight"), std::pair(layer.bias, "bias")}) {
         if (!tensor.defined()) continue;
         require(tensor.abs().amax().isfinite().item<bool>(), "the {} of {} holds NaN or infinity", name, layer.name);
@@ -117,12 +117,14 @@ io::Json prune_blocks(const ForeignNetwork& network, const PruneRecipe& recipe, 
   Progress progress(sink, fmt::format("pruning {} blocks", blocks), static_cast<double>(blocks));
   for (int64_t index = 0; index < blocks; ++index) {
     const std::shared_ptr<CalibratedBlock> block = open_block(network, index, recipe.recovery.has_value());
+    block->on_pruned = [&] {
+      for (size_t i = 0; i < block->layers.size(); ++i) {
+        const NetworkLayer& layer = network.blocks[index][i];
+        transaction.overwrite(layer.weight, block->layers[i].linear->weight());
+        if (layer.bias.defined() && recipe.recovery) transaction.overwrite(layer.bias, block->layers[i].linear->bias());
+      }
+    };
     prune_block(*block, recipe, state, [&](double share) { progress.set(static_cast<double>(index) + 0.999 * share); });
-    for (size_t i = 0; i < block->layers.size(); ++i) {
-      const NetworkLayer& layer = network.blocks[index][i];
-      transaction.overwrite(layer.weight, block->layers[i].linear->weight());
-      if (layer.bias.defined() && recipe.recovery) transaction.overwrite(layer.bias, block->layers[i].linear->bias());
-    }
     progress.set(static_cast<double>(index + 1));
   }
   warn_of_scarce_data(network, recipe, state.layers, sink);

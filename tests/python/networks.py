@@ -48,6 +48,18 @@ def language_model(family):
     changes = {
         "gemma2": {"head_dim": 8, "sliding_window": 8},
         "gemma3_text": {"head_dim": 8, "sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]},
+        "gemma4_text": {
+            "head_dim": 8,
+            "global_head_dim": 8,
+            "sliding_window": 8,
+            "num_hidden_layers": 4,
+            "num_kv_shared_layers": 2,
+            "layer_types": ["sliding_attention", "full_attention"] * 2,
+            "vocab_size_per_layer_input": VOCABULARY,
+            "hidden_size_per_layer_input": 8,
+        },
+        "granitemoe": experts | {"num_local_experts": 4},
+        "llama4_text": {"num_local_experts": 4, "head_dim": 8, "intermediate_size_mlp": 48},
         "mixtral": experts | {"num_local_experts": 4},
         "qwen2_moe": experts | {"num_experts": 4, "moe_intermediate_size": 16, "shared_expert_intermediate_size": 16},
         "gpt_oss": experts | {"num_local_experts": 4, "head_dim": 8, "sliding_window": 8},

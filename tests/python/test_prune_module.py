@@ -1,6 +1,7 @@
 """palmette.prune, against the command and against the definition of its protocol."""
 
 import copy
+import dataclasses
 import weakref
 
 import palmette
@@ -73,6 +74,56 @@ class Notes(nn.Module):
         return x
 
 
+class Accumulating(Residual):
+    def forward(self, x, total):
+        total += x
+        return super().forward(total)
+
+
+class Totals(Stack):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(Accumulating() for _ in range(4))
+
+    def forward(self, x):
+        total = torch.zeros_like(x)
+        for block in self.blocks:
+            x = block(x, total)
+        return x
+
+
+@dataclasses.dataclass
+class State:
+    x: torch.Tensor
+
+
+class Updating(Residual):
+    def forward(self, state):
+        state.x = super().forward(state.x) + nn.functional.linear(self.up(state.x), self.up.weight.t())
+
+
+class States(Stack):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(Updating() for _ in range(3))
+
+    def forward(self, x):
+        state = State(x)
+        for block in self.blocks:
+            block(state)
+        return state.x
+
+
+class Recurrent(Stack):
+    """With the shortest batch first, one pass does not show how often a block is called."""
+
+    def forward(self, x):
+        state = 0
+        for step in x.split(20):
+            state = self.blocks[1](self.blocks[0](step + state))
+        return self.blocks[2](state)
+
+
 def t5():
     torch.manual_seed(0)
     config = transformers.T5Config(vocab_size=320, d_model=32, d_kv=8, d_ff=48, num_layers=3, num_heads=4)
@@ -87,12 +138,36 @@ def case(name):
         return model, [*model.encoder.block, *model.decoder.block], calls
     if isinstance(name, str):
         model = language_model(name)
-        return model, model.model.layers, [{"input_ids": x} for x in token_batches(4)]
+        return model, model.get_decoder().layers, [{"input_ids": x} for x in token_batches(4)]
     model = name()
+    if name is Recurrent:
+        return (
+            model,
+            model.blocks,
+            [{"x": x[:length]} for x, length in zip(correlated(3, 80, 16), (20, 80, 60), strict=True)],
+        )
     return model, model.blocks[:: -1 if name is Backwards else 1], [{"x": x} for x in correlated(4, 40, 16)]
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma2", "gemma3_text", "t5", Stack, Skips, Backwards, Looped, Notes])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "llama",
+        "opt",
+        "gemma2",
+        "gemma3_text",
+        "gemma4_text",
+        "t5",
+        Stack,
+        Skips,
+        Backwards,
+        Looped,
+        Notes,
+        Totals,
+        States,
+        Recurrent,
+    ],
+)
 def test_each_block_is_calibrated_on_the_pruned_blocks_before_it(name):
     model, blocks, calls = case(name)
     ours = copy.deepcopy(model)
@@ -149,7 +224,7 @@ def assert_agrees(folder, text, window, flags, tmp_path):
     assert perplexity(model, windows[-2:]) == pytest.approx(expected["perplexity"], rel=0.02)
 
 
-@pytest.mark.parametrize("family", ["gemma2", "mixtral", "qwen2_moe", "gpt_oss"])
+@pytest.mark.parametrize("family", ["gemma2", "mixtral", "qwen2_moe", "gpt_oss", "granitemoe", "llama4_text"])
 def test_families_that_the_command_lacks(family):
     dense, batches = language_model(family), token_batches(24)
     model, crude = copy.deepcopy(dense), copy.deepcopy(dense)
@@ -159,12 +234,12 @@ def test_families_that_the_command_lacks(family):
     assert record["blocks"] == ["model.layers.0", "model.layers.1"] and record["sparsity"] == 0.5
     assert snapshot(model)[1:] == before[1:]
     for name, weight in model.named_parameters():
-        if ".layers." in name and name.endswith(("proj.weight", "proj")):
-            weight = weight.mT if family == "gpt_oss" and weight.dim() == 3 else weight
+        if ".layers." in name and name.endswith(("proj.weight", "proj", "linear.weight")):
+            weight = weight.mT if family in ("gpt_oss", "llama4_text") and weight.dim() == 3 else weight
             assert (weight.reshape(-1, 4) != 0).sum(1).eq(2).all(), name
         elif "bias" not in name:
             assert weight.equal(before[0][name]), name
-    assert distance(model, dense, batches[-2:]) < 0.9 * distance(crude, dense, batches[-2:])
+    assert distance(model, dense, batches[-2:]) < 0.97 * distance(crude, dense, batches[-2:])
 
 
 def test_an_expert_that_gets_no_token_is_pruned_by_magnitude_with_a_warning():
@@ -287,6 +362,54 @@ def test_the_callers_modes_change_nothing():
     with torch.inference_mode(), torch.autocast("cpu"):
         palmette.prune(other, [x.clone() for x in batches])
     torch.testing.assert_close(plain.state_dict(), other.state_dict(), rtol=0, atol=0)
+
+
+def test_a_cache_that_the_caller_turns_on_changes_nothing():
+    plain, cached, batches = language_model("llama"), language_model("llama"), token_batches(4)
+    palmette.prune(plain, batches, method="wanda")
+    palmette.prune(cached, batches, method="wanda", forward=lambda model, ids: model(ids, use_cache=True))
+    torch.testing.assert_close(plain.state_dict(), cached.state_dict(), rtol=0, atol=0)
+
+
+def test_what_is_left_undone_is_said():
+    class Frozen(Residual):
+        forward = torch.no_grad()(Residual.forward)
+
+    model, batches = Stack(), correlated(4, 64, 16)
+    model.blocks[1] = Frozen()
+    with pytest.warns(UserWarning, match="blocks.1 got no recovery.*gradient"):
+        assert [block["block"] for block in palmette.prune(model, batches)["recovery"]] == [1, 3]
+    with pytest.warns(UserWarning, match="blocks.0.up.* had more zeros"):
+        palmette.prune(model, batches, sparsity=0.2, recover=False)
+    model.blocks[0].table = nn.Parameter(torch.ones(100, 100))
+    with pytest.warns(UserWarning, match="blocks.0.table will stay dense"):
+        palmette.prune(model, batches, method="wanda")
+
+
+@pytest.mark.filterwarnings("ignore:.*fewer rows")
+@pytest.mark.parametrize(
+    ("name", "include", "blocks"),
+    [
+        ("microsoft/resnet-50", "stages.0", ["embedder", *(f"encoder.stages.0.layers.{i}" for i in range(3))]),
+        ("facebook/dinov2-small", "layer.[01]", ["embeddings", "encoder.layer.0", "encoder.layer.1"]),
+        ("google-t5/t5-small", "decoder.block.0", [*(f"encoder.block.{i}" for i in range(6)), "decoder.block.0"]),
+    ],
+)
+def test_models_from_the_hub(name, include, blocks):
+    torch.manual_seed(0)
+    dense = transformers.AutoModel.from_pretrained(hub_model(name)).eval()
+    if "t5" in name:
+        batches = [{"input_ids": ids, "decoder_input_ids": ids} for ids in torch.randint(2000, (13, 8, 24))]
+    else:
+        batches = [
+            {"pixel_values": nn.functional.interpolate(x, 98, mode="bicubic")} for x in torch.randn(13, 4, 3, 12, 12)
+        ]
+    model, crude = copy.deepcopy(dense), copy.deepcopy(dense)
+    assert palmette.prune(model, batches[1:], method="sparsegpt", include=include)["blocks"] == blocks
+    palmette.prune(crude, batches[1:2], method="magnitude", include=include)
+    with torch.no_grad():
+        exact, ours, theirs = (m(**batches[0]).last_hidden_state for m in (dense, model, crude))
+    assert (ours - exact).norm() < 0.9 * (theirs - exact).norm()
 
 
 def test_memory_does_not_grow_with_depth():

@@ -87,6 +87,10 @@ def test_a_head_that_is_the_embedding():
     fails(language_model("gpt2"), token_batches(2), "lm_head is also transformer.wte.weight", include="*")
 
 
+def test_groups_of_a_convolution_lie_within_its_channels():
+    fails(nn.Sequential(nn.Conv2d(6, 8, 2)), [torch.ones(1, 6, 4, 4)], "0 has 6 inputs", pattern="2:4")
+
+
 def test_a_model_without_layers():
     fails(nn.LayerNorm(16), BATCHES, "no linear")
 

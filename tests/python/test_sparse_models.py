@@ -129,6 +129,16 @@ def test_packed_layers_pass_gradients_and_keep_hooks_and_the_state_dict():
         model.blocks[0].up.weight.data.zero_()
 
 
+def test_a_tied_head_is_tied_again_and_tracing_is_refused():
+    model = language_model("gpt2")
+    palmette.to_sparse(model, min_sparsity=0)
+    assert model.lm_head.in_features == 32 and model.lm_head.weight.data.equal(model.transformer.wte.weight)
+    with pytest.raises(RuntimeError, match="cannot be traced"):
+        torch.jit.trace(model.lm_head, torch.ones(1, 32))
+    palmette.to_dense(model)
+    assert model.lm_head.weight is model.transformer.wte.weight
+
+
 def test_a_swap_that_fails_changes_nothing():
     model = pruned(Stack(), correlated(1, 32, 16))
     model.blocks[2].up.weight = model.blocks[1].up.weight

@@ -181,7 +181,7 @@ def test_bad_calls_name_their_cause_and_change_nothing():
     with pytest.raises(ValueError, match=r"adamw\.beta2"):
         optim.AdamW(model, betas=(0.9, 2))
     with pytest.raises(ValueError, match="'z' holds no floating-point"):
-        optim.AdamW([("z", torch.zeros(2, dtype=torch.complex64))])
+        optim.AdamW([("z", torch.zeros(2, dtype=torch.complex64, requires_grad=True))])
     groups = [{"params": list(model.parameters())[1:]}, {"params": [model[0].weight]}]
     optimizer = optim.AdamW(groups, model=model)
     run(model, optimizer, 2)
@@ -202,3 +202,55 @@ def test_bad_calls_name_their_cause_and_change_nothing():
     run(model, optimizer, 2)
     run(twin, optim.AdamW(twin), 4)
     assert_same(model, twin)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda optimizer, weights: optimizer.param_groups.pop(0),
+        lambda optimizer, weights: optimizer.param_groups[0]["params"].append(weights[2]),
+        lambda optimizer, weights: optimizer.param_groups[1].update(params=[weights[2]]),
+        lambda optimizer, weights: optimizer.state.clear(),
+        lambda optimizer, weights: optimizer.state.pop(weights[1]),
+        lambda optimizer, weights: optimizer.state[weights[0]].update(exp_avg=torch.ones(4, 4)),
+        lambda optimizer, weights: setattr(weights[0], "data", weights[0].data.t()),
+    ],
+)
+def test_edits_between_steps_do_what_they_do_in_torch(edit):
+    def trained(kind):
+        torch.manual_seed(0)
+        weights = [torch.randn(4, 4, requires_grad=True) for _ in range(3)]
+        optimizer = kind([{"params": weights[:1]}, {"params": weights[1:2]}], lr=0.1, weight_decay=0)
+        for step in range(4):
+            for weight in weights:
+                weight.grad = torch.randn(4, 4)
+            optimizer.step()
+            if step == 1:
+                edit(optimizer, weights)
+        return weights
+
+    torch.testing.assert_close(trained(optim.AdamW), trained(torch.optim.AdamW))
+
+
+def test_hooks_and_the_profiler_see_steps_and_loading():
+    layer, seen = torch.nn.Linear(4, 4), []
+    optimizer = optim.AdamW(layer)
+    layer(torch.ones(4)).sum().backward()
+    with torch.profiler.profile() as profile:
+        optimizer.step()
+    assert any("Optimizer.step#AdamW" in event.name for event in profile.events())
+    optimizer.register_step_post_hook(lambda *_: seen.append("step"))
+    optimizer.register_load_state_dict_pre_hook(lambda _, saved: seen.append(len(saved.get("state", ()))))
+    optimizer.register_load_state_dict_post_hook(lambda loaded: seen.append(len(loaded.state)))
+    optimizer.step()
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert seen == ["step", 2, 2]
+    for foreign in (layer.state_dict(), optim.AdamSN(layer).state_dict()):
+        with pytest.raises(ValueError, match=r"not a state_dict of palmette\.optim\.AdamW"):
+            optimizer.load_state_dict(foreign)
+
+
+def test_a_group_without_hidden_matrices_trains_at_its_own_rate():
+    model = torch.nn.Sequential(torch.nn.Embedding(9, 4), torch.nn.Linear(4, 4))
+    groups = [{"params": model[0].parameters(), "lr": 1e-5}, {"params": model[1].parameters()}]
+    assert optim.Muon(groups, model=model).routing()["0.weight"] == "embedding: adamw at 1e-05"
