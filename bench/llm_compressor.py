@@ -21,6 +21,9 @@ start = time.perf_counter()
 oneshot(model=model, processor=tokenizer, dataset=torch.utils.data.DataLoader(rows, int(batch)), recipe=recipe)
 seconds = time.perf_counter() - start
 
+if (model.model.layers[-1].mlp.down_proj.weight == 0).float().mean() < 0.99 * float(sparsity):
+    sys.exit("llm-compressor left the model dense")
+
 dense = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)  # Without the package's hooks on saving.
 dense.load_state_dict(model.state_dict())
 dense.save_pretrained(output)

@@ -74,10 +74,10 @@ def cases(folder: Path, arguments: argparse.Namespace) -> Iterator[Case]:
     for name in ("AdamW", "Muon"):
         yield f"step/{name}/1000-small", partial(step, name, 1000, (16, 16))
         yield f"step/{name}/16-large", partial(step, name, 16, (768, 768))
-    for method in ("sparsegpt", "wanda"):
+    for method in ("sparsegpt", "wanda"):  # The peer leaves GPT-2's Conv1D layers dense.
         yield f"smollm/{method}", partial(pruning, folder, SMOLLM, method, 0.5)
-        for batch in (1, 8):
-            yield f"smollm/{method}/llm-compressor-{batch}", partial(peer_pruning, folder, SMOLLM, method, 0.5, batch)
+        for batch in (1, 4):
+            yield f"smollm/{method}/peer-{batch}", partial(peer_pruning, folder, SMOLLM, method, 0.5, batch)
     for method in ("sparsegpt", "default"):
         yield f"gpt2/{method}", partial(pruning, folder, GPT2, method, 0.6)
     yield "resnet", partial(in_python, "modules", "vision", "microsoft/resnet-50", 112, 512, 0.7)

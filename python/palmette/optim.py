@@ -1,6 +1,7 @@
 """The registry's optimizers as torch.optim.Optimizers."""
 
 import difflib
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -50,6 +51,7 @@ class _Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
     _method: ClassVar[str]
     _declared: ClassVar[dict[str, Any]]
     _routed: ClassVar[bool]
+    _read_options: ClassVar[Any]
     state: dict[Any, Any]
 
     def __init_subclass__(cls, method: str = "", like_torch: bool = False, routed: bool = False, **rest: Any) -> None:
@@ -61,6 +63,7 @@ class _Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         if "beta1" in declared:
             declared["betas"] = (declared.pop("beta1"), declared.pop("beta2"))
         cls._method, cls._declared, cls._routed = method, declared, routed
+        cls._read_options = operator.itemgetter(*("base_lr" if key == "lr" else key for key in declared))
         options = ", ".join(f"{key}={value!r}" for key, value in declared.items())
         cls.__doc__ = (
             f"{info['summary']}\n\n{info['paper']}\n\nOptions, which `palmette methods {method}` explains: {options}"
@@ -149,8 +152,7 @@ class _Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
             with torch.enable_grad():
                 loss = closure()
         groups = self.param_groups
-        engines = [self._ready(index, group) for index, group in enumerate(groups)]  # Checks all before any moves.
-        for engine, group in zip(engines, groups, strict=True):
+        for engine, group in zip(self._ready(groups), groups, strict=True):  # All are checked before any moves.
             engine.native.step_on_grads(self._factor(group))
         return loss
 
@@ -179,9 +181,7 @@ class _Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
             for group, saved in zip(self.param_groups, given["param_groups"], strict=True):
                 kept = zip(group["params"], map(given["state"].get, saved["params"]), strict=True)
                 self.state.update({p: dict(slots) for p, slots in kept if slots})
-            for index, group in enumerate(self.param_groups):
-                if any(p in self.state for p in group["params"]):
-                    self._ready(index, group)
+            self._ready([group for group in self.param_groups if any(p in self.state for p in group["params"])])
 
         # These run after the user's own hooks on the way in, and before them on the way out.
         with self.register_load_state_dict_pre_hook(take), self.register_load_state_dict_post_hook(restore, True):
@@ -197,7 +197,7 @@ class _Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         return factor
 
     def _options(self, group: _Group) -> list[Any]:
-        return [group["base_lr" if key == "lr" else key] for key in self._declared]
+        return [*self._read_options(group)]
 
     def _settings(self, group: _Group) -> dict[str, str]:
         """Only what differs from the method's defaults, since it refuses an option that would have no effect."""
@@ -219,29 +219,32 @@ class _Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
             named.append((label, p if device is None else torch.empty_like(p, device=device), role))
         return _core.Optimizer(self._method, self._settings(group), [entry for entry in named if entry[1].numel()])
 
-    def _ready(self, index: int, group: _Group) -> _Engine:
-        """Engines are made at the first step, and again if the group, its parameters or their state have changed."""
-        engine = self._engines.get(id(group))
-        is_same_group = engine is not None and _core.same_items(engine.members, group["params"])
-        if (
-            engine is None
-            or not is_same_group
-            or self._is_edited()
-            or not engine.native.check()
-            or (engine.frozen and any(p.grad is not None for p in engine.frozen))
-        ):
+    def _ready(self, groups: Sequence[_Group]) -> list[_Engine]:
+        """Engines are made at the first step, and again if a group, its parameters or their state have changed."""
+        if self._is_edited() or not all(map(self._is_current, groups)):
             self._publish()
-            if (engine and not is_same_group) or len(group["labels"]) != len(group["params"]):
-                self._describe(group, index)
-            engine = self._engines[id(group)] = self._engine(group)
+            for index, group in enumerate(groups):
+                if not self._is_current(group):
+                    self._engines[id(group)] = self._engine(group, index)
+                    self._engines[id(group)].native.check()
             self._publish()
-            engine.native.check()
-        if (options := self._options(group)) != engine.options:
-            engine.native.retune(self._settings(group))
-            engine.options = options
-        return engine
+        engines = [self._engines[id(group)] for group in groups]
+        for engine, group in zip(engines, groups, strict=True):
+            if (options := self._options(group)) != engine.options:
+                engine.native.retune(self._settings(group))
+                engine.options = options
+        return engines
 
-    def _engine(self, group: _Group) -> _Engine:
+    def _is_current(self, group: _Group) -> bool:
+        engine = self._engines.get(id(group))
+        if engine is None or not _core.same_items(engine.members, group["params"]) or not engine.native.check():
+            return False
+        return not engine.frozen or all(p.grad is None for p in engine.frozen)
+
+    def _engine(self, group: _Group, index: int) -> _Engine:
+        old = self._engines.get(id(group))
+        if len(group["labels"]) != len(group["params"]) or (old and not _core.same_items(old.members, group["params"])):
+            self._describe(group, index)
         present = [p for p in group["params"] if p.numel() and (p.is_floating_point() or p.requires_grad)]
         active = {p: p.requires_grad or p.grad is not None or bool(self.state.get(p)) for p in present}
         parameters = [p for p in present if active[p]]
@@ -263,8 +266,8 @@ class _Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
             p: slots for e in self._engines.values() for p, slots in zip(e.parameters, e.native.slots(), strict=True)
         }
         if self._is_edited():
-            live = {}
-        groups = {id(group) for group in self.param_groups} if live else set()
+            live, self._engines = {}, {}
+        groups = set(map(id, self.param_groups))
         self._engines = {key: engine for key, engine in self._engines.items() if key in groups}
         edits = Edits()
         entries = {p: Watched(slots, edits) for p, slots in (dict(self.state) | live).items()}
