@@ -4,6 +4,7 @@ import copy
 import gzip
 import json
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ import torch
 import transformers
 
 from .harness import Measurement, serve, shared
+from .layer_speeds import best_seconds
 
 
 def language(name: str, windows: str, method: str, sparsity: str, output: str) -> Measurement:
@@ -24,6 +26,18 @@ def language(name: str, windows: str, method: str, sparsity: str, output: str) -
     model.save_pretrained(output)
     transformers.AutoTokenizer.from_pretrained(name).save_pretrained(output)
     return {"seconds": record["seconds"]} | {f"{stage}_seconds": s for stage, s in record["stage_seconds"].items()}
+
+
+def swapped(name: str) -> Measurement:
+    """Tokens a second of transformers' own generate, on a model at 60% with its layers dense or packed."""
+    models = {"dense": transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)}
+    prompt = torch.arange(100, 116)[None]
+    palmette.prune(models["dense"], [prompt], sparsity=0.6, method="magnitude")
+    for weights in ("float32", "int8"):
+        models[weights] = copy.deepcopy(models["dense"])
+        palmette.to_sparse(models[weights], min_sparsity=0, weights=weights)
+    work = {key: partial(m.generate, prompt, min_new_tokens=48, max_new_tokens=48) for key, m in models.items()}
+    return {key: 48 / seconds for key, seconds in best_seconds(work, 3).items()}
 
 
 def compared(dense: Any, batches: list[Any], sparsity: float, score: Callable[[Any], float]) -> Measurement:
@@ -97,4 +111,4 @@ def t5(name: str, sparsity: str) -> Measurement:
 
 
 if __name__ == "__main__":
-    serve({"language": language, "vision": vision, "t5": t5})
+    serve({"language": language, "vision": vision, "t5": t5, "swapped": swapped})

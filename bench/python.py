@@ -74,12 +74,12 @@ def cases(folder: Path, arguments: argparse.Namespace) -> Iterator[Case]:
     for name in ("AdamW", "Muon"):
         yield f"step/{name}/1000-small", partial(step, name, 1000, (16, 16))
         yield f"step/{name}/16-large", partial(step, name, 16, (768, 768))
-    for method in ("sparsegpt", "wanda"):  # The peer leaves GPT-2's Conv1D layers dense.
-        yield f"smollm/{method}", partial(pruning, folder, SMOLLM, method, 0.5)
-        for batch in (1, 4):
-            yield f"smollm/{method}/peer-{batch}", partial(peer_pruning, folder, SMOLLM, method, 0.5, batch)
+    yield "smollm/sparsegpt", partial(pruning, folder, SMOLLM, "sparsegpt", 0.5)
+    for batch in (1, 4):  # Not on GPT-2, whose Conv1D layers the peer leaves dense.
+        yield f"smollm/sparsegpt/peer-{batch}", partial(peer_pruning, folder, SMOLLM, "sparsegpt", 0.5, batch)
     for method in ("sparsegpt", "default"):
         yield f"gpt2/{method}", partial(pruning, folder, GPT2, method, 0.6)
+    yield "gpt2/swapped", partial(in_python, "modules", "swapped", GPT2)
     yield "resnet", partial(in_python, "modules", "vision", "microsoft/resnet-50", 112, 512, 0.7)
     yield "vit", partial(in_python, "modules", "vision", "google/vit-base-patch16-224", 96, 320, 0.7)
     yield "t5", partial(in_python, "modules", "t5", "google-t5/t5-small", 0.6)

@@ -54,6 +54,7 @@ def main() -> None:
     parser.add_argument("--plain", action="store_true", help="take torch from PyPI")
     parser.add_argument("--route", action="append", choices=ROUTES, help="by default all; git takes the last commit")
     arguments = parser.parse_args()
+    compiler = [] if arguments.plain else ["-DCMAKE_CXX_COMPILER=clang++"]
     os.environ.pop("PYTHONPATH", None)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -71,7 +72,7 @@ def main() -> None:
             output_of(python, "-m", "pip", "install", "--no-cache-dir", source)
             (work := folder / f"use-{route}").mkdir()
             use(folder / "env", work)
-            build_example(output_of(python, "-c", PRUNE_A_MODULE).strip(), work / "example")
+            build_example(output_of(python, "-c", PRUNE_A_MODULE).strip(), work / "example", *compiler)
             output_of(python, "-m", "pip", "uninstall", "--yes", "palmette")
             print(f"{route}: ok", flush=True)
 

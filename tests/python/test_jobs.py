@@ -2,8 +2,10 @@
 
 import os
 import signal
+import sys
 import threading
 import time
+import types
 
 import palmette
 import pytest
@@ -74,3 +76,17 @@ def test_ctrl_c_stops_a_job_and_keeps_its_work(trained, tmp_path, text):
     with pytest.raises(KeyboardInterrupt):
         palmette.prune_model(trained, tmp_path / "out", calibration=text, window=32, settings={"recover.epochs": 1000})
     assert state.exists() and not (tmp_path / "out").exists()
+
+
+def test_progress_shows_in_a_notebook_or_when_asked_for(trained, text, capsys, monkeypatch):
+    def shown(**choice):
+        palmette.evaluate(trained, text, window=32, windows=3, **choice)
+        palmette.prune(torch.nn.Linear(8, 8), [torch.randn(32, 8)], **choice)
+        captured = capsys.readouterr()
+        assert not captured.out
+        return captured.err
+
+    assert not shown()
+    assert "pruning 1 blocks" in shown(progress=True) and "checking the weights" in shown(progress=True)
+    monkeypatch.setitem(sys.modules, "ipykernel", types.ModuleType("ipykernel"))
+    assert "pruning 1 blocks" in shown() and not shown(progress=False)
