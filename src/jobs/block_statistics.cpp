@@ -43,7 +43,8 @@ class InputSums {
       gram_.add(x);
     } else {
       waiting_.push_back(x.clone());
-      if ((waiting_rows_ += x.size(0)) >= kEnoughRows) add_waiting();
+      waiting_rows_ += x.size(0);
+      if (waiting_rows_ >= kEnoughRows) add_waiting();
     }
   }
 
