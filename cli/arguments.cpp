@@ -45,8 +45,10 @@ void add_prune(CLI::App& root, Arguments& arguments, std::vector<std::string>& s
   add("--pattern", "P", o.pattern,
       "row, matrix, N:M to keep N of every M, or channels to narrow the MLPs [the method's own]");
   add("--method", "NAME", o.method, "A method, or a chain such as wanda+sparseswaps [alps; obs for channels]");
-  app.add_flag("--recover,!--no-recover", o.recover,
-               "Fit each block to the dense model [on if the method changes weights]");
+  // Bound directly, CLI11 2.1 would set it to false when it is not given.
+  app.add_flag_function(
+      "--recover,!--no-recover", [&o](int64_t count) { o.recover = count > 0; },
+      "Fit each block to the dense model [on if the method changes weights]");
   add("--allocation", "NAME", o.allocation, "uniform, or owl to vary the sparsity by block [uniform]");
   add("--include", "GLOB", o.include, "Prune only the layers that match; may be repeated");
   add("--skip", "GLOB", o.skip, "Leave the layers that match dense; may be repeated");

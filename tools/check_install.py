@@ -5,6 +5,7 @@ python3 tools/check_install.py --plain         with PyPI's torch and the system'
 """
 
 import argparse
+import json
 import os
 import subprocess
 import sys
@@ -37,6 +38,8 @@ def use(environment: Path, folder: Path) -> None:
     config = ROOT / "examples" / "lm.toml"
     output_of(command, "train", config, "-o", "run", "--set", "train.steps=2", cwd=folder, env=bare)
     output_of(command, "prune", "run", "-o", "pruned", "--samples", 2, "--window", 32, cwd=folder, env=bare)
+    if not json.loads((folder / "pruned" / "palmette.json").read_text())["recovery"]:
+        raise RuntimeError("the command did not follow its defaults")
     package = output_of(environment / "bin" / "python", "-c", PRUNE_A_MODULE, cwd=folder, env=bare).strip()
     if not (folder / "pruned" / "model.safetensors").exists() or not Path(package).is_relative_to(environment):
         raise RuntimeError(f"the command wrote no model, or the module came from {package}")
