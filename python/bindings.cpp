@@ -47,13 +47,10 @@ py::list describe_methods() {
   using py::literals::operator""_a;
   py::list list;
   for (const MethodInfo& info : methods()) {
-    py::dict options, help;
-    for (const OptionInfo& option : info.options) {
-      options[py::str(option.name)] = option.default_value;
-      help[py::str(option.name)] = option.help;
-    }
+    py::dict options;
+    for (const OptionInfo& option : info.options) options[py::str(option.name)] = option.default_value;
     list.append(py::dict("name"_a = info.name, "family"_a = info.family, "summary"_a = info.summary,
-                         "paper"_a = info.paper, "options"_a = options, "help"_a = help));
+                         "paper"_a = info.paper, "options"_a = options));
   }
   return list;
 }

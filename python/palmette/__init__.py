@@ -66,7 +66,7 @@ cmake_prefix_path = str(Path(__file__).parent)
 
 
 def methods() -> list[dict[str, Any]]:
-    """Every method's name, family, summary, paper, `options` with their defaults, and `help` on each."""
+    """Every method's name, family, summary, paper, and options with their defaults."""
     return _core.methods()
 
 

@@ -64,7 +64,9 @@ def prune(
     with calibrating(model, device), Listener(progress) as listener:
         windows, held_out = _windows(batches, samples, held_out, device)
         call = forward or usual_forward(model)
-        runs = [partial(run_batch, model, call, windows, index) for index in range(len(windows))]
+        runs: list[Callable[[], None]] = [
+            partial(run_batch, model, call, windows, index) for index in range(len(windows))
+        ]
         units = _traced(
             Trace(list(dict.fromkeys(units_in(model, repeated))), matrices), runs, windows[: len(runs) - held_out]
         )
@@ -72,7 +74,7 @@ def prune(
             [(m.name, m.weight, m.bias, i, m.layer.feeds_attention) for m, i in zip(u.matrices, u.inputs, strict=True)]
             for u in units
         ]
-        replay = Replay(units, [*runs] if held_out else [*runs, runs[0]], held_out or 1)
+        replay = Replay(units, runs if held_out else [*runs, runs[0]], held_out or 1)
         record: dict[str, Any] = json.loads(_core.prune_network(options, described, replay, listener))
 
     names = {module: name for name, module in model.named_modules()}

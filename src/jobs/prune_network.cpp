@@ -12,7 +12,7 @@
 namespace palmette::jobs {
 namespace {
 
-/// Overwrites tensors, and puts their old values back unless it is told to keep the new. The old ones wait on disk.
+/// Overwrites tensors, and can put their old values back. Those wait on disk.
 class Transaction {
  public:
   explicit Transaction(int64_t bytes) : file_(File::temporary()) {
