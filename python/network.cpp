@@ -90,11 +90,17 @@ class PythonBlock : public CalibratedBlock {
 using LayerParts = std::tuple<std::string, at::Tensor, std::optional<at::Tensor>, size_t, bool>;
 
 std::string prune_network_json(const PruneOptions& options, const std::vector<std::vector<LayerParts>>& blocks,
-                               py::handle runner, py::handle listener) {
-  jobs::ForeignNetwork network{
-      .open = [&](int64_t index, std::shared_ptr<jobs::WorkingLayers> working, bool with_dense) {
-        return std::make_shared<PythonBlock>(runner, index, std::move(working), with_dense);
-      }};
+                               py::handle runner, py::handle review, py::handle listener) {
+  jobs::ForeignNetwork network{.open =
+                                   [&](int64_t index, std::shared_ptr<jobs::WorkingLayers> working, bool with_dense) {
+                                     return std::make_shared<PythonBlock>(runner, index, std::move(working),
+                                                                          with_dense);
+                                   },
+                               .review =
+                                   [&](const io::Json& record) {
+                                     const py::gil_scoped_acquire gil;
+                                     review(io::to_text(record));
+                                   }};
   for (const std::vector<LayerParts>& block : blocks) {
     std::vector<jobs::NetworkLayer>& layers = network.blocks.emplace_back();
     for (const auto& [name, weight, bias, input, feeds_attention] : block)

@@ -69,6 +69,7 @@ def prune_network(
     options: PruneOptions,
     blocks: list[list[tuple[str, Tensor, Tensor | None, int, bool]]],
     replay: object,
+    review: Callable[[str], None],
     listener: _Listener,
     /,
 ) -> str: ...

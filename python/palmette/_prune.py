@@ -59,6 +59,7 @@ def prune(
     matrices = _matrices(model, _chosen(model, layers, repeated, options))
     device = matrices[0].weight.device
     _warn_of_unknown_weights(model, repeated, layers)
+    names = {module: name for name, module in model.named_modules()}
     zeros_before = {matrix.name: int((matrix.weight == 0).sum()) for matrix in matrices}
 
     with calibrating(model, device), Listener(progress) as listener:
@@ -75,13 +76,9 @@ def prune(
             for u in units
         ]
         replay = Replay(units, runs if held_out else [*runs, runs[0]], held_out or 1)
-        record: dict[str, Any] = json.loads(_core.prune_network(options, described, replay, listener))
+        review = partial(_warn_of_what_is_undone, names, replay, zeros_before)
+        record: dict[str, Any] = json.loads(_core.prune_network(options, described, replay, review, listener))
 
-    names = {module: name for name, module in model.named_modules()}
-    if unrecovered := [names[unit.module] for unit in replay.unrecovered]:
-        warn(f"{_listing(unrecovered)} got no recovery. Of the first, {next(iter(replay.unrecovered.values()))}.")
-    if refilled := [entry["name"] for entry in record["layers"] if entry["zeros"] < zeros_before[entry["name"]]]:
-        warn(f"{_listing(refilled)} had more zeros before this call than after it")
     pruned = {matrix.layer.parameter for matrix in matrices}
     for entry in record["layers"]:
         entry["kind"] = entry["name"].removeprefix(names[units[entry["block"]].module] + ".")
@@ -116,6 +113,13 @@ def _warn_of_unknown_weights(model: nn.Module, blocks: set[nn.Module], layers: l
     if 5 * sum(p.numel() for p in unknown) > sum(p.numel() for p in inside):
         names = [name for name, p in model.named_parameters() if p in unknown]
         warn(f"{_listing(names)} will stay dense, since they are in no kind of layer that can be pruned")
+
+
+def _warn_of_what_is_undone(names: dict[nn.Module, str], replay: Replay, zeros: dict[str, int], record: str) -> None:
+    if unrecovered := [names[unit.module] for unit in replay.unrecovered]:
+        warn(f"{_listing(unrecovered)} got no recovery. Of the first, {next(iter(replay.unrecovered.values()))}.")
+    if refilled := [entry["name"] for entry in json.loads(record)["layers"] if entry["zeros"] < zeros[entry["name"]]]:
+        warn(f"{_listing(refilled)} had more zeros before this call than after it")
 
 
 def _unwrapped(model: nn.Module) -> nn.Module:

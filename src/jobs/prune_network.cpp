@@ -142,7 +142,9 @@ io::Json prune_network(const ForeignNetwork& network, const PruneRecipe& recipe,
   const PlainTensors plain;
   Transaction transaction(check_layers(network, recipe));
   try {
-    return prune_blocks(network, recipe, transaction, sink);
+    io::Json record = prune_blocks(network, recipe, transaction, sink);
+    network.review(record);
+    return record;
   } catch (...) {
     transaction.roll_back();
     throw;

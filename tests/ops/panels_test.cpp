@@ -26,7 +26,7 @@ TEST_P(Panels, EveryKernelMatchesFloat64InEveryTypeAtRaggedSizes) {
     for (const double sparsity : {0.0, 0.6, 0.98}) {
       for (const at::ScalarType type : kTypes) {
         const PanelMatrix packed = PanelMatrix::pack(layer(outputs, inputs, sparsity), type);
-        if (outputs == 64) ASSERT_EQ(packed.parts().masks.defined(), sparsity > 0);
+        ASSERT_TRUE(outputs != 64 || packed.parts().masks.defined() == (sparsity > 0));
         for (const int64_t rows : {1, 2, 3, 4, 5, 6, 7, 133}) {
           SCOPED_TRACE(fmt::format("{} x {} x {} at {} in {}", rows, inputs, outputs, sparsity, toString(type)));
           const at::Tensor x = at::randn({rows, inputs}) + 1;

@@ -120,7 +120,9 @@ TEST_P(EveryOptimizer, LeavesAloneAParameterWithoutAGradientAndTheGradientsThems
     const at::Tensor copy = given[1].clone(), before = parameters[0].value.clone();
     if (step % 2 == 0) given[0] = at::Tensor();
     optimizer.step(given);
-    if (step != 1) EXPECT_EQ(parameters[0].value.equal(before), step % 2 == 0) << step;  // SOAP's first moves nothing.
+    if (step != 1) {  // SOAP's first moves nothing.
+      EXPECT_EQ(parameters[0].value.equal(before), step % 2 == 0) << step;
+    }
     EXPECT_TRUE(given[1].equal(copy));
   }
 }

@@ -91,6 +91,13 @@ def test_groups_of_a_convolution_lie_within_its_channels():
     fails(nn.Sequential(nn.Conv2d(6, 8, 2)), [torch.ones(1, 6, 4, 4)], "0 has 6 inputs", pattern="2:4")
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_warning_that_is_raised_leaves_the_model_alone():
+    model, batches = Stack(), correlated(4, 64, 16)
+    palmette.prune(model, batches, recover=False)
+    fails(model, batches, "had more zeros", UserWarning, sparsity=0.2, recover=False)
+
+
 def test_a_model_without_layers():
     fails(nn.LayerNorm(16), BATCHES, "no linear")
 

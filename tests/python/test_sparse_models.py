@@ -133,8 +133,9 @@ def test_a_tied_head_is_tied_again_and_tracing_is_refused():
     model = language_model("gpt2")
     palmette.to_sparse(model, min_sparsity=0)
     assert model.lm_head.in_features == 32 and model.lm_head.weight.data.equal(model.transformer.wte.weight)
-    with pytest.raises(RuntimeError, match="cannot be traced"):
-        torch.jit.trace(model.lm_head, torch.ones(1, 32))
+    if hasattr(torch.jit, "trace"):  # Later versions of torch have no tracer.
+        with pytest.raises(RuntimeError, match="cannot be traced"):
+            torch.jit.trace(model.lm_head, torch.ones(1, 32))
     palmette.to_dense(model)
     assert model.lm_head.weight is model.transformer.wte.weight
 
