@@ -44,6 +44,7 @@ find_package(OpenSSL REQUIRED COMPONENTS Crypto)
 find_package(ZLIB REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(unicode REQUIRED IMPORTED_TARGET libpcre2-8>=10.40 libutf8proc)
+pkg_check_modules(zip REQUIRED IMPORTED_TARGET libzip)
 
 add_compile_options(-Wall -Wextra -Wshadow -Wno-missing-field-initializers)
 if(CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
@@ -76,7 +77,8 @@ list(REMOVE_ITEM sources ${kernel_sources})
 include(EmbedManual)
 add_library(palmette_objects OBJECT ${sources} "${manual_source}")
 target_link_libraries(palmette_objects PRIVATE
-  palmette_internal CURL::libcurl OpenSSL::Crypto ZLIB::ZLIB PkgConfig::unicode tomlplusplus::tomlplusplus)
+  palmette_internal CURL::libcurl OpenSSL::Crypto ZLIB::ZLIB PkgConfig::unicode PkgConfig::zip
+  tomlplusplus::tomlplusplus)
 target_precompile_headers(palmette_objects PRIVATE
   <ATen/ATen.h> <fmt/format.h> <fmt/ranges.h> <nlohmann/json.hpp> <filesystem>)
 set_source_files_properties(src/core/version.cpp PROPERTIES COMPILE_DEFINITIONS PALMETTE_VERSION="${PROJECT_VERSION}")

@@ -22,6 +22,7 @@ dependencies:
   - fmt=12
   - pcre2=10
   - libutf8proc=2.11
+  - libzip=1
   - libcurl=8
   - openssl
   - zlib=1

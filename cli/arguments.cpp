@@ -2,6 +2,8 @@
 
 #include <CLI/CLI.hpp>
 
+#include "core/option_types.h"
+#include "core/registry.h"
 #include "core/require.h"
 #include "core/text.h"
 #include "palmette/core/version.h"
@@ -95,6 +97,21 @@ void add_training(CLI::App& root, Arguments& arguments, std::vector<std::string>
   add_job_flags(demo, arguments, nullptr);
 }
 
+void add_predict(CLI::App& root, Arguments& arguments, std::vector<std::string>& settings) {
+  CLI::App& app = *root.add_subcommand("predict", "Evaluate a trained PDE network, operator, grid or classifier");
+  PredictOptions& o = arguments.predict;
+  const auto add = option_adder(app);
+  add("RUN", "", o.run, "The run's folder")->required();
+  add("-o,--output", "FILE", o.output, "The .csv, .npy or .vtk file to write")->required();
+  add("--points", "FILE", o.points, "A table or array with a point in each row");
+  add("--grid", "N[,M]", o.grid, "Or this many points along each coordinate")->delimiter(',');
+  add("--at", "NAME=VALUE", settings, "Hold a coordinate, such as t=0.5; may be repeated");
+  add("--inputs", "FILE", o.inputs, "An operator's input functions, or a classifier's images");
+  add("--evaluate", "FORMULA", o.evaluate, "A further column, such as u_x or an equation; may be repeated");
+  app.add_flag("--force", o.force, "Replace the file");
+  add_job_flags(app, arguments, &o.device);
+}
+
 void add_evaluate(CLI::App& root, Arguments& arguments) {
   CLI::App& app = *root.add_subcommand("eval", "Measure a language model's perplexity, or its accuracy on questions");
   EvaluateOptions& o = arguments.evaluate;
@@ -182,6 +199,7 @@ std::optional<Arguments> parse_arguments(int count, char** words) {
   root.set_version_flag("--version", std::string("palmette ") + version());
   root.require_subcommand(0, 1);
   add_training(root, arguments, settings);
+  add_predict(root, arguments, settings);
   add_prune(root, arguments, settings);
   add_packing(root, arguments, "pack", "Store a model without its zeros, to be smaller and faster");
   add_packing(root, arguments, "unpack", "Restore a packed model's original folder");
@@ -205,13 +223,19 @@ std::optional<Arguments> parse_arguments(int count, char** words) {
           "eval needs --text FILE or --choices FILE. See --help.");
   require(arguments.threads.value_or(1) >= 1 && arguments.threads.value_or(1) <= 4096,
           "--threads must be in [1, 4096]");
-  Settings& given = arguments.verb == "train" ? arguments.train.settings : arguments.prune.settings;
+  Settings held;
+  const char* flag = arguments.verb == "predict" ? "--at" : "--set";
+  Settings& given = arguments.verb == "train" ? arguments.train.settings
+                                              : (arguments.verb == "prune" ? arguments.prune.settings : held);
   for (const std::string& setting : settings) {
     const size_t equals = setting.find('=');
-    require(equals != std::string::npos, "--set {} has no value. Write KEY=VALUE.", setting);
+    require(equals != std::string::npos, "{} {} has no value. Write KEY=VALUE.", flag, setting);
     const std::string key = setting.substr(0, equals);
-    require(given.emplace(key, setting.substr(equals + 1)).second, "--set gives '{}' twice", key);
+    require(given.emplace(key, setting.substr(equals + 1)).second, "{} gives '{}' twice", flag, key);
   }
+  for (const auto& [name, text] : held)
+    arguments.predict.at[std::string(trimmed(name))] =
+        std::get<double>(parse_option("--at " + name, text, real_option("", 0, "", -HUGE_VAL)));
   return arguments;
 }
 

@@ -61,9 +61,18 @@ void Console::show(const Event& event) {
   if (quiet) return;
   if (event.kind == Event::Kind::kNote) say("note", event.text);
   if (event.kind == Event::Kind::kProgress) show_progress(event);
-  if (event.metrics.contains("validation_loss"))
-    say("validation",
-        fmt::format("step {:.0f}, loss {:.4f}", event.metrics.at("step"), event.metrics.at("validation_loss")));
+  if (event.metrics.contains("validation_loss")) show_validation(event.metrics);
+}
+
+void Console::show_validation(const std::map<std::string, double>& metrics) {
+  constexpr double kLeastSeconds = 2;  // A solver may validate many times a second.
+  if (!metrics.contains("tokens") && since_validation_.seconds() < kLeastSeconds) return;
+  since_validation_.lap();
+  std::string text = fmt::format("step {:.0f}, loss {:#.5g}", metrics.at("step"), metrics.at("validation_loss"));
+  for (const char* name : {"error", "accuracy", "residual"}) {
+    if (metrics.contains(name)) text += fmt::format(", {} {:#.3g}", name, metrics.at(name));
+  }
+  say("validation", text);
 }
 
 void Console::say(const char* label, const std::string& text) {
@@ -91,10 +100,10 @@ void Console::show_progress(const Event& event) {
   since_shown_.lap();
   const double share = std::clamp(event.done / event.total, 0.0, 1.0);
   std::string status = fmt::format("{:.0f}%", 100 * share);
-  if (event.metrics.contains("loss")) {
-    status += fmt::format(", step {:.0f}, loss {:.3f}, {:.0f} tokens/s", event.metrics.at("step"),
-                          event.metrics.at("loss"), event.metrics.at("tokens_per_second"));
-  }
+  if (event.metrics.contains("loss"))
+    status += fmt::format(", step {:.0f}, loss {:#.4g}", event.metrics.at("step"), event.metrics.at("loss"));
+  if (event.metrics.contains("tokens_per_second"))
+    status += fmt::format(", {:.0f} tokens/s", event.metrics.at("tokens_per_second"));
   if (event.done > done_at_start_ && since_start_.seconds() > 1) {
     status += fmt::format(
         ", {} left", duration(since_start_.seconds() * (event.total - event.done) / (event.done - done_at_start_)));

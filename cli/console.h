@@ -33,11 +33,13 @@ class Console {
 
  private:
   void show_progress(const Event& event);
+  void show_validation(const std::map<std::string, double>& metrics);
 
   std::string activity_;
   double done_at_start_ = 0;
   Stopwatch since_start_;
   Stopwatch since_shown_;
+  Stopwatch since_validation_;
   bool bar_visible_ = false;
 };
 

@@ -56,6 +56,7 @@ std::string run(const Arguments& arguments, Console& console) {
   const EvaluateOptions& eval = arguments.evaluate;
   if (verb == "prune") return format_pruning(prune_model(arguments.prune, sink), arguments.prune.output, json);
   if (verb == "train") return format_training(train(arguments.train, sink), arguments.train.output, json);
+  if (verb == "predict") return format_prediction(predict(arguments.predict), arguments.predict.output, json);
   if (verb == "report") return format_report(write_report(arguments.report), json);
   if (verb == "demo") return format_demo(jobs::run_demo(arguments.demo, sink), json);
   if (verb == "pack") return format_packing(pack_model(pack, sink), pack.output, json);

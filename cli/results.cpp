@@ -54,11 +54,11 @@ std::string describe(const MethodInfo& info) {
   if (info.options.empty()) return text;
   Rows rows = {{"--set", "default", "meaning"}};
   for (const OptionInfo& option : info.options) {
-    rows.push_back({(info.family == "optimizer" ? info.family : info.name) + "." + option.name,
-                    to_json(option.default_value).dump(),
-                    option.choices.empty()
-                        ? option.help
-                        : fmt::format("{} One of {}.", option.help, fmt::join(option.choices, ", "))});
+    rows.push_back(
+        {(info.family == "optimizer" || info.family == "solver" ? "optimizer" : info.name) + "." + option.name,
+         to_json(option.default_value).dump(),
+         option.choices.empty() ? option.help
+                                : fmt::format("{} One of {}.", option.help, fmt::join(option.choices, ", "))});
   }
   return text + "\n" + aligned(rows);
 }
@@ -123,14 +123,42 @@ std::string format_packing(const PackResult& result, const std::filesystem::path
 
 std::string format_training(const TrainResult& result, const std::filesystem::path& output, bool json) {
   if (json) return jobs::json_text(result);
-  return aligned({{"validation loss", fmt::format("{:.4f}", result.validation_loss)},
-                  {"training loss", fmt::format("{:.4f}", result.loss)},
-                  {"steps", fmt::format("{}, of {} tokens in all", result.step, result.tokens)},
-                  {"stopped by", "train." + result.stop_reason},
-                  {"time", fmt::format("{:.1f} s of training, at {:.0f} tokens a second", result.train_seconds,
-                                       result.tokens_per_second)},
-                  {"model", output.string()},
-                  {"report", result.report.string()}});
+  const bool language = result.tokens > 0;
+  const auto shown = [&](double loss) { return language ? fmt::format("{:.4f}", loss) : fmt::format("{:.4g}", loss); };
+  const auto has = [&](const char* name) { return result.metrics.contains(name); };
+  Rows rows;
+  if (result.error) rows.push_back({"error", fmt::format("{:.3g}", *result.error)});
+  if (result.accuracy) rows.push_back({"accuracy", fmt::format("{:.2f}%", 100 * *result.accuracy)});
+  if (has("residual"))
+    rows.push_back({"residual", fmt::format("{:.3g} of its first value", result.metrics.at("residual"))});
+  for (const auto& [name, value] : result.metrics) {
+    if (name.starts_with("unknowns.")) rows.push_back({name.substr(9), fmt::format("{:.9g}", value)});
+  }
+  if (!has("residual")) rows.push_back({"validation loss", shown(result.validation_loss)});
+  rows.push_back({has("residual") ? "energy" : "training loss", shown(result.loss)});
+  rows.push_back({"steps", language ? fmt::format("{}, of {} tokens in all", result.step, result.tokens)
+                                    : std::to_string(result.step)});
+  if (has("admitted")) {
+    rows.push_back(
+        {"work", fmt::format("{:.0f} gradients of the finest level; {} visits admitted, {} refused",
+                             result.metrics.at("work"), result.metrics.at("admitted"), result.metrics.at("refused"))});
+  }
+  rows.insert(
+      rows.end(),
+      {{"stopped by",
+        result.stop_reason == "stalled" ? "stalling: the method found no lower point" : "train." + result.stop_reason},
+       {"time", fmt::format("{:.1f} s of training{}", result.train_seconds,
+                            language ? fmt::format(", at {:.0f} tokens a second", result.tokens_per_second) : "")},
+       {"model", output.string()},
+       {"report", result.report.string()}});
+  return aligned(rows);
+}
+
+std::string format_prediction(const PredictResult& result, const std::filesystem::path& output, bool json) {
+  if (json) return jobs::json_text(result);
+  return aligned({{"rows", std::to_string(result.values.size(0))},
+                  {"columns", fmt::format("{:.200}", fmt::to_string(fmt::join(result.columns, ", ")))},
+                  {"file", output.string()}});
 }
 
 std::string format_report(const std::filesystem::path& page, bool json) {

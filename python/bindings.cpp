@@ -10,6 +10,7 @@
 #include "jobs.h"
 #include "kernels/vector.h"
 #include "layers.h"
+#include "minimizer.h"
 #include "models/decoder.h"
 #include "models/fresh.h"
 #include "network.h"
@@ -144,6 +145,7 @@ PYBIND11_MODULE(_core, module) {
   module.def("prune_layer", palmette::prune_layer_parts, without_gil);
   palmette::bind_jobs(module);
   palmette::bind_layers(module);
+  palmette::bind_minimizer(module);
   palmette::bind_network(module);
   palmette::bind_optimizer(module);
   module.def("read_memory", palmette::read_memory);

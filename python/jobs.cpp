@@ -2,6 +2,7 @@
 
 #include <pybind11/stl.h>
 #include <pybind11/stl/filesystem.h>
+#include <torch/csrc/utils/pybind.h>
 
 #include "events.h"
 #include "jobs/result_json.h"
@@ -54,6 +55,19 @@ void bind_options(py::module_& module) {
       .def_readwrite("device", &TrainOptions::device)
       .def_readwrite("resume", &TrainOptions::resume)
       .def_readwrite("force", &TrainOptions::force);
+  py::class_<PredictOptions>(module, "PredictOptions")
+      .def(py::init())
+      .def_readwrite("run", &PredictOptions::run)
+      .def_readwrite("points", &PredictOptions::points)
+      .def_readwrite("point_values", &PredictOptions::point_values)
+      .def_readwrite("grid", &PredictOptions::grid)
+      .def_readwrite("at", &PredictOptions::at)
+      .def_readwrite("inputs", &PredictOptions::inputs)
+      .def_readwrite("input_values", &PredictOptions::input_values)
+      .def_readwrite("evaluate", &PredictOptions::evaluate)
+      .def_readwrite("output", &PredictOptions::output)
+      .def_readwrite("device", &PredictOptions::device)
+      .def_readwrite("force", &PredictOptions::force);
   py::class_<EvaluateOptions>(module, "EvaluateOptions")
       .def(py::init())
       .def_readwrite("model", &EvaluateOptions::model)
@@ -108,6 +122,13 @@ void bind_jobs(py::module_& module) {
       },
       without_gil);
   module.def("train", as_json(train), without_gil);
+  module.def(
+      "predict",
+      [](const PredictOptions& options) {
+        const PredictResult result = predict(options);
+        return std::tuple(result.columns, result.values, result.labels);
+      },
+      without_gil);
   module.def(
       "write_report",
       [](const std::vector<std::filesystem::path>& runs, const std::optional<std::filesystem::path>& output,

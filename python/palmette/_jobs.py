@@ -3,11 +3,14 @@
 `progress` says whether to show a bar; by default one is shown in a notebook and on a terminal.
 """
 
+import difflib
 import json
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
+
+import torch
 
 from . import _core
 from ._progress import Listener
@@ -33,6 +36,38 @@ def train(
     ValueError, and a run that diverges RuntimeError. KeyboardInterrupt saves a checkpoint, for `resume=True`.
     """
     return _run(_core.train, _core.TrainOptions(), locals() | {"settings": as_text(settings)})
+
+
+def predict(
+    run: _Path,
+    points: Any = None,
+    *,
+    grid: int | Sequence[int] | None = None,
+    at: Mapping[str, float] | None = None,
+    inputs: Any = None,
+    evaluate: str | Sequence[str] | None = None,
+    output: _Path | None = None,
+    device: str | None = None,
+    force: bool = False,
+) -> dict[str, Any]:
+    """`palmette predict`: a float64 tensor for each column, and for a classifier the list "label".
+
+    `points` and `inputs` are files, or anything that torch.as_tensor takes. Nothing is written without an `output`.
+    """
+    flags: dict[str, Any] = {
+        "run": run,
+        "at": at,
+        "output": output,
+        "device": device,
+        "force": force,
+        "evaluate": listed(evaluate),
+    }
+    flags["grid"] = [grid] if isinstance(grid, int) else grid
+    for file, values, given in (("points", "point_values", points), ("inputs", "input_values", inputs)):
+        is_file = given is None or isinstance(given, str | os.PathLike)
+        flags[file if is_file else values] = given if is_file else torch.as_tensor(given, dtype=torch.float64)
+    columns, table, labels = _core.predict(filled(_core.PredictOptions(), flags))
+    return dict(zip(columns, table.T.contiguous(), strict=True)) | ({"label": labels} if labels else {})
 
 
 def write_report(*runs: _Path, output: _Path | None = None, force: bool = False) -> Path:
@@ -136,11 +171,23 @@ def generate(
 
 
 def as_text(settings: Mapping[str, object] | None) -> dict[str, str]:
-    """As `--set` takes them: a list in TOML's notation, which is JSON's too."""
-    return {
-        key: json.dumps(value, default=str, ensure_ascii=False) if isinstance(value, list | tuple) else str(value)
-        for key, value in (settings or {}).items()
-    }
+    """As `--set` takes them: a list in TOML's notation, which is JSON's too, and a table by dotted keys."""
+    texts: dict[str, str] = {}
+    for key, value in (settings or {}).items():
+        if isinstance(value, Mapping):
+            texts |= {f"{key}.{name}": text for name, text in as_text(value).items()}
+        else:
+            texts[key] = (
+                json.dumps(value, default=str, ensure_ascii=False) if isinstance(value, list | tuple) else str(value)
+            )
+    return texts
+
+
+def require_options(owner: str, given: Mapping[str, object], declared: Mapping[str, object]) -> None:
+    for key in given.keys() - declared.keys():
+        nearest = difflib.get_close_matches(key, declared, 1)
+        advice = f"Did you mean '{nearest[0]}'?" if nearest else f"Its options are {', '.join(declared) or 'none'}."
+        raise TypeError(f"{owner} has no option '{key}'. {advice}")
 
 
 def listed(texts: str | Sequence[str] | None) -> Sequence[str] | None:

@@ -54,7 +54,7 @@ class Listener:
             self._bar = _bars()(desc=activity, total=total, initial=done, leave=False, bar_format=shape, smoothing=0)
             self._activity = activity
         if "loss" in metrics:
-            self._bar.set_postfix_str(f"step {metrics['step']:.0f}, loss {metrics['loss']:.3f}", refresh=False)
+            self._bar.set_postfix_str(f"step {metrics['step']:.0f}, loss {metrics['loss']:#.4g}", refresh=False)
         self._bar.update(done - self._bar.n)
 
     def _close(self) -> None:

@@ -1,6 +1,5 @@
 """The registry's optimizers as torch.optim.Optimizers."""
 
-import difflib
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -11,11 +10,23 @@ import torch
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from . import _core
+from ._jobs import require_options
 from ._progress import warn
 from ._roles import role_by_name, roles_in
+from ._solvers import ADAGB2, DDADAGB2, EGN, LBFGS, MLADAGB2, MOFFTR, SPQN, Level, LevenbergMarquardt, SSBroyden
 from ._watched import Edits, Watched, WatchedState
 
 __all__ = [
+    "ADAGB2",
+    "DDADAGB2",
+    "EGN",
+    "LBFGS",
+    "MLADAGB2",
+    "MOFFTR",
+    "SPQN",
+    "Level",
+    "LevenbergMarquardt",
+    "SSBroyden",
     "SGD",
     "SOAP",
     "Adagrad",
@@ -78,10 +89,7 @@ class _Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         **options: Any,
     ) -> None:
         """`params` is a module, or what torch's optimizers take. With the latter, `model` tells the roles."""
-        for key in options.keys() - self._declared.keys():
-            nearest = difflib.get_close_matches(key, self._declared, 1)
-            advice = f"Did you mean '{nearest[0]}'?" if nearest else f"Its options are {', '.join(self._declared)}."
-            raise TypeError(f"{type(self).__name__} has no option '{key}'. {advice}")
+        require_options(type(self).__name__, options, self._declared)
         if isinstance(params, torch.nn.Module):
             model, params = model or params, params.named_parameters()
         self._known = roles_in(model) if model is not None else {}

@@ -1,30 +1,12 @@
-// What a task gives the training loop, and what an optimizer knows of a model.
+// What a task gives the training loop.
 #pragma once
 
-#include <ATen/core/Tensor.h>
-
-#include <array>
 #include <functional>
-#include <string>
-#include <string_view>
-#include <vector>
+
+#include "core/problem.h"
+#include "core/state.h"
 
 namespace palmette {
-
-/// What a parameter does, which its shape cannot tell. A tied embedding counts as the head.
-enum class Role : uint8_t { kHidden, kEmbedding, kHead, kVector };
-
-inline constexpr std::array<std::string_view, 4> kRoleNames = {"hidden", "embedding", "head", "vector"};
-
-inline std::string role_name(Role role) { return std::string(kRoleNames.at(static_cast<size_t>(role))); }
-
-struct Parameter {
-  std::string name;
-  at::Tensor value;  ///< Updated in place. A matrix is [outputs, inputs], and an embedding [tokens, width].
-  Role role = Role::kHidden;
-  at::Tensor mask;  ///< Optional. Entries where it is false stay zero.
-  double rate_scale = 1;
-};
 
 /// A run of the endless sequence of training samples. A sample depends on its number alone, so a run can be resumed,
 /// or shared out in any way, without a sampler's state.
@@ -38,15 +20,41 @@ struct BatchLoss {
   int64_t terms;   ///< How many were summed: for a language model, the tokens that were predicted.
 };
 
+/// A loss that autograd differentiates at the parameters' present values.
+class RecordedLoss {
+ public:
+  virtual ~RecordedLoss() = default;
+
+  /// Several threads may call it at once.
+  [[nodiscard]] virtual BatchLoss loss(const Samples& samples) const = 0;
+  /// The most samples that are worth running at once.
+  [[nodiscard]] virtual int64_t usual_micro_batch() const = 0;
+};
+
+/// A loss that is a function of a vector, which holds the parameters one after another.
+class FlatLoss {
+ public:
+  virtual ~FlatLoss() = default;
+
+  /// The same pointer for as long as it is the same function.
+  [[nodiscard]] virtual ProblemPtr problem(const Samples& samples) = 0;
+  /// Comes before each step, and may choose new points. `spent` is the share of the budget.
+  virtual void prepare(int64_t /*step*/, double /*spent*/) {}
+  /// Whether every step has the same problem.
+  [[nodiscard]] virtual bool fixed() const = 0;
+  /// What prepare has chosen.
+  [[nodiscard]] virtual NamedState state() const { return {}; }
+};
+
+/// It is also a RecordedLoss or a FlatLoss.
 class Objective {
  public:
   virtual ~Objective() = default;
 
   [[nodiscard]] virtual const std::vector<Parameter>& parameters() const = 0;
-  /// Several threads may call it at once.
-  [[nodiscard]] virtual BatchLoss loss(const Samples& samples) const = 0;
-  /// The mean loss on held-out data. `heartbeat` is called now and then, and may throw.
-  [[nodiscard]] virtual double validation_loss(const std::function<void()>& heartbeat) const = 0;
+  /// "validation_loss", the mean on held-out data, and whatever else the task measures. `heartbeat` is called now and
+  /// then, and may throw.
+  [[nodiscard]] virtual Metrics validate(const std::function<void()>& heartbeat) const = 0;
 };
 
 }  // namespace palmette

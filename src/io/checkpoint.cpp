@@ -53,6 +53,12 @@ at::Tensor Checkpoint::read(const TensorEntry& entry) const {
   return tensor;
 }
 
+NamedState Checkpoint::tensors() const {
+  NamedState all;
+  for (const auto& [name, entry] : table_) all[name] = read(entry);
+  return all;
+}
+
 void Checkpoint::restore(const NamedState& tensors) const {
   for (const auto& [name, tensor] : tensors) {
     const auto found = table_.find(name);

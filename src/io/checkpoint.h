@@ -21,6 +21,7 @@ class Checkpoint {
 
   [[nodiscard]] const Json& record() const { return record_; }
 
+  [[nodiscard]] NamedState tensors() const;
   /// Overwrites the tensors, once all are known to be there with their shapes and types.
   void restore(const NamedState& tensors) const;
 

@@ -43,6 +43,15 @@ std::string value_text(const toml::node& node, const std::string& key) {
   return fmt::to_string(fmt::join(items, "\n"));
 }
 
+/// A table's members keep their letter case, since they are the user's own names.
+void add(Settings& settings, const std::string& key, const toml::node& value) {
+  const auto put = [&](const std::string& name, const toml::node& node) {
+    require(settings.emplace(name, value_text(node, name)).second, "'{}' is given twice", name);
+  };
+  if (!value.is_table()) return put(key, value);
+  for (const auto& [name, member] : *value.as_table()) put(fmt::format("{}.{}", key, name.str()), member);
+}
+
 /// The library recurses on each part of a dotted key, without a limit.
 toml::table parsed(std::string_view text) {
   constexpr int64_t kMostDots = 1000;
@@ -65,7 +74,7 @@ Settings parse_toml(std::string bytes, const std::string& origin) {
               section.source().begin.line, section.str());
       for (const auto& [name, value] : *members.as_table()) {
         const std::string key = lower_case(fmt::format("{}.{}", section.str(), name.str()));
-        require(settings.emplace(key, value_text(value, key)).second, "'{}' is given twice", key);
+        add(settings, key, value);
       }
     }
   } catch (const toml::parse_error& error) {

@@ -1,4 +1,5 @@
-// TOML as flat settings: "section.key" to the value's text, and a list with an item on each line.
+// TOML as flat settings: "section.key" to the value's text, and a list with an item on each line. A table
+// within a section gives "section.key.Name".
 #pragma once
 
 #include <string>

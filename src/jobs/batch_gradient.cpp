@@ -22,13 +22,13 @@ int64_t lanes_for(const Tensors& weights, int64_t samples) {
   return weights[0].is_cpu() && count <= kMostWeights && (even || threads > 4) ? lanes : 1;
 }
 
-BatchLoss recorded_loss(const Objective& objective, const Samples& samples) {
+BatchLoss recorded_loss(const RecordedLoss& objective, const Samples& samples) {
   const c10::AutoGradMode record(true);
   return objective.loss(samples);
 }
 
 /// Adds the gradient of the summed loss to the weights' grad(), in a fixed order.
-BatchLoss add_gradient(const Objective& objective, const Tensors& weights, const Samples& samples) {
+BatchLoss add_gradient(const RecordedLoss& objective, const Tensors& weights, const Samples& samples) {
   const int64_t lanes = lanes_for(weights, samples.count);
   if (lanes == 1) {
     const BatchLoss loss = recorded_loss(objective, samples);
@@ -56,10 +56,10 @@ BatchLoss add_gradient(const Objective& objective, const Tensors& weights, const
 
 }  // namespace
 
-BatchGradient batch_gradient(const Objective& objective, const Samples& batch, int64_t micro_batch, double clip,
-                             const std::function<void()>& heartbeat) {
-  Tensors weights, sums, gradients;
-  for (const Parameter& p : objective.parameters()) weights.emplace_back(p.value).mutable_grad().reset();
+BatchGradient batch_gradient(const RecordedLoss& objective, const Tensors& weights, const Samples& batch,
+                             int64_t micro_batch, double clip, const std::function<void()>& heartbeat) {
+  Tensors sums, gradients;
+  for (const at::Tensor& weight : weights) weight.mutable_grad().reset();
   int64_t terms = 0;
   for (int64_t first = 0; first < batch.count; first += micro_batch) {
     const BatchLoss loss =

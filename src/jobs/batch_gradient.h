@@ -10,9 +10,10 @@ struct BatchGradient {
   double norm;  ///< Of the mean gradient, before clipping.
 };
 
-/// Leaves in each parameter's grad() the mean gradient over the batch's terms, clipped to the norm `clip` unless that
+/// Leaves in each weight's grad() the mean gradient over the batch's terms, clipped to the norm `clip` unless that
 /// is zero. At most `micro_batch` samples run at once. `heartbeat` is called between them, and may throw.
-BatchGradient batch_gradient(const Objective& objective, const Samples& batch, int64_t micro_batch, double clip,
+BatchGradient batch_gradient(const RecordedLoss& objective, const std::vector<at::Tensor>& weights,
+                             const Samples& batch, int64_t micro_batch, double clip,
                              const std::function<void()>& heartbeat);
 
 }  // namespace palmette::jobs

@@ -64,28 +64,40 @@ std::string stroke(size_t line) {
 
 /// Whole ticks that cover [least, most].
 struct Scale {
-  Scale(double least, double most)
-      : step(tick_step(std::max({most - least, 1e-3 * std::abs(most), 1e-12}))),
+  Scale(double least, double most, double least_step = 0)
+      : step(std::max(least_step, tick_step(std::max({most - least, 1e-3 * std::abs(most), 1e-30})))),
         low(std::floor(least / step) * step),
         ticks(std::clamp(static_cast<int>(std::ceil((most - low) / step)), 1, 7)) {}
 
   [[nodiscard]] double share(double value) const { return (value - low) / (step * ticks); }
+  [[nodiscard]] double at(int tick) const { return (std::round(low / step) + tick) * step + 0.0; }
 
   double step, low;
   int ticks;
 };
 
 std::pair<Scale, Scale> scales_of(const LineChart& chart) {
-  double right = 0, least = chart.from_zero ? 0 : HUGE_VAL, most = -HUGE_VAL;
+  double left = HUGE_VAL, right = -HUGE_VAL, least = chart.from_zero ? 0 : HUGE_VAL, most = -HUGE_VAL;
   for (const Line& line : chart.lines) {
     if (line.points.empty()) continue;
+    left = std::min(left, chart.whole ? line.points[0].first : 0);
     right = std::max(right, line.points.back().first);
+    const bool all = chart.from_zero || chart.whole || chart.logarithmic || line.points.size() < 20;
     for (const auto& [x, y] : line.points) {
       least = std::min(least, y);
-      if (chart.from_zero || line.points.size() < 20 || x >= line.points.back().first / 10) most = std::max(most, y);
+      if (all || x >= line.points.back().first / 10) most = std::max(most, y);
     }
   }
-  return {{0, right}, std::isfinite(most) ? Scale(least, most) : Scale(0, 1)};
+  if (!std::isfinite(most)) return {{0, 1}, {0, 1}};
+  return {{left, right}, {least, most, chart.logarithmic ? 1.0 : 0}};
+}
+
+LineChart with_exponents(LineChart chart) {
+  for (Line& line : chart.lines) {
+    std::erase_if(line.points, [](const auto& point) { return point.second <= 0; });
+    for (auto& [x, y] : line.points) y = std::log10(y);
+  }
+  return chart;
 }
 
 /// At most a few hundred points, each the mean of a run.
@@ -153,18 +165,20 @@ std::string column_chart(const Chart& chart) {
                      legend(chart), width, svg);
 }
 
-std::string line_chart(const LineChart& chart) {
+std::string line_chart(const LineChart& given) {
+  const LineChart chart = given.logarithmic ? with_exponents(given) : given;
+  const auto value_of = [&](double y) { return chart.logarithmic ? std::pow(10, y) : y; };
   constexpr double kLeft = 52, kTop = 12, kWidth = 416, kHeight = 230;
   const auto [across, up] = scales_of(chart);
   std::string svg;
   for (int tick = 0; tick <= up.ticks; ++tick) {
     svg += fmt::format(
         R"(<line x1="{0}" x2="{1}" y1="{2:.1f}" y2="{2:.1f}"/><text x="{0}" y="{2:.1f}" dx="-6" dy="4" text-anchor="end">{3:.6g}</text>)",
-        kLeft, kLeft + kWidth, kTop + kHeight - kHeight * tick / up.ticks, up.low + tick * up.step);
+        kLeft, kLeft + kWidth, kTop + kHeight - kHeight * tick / up.ticks, value_of(up.at(tick)));
   }
   for (int tick = 0; tick <= across.ticks; ++tick) {
     svg += fmt::format(R"(<text x="{:.1f}" y="260" text-anchor="middle">{:.6g}</text>)",
-                       kLeft + kWidth * tick / across.ticks, tick * across.step);
+                       kLeft + kWidth * tick / across.ticks, across.at(tick));
   }
   svg += fmt::format(R"(<text x="{}" y="277" text-anchor="middle">{}</text><svg x="{}" y="{}" width="{}" height="{}">)",
                      kLeft + kWidth / 2, escape(chart.axis), kLeft, kTop - 4, kWidth + 4, kHeight + 8);
@@ -176,7 +190,7 @@ std::string line_chart(const LineChart& chart) {
       path += fmt::format("{:.1f},{:.1f} ", left, top);
       if (line.points.size() >= 20) continue;
       svg += fmt::format(R"(<circle cx="{:.1f}" cy="{:.1f}" r="2.5" fill="{}"><title>{}: {:.4g}</title></circle>)",
-                         left, top, kColours[i % kColours.size()], escape(line.name), y);
+                         left, top, kColours[i % kColours.size()], escape(line.name), value_of(y));
     }
     svg += fmt::format(R"(<polyline points="{}" {}><title>{}</title></polyline>)", path, stroke(i), escape(line.name));
   }

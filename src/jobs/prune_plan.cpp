@@ -3,7 +3,7 @@
 #include <fmt/ranges.h>
 
 #include "core/require.h"
-#include "jobs/option_json.h"
+#include "io/option_json.h"
 #include "jobs/packing.h"
 #include "models/language_model.h"
 #include "tasks/windows.h"
@@ -64,7 +64,7 @@ void PrunePlan::fit_to(const models::DecoderConfig& config, const PruneOptions& 
 io::Json PrunePlan::describe(const PruneOptions& options) const {
   std::vector<Options> resolved;
   for (const std::string& name : active_methods()) resolved.emplace_back(name, options.settings);
-  const io::Json values = values_of(resolved);
+  const io::Json values = io::values_of(resolved);
   return {{"method", fmt::to_string(fmt::join(chain.names(), "+"))},
           {"sparsity", pattern.sparsity},
           {"pattern", pattern.name()},

@@ -49,18 +49,26 @@ std::string json_text(const TrainResult& result) {
                       {"weights", route.weights},
                       {"state_bytes", route.state_bytes}});
   }
-  return io::to_text({{"step", result.step},
-                      {"tokens", result.tokens},
-                      {"loss", result.loss},
-                      {"validation_loss", result.validation_loss},
-                      {"stop_reason", result.stop_reason},
-                      {"seconds", result.seconds},
-                      {"train_seconds", result.train_seconds},
-                      {"tokens_per_second", result.tokens_per_second},
-                      {"parameters", result.parameters},
-                      {"bytes_sent", result.bytes_sent},
-                      {"routes", routes},
-                      {"report", result.report.string()}});
+  Json json = {{"step", result.step},
+               {"tokens", result.tokens},
+               {"loss", result.loss},
+               {"validation_loss", result.validation_loss},
+               {"stop_reason", result.stop_reason},
+               {"seconds", result.seconds},
+               {"train_seconds", result.train_seconds},
+               {"tokens_per_second", result.tokens_per_second},
+               {"parameters", result.parameters},
+               {"bytes_sent", result.bytes_sent},
+               {"routes", routes},
+               {"metrics", result.metrics},
+               {"report", result.report.string()}};
+  if (result.error) json["error"] = *result.error;
+  if (result.accuracy) json["accuracy"] = *result.accuracy;
+  return io::to_text(json);
+}
+
+std::string json_text(const PredictResult& result) {
+  return io::to_text({{"rows", result.values.size(0)}, {"columns", result.columns}, {"seconds", result.seconds}});
 }
 
 std::string json_text(const GenerateResult& result) {

@@ -203,7 +203,9 @@ void RunFolder::begin(const io::Json& record, int64_t rows) {
 
 void RunFolder::log(const std::map<std::string, double>& metrics) {
   io::Json row = metrics;
-  for (const char* count : {"step", "tokens"}) row[count] = static_cast<int64_t>(metrics.at(count));
+  for (const char* count : {"step", "tokens"}) {
+    if (metrics.contains(count)) row[count] = static_cast<int64_t>(metrics.at(count));
+  }
   row["time"] = now();
   append(metrics_, row.dump() + "\n");
   append(events_, event_of(row));

@@ -4,15 +4,18 @@
 
 #include "core/device.h"
 #include "core/plain_tensors.h"
-#include "jobs/option_json.h"
+#include "io/arrays.h"
+#include "io/option_json.h"
+#include "io/sha256.h"
 #include "jobs/prune_report.h"
 #include "jobs/result_json.h"
 #include "jobs/run_folder.h"
 #include "jobs/train_resume.h"
 #include "jobs/trainer.h"
+#include "multilevel/transfer.h"
 #include "ops/linear.h"
 #include "palmette/core/version.h"
-#include "tasks/language.h"
+#include "tasks/task.h"
 
 namespace palmette {
 namespace jobs {
@@ -21,9 +24,9 @@ namespace {
 using io::Json;
 
 /// Refuses the options of a role that no parameter has, and warns of a schedule that never begins.
-void require_plan_applies(const TrainPlan& plan, const std::vector<OptimizerRoute>& routes, const EventSink& sink) {
+void require_plan_applies(const TrainPlan& plan, const std::vector<Parameter>& parameters, const EventSink& sink) {
   for (const std::string_view role : kRoleNames) {
-    if (std::ranges::count(routes, role, &OptimizerRoute::role) > 0) continue;
+    if (std::ranges::any_of(parameters, [&](const Parameter& p) { return role_name(p.role) == role; })) continue;
     for (const auto& [key, value] : plan.optimizer.values()) {
       if (key.starts_with(fmt::format("{}_", role)))
         plan.optimizer.forbid(key, fmt::format("no parameter has the role '{}'; a tied embedding is the head", role));
@@ -33,35 +36,50 @@ void require_plan_applies(const TrainPlan& plan, const std::vector<OptimizerRout
     emit(sink, Event::Kind::kWarning, "the run ends within train.warmup, before its rate has peaked");
 }
 
-std::vector<OptimizerRoute> announce_routes(const optim::Optimizer& optimizer, double rate_scale,
-                                            const EventSink& sink) {
-  std::vector<OptimizerRoute> routes;
-  for (const optim::Optimizer::Route& r : optimizer.routes()) {
-    routes.push_back({role_name(r.role), r.rule, r.rate * rate_scale, r.tensors, r.weights, r.state_bytes});
+void announce_routes(const std::vector<OptimizerRoute>& routes, const EventSink& sink) {
+  for (const OptimizerRoute& r : routes) {
     emit(sink, Event::Kind::kNote,
-         fmt::format("{:9} -> {} at rate {:.3g}: {} weights in {} tensor{}, {} of state", role_name(r.role), r.rule,
-                     r.rate * rate_scale, r.weights, r.tensors, r.tensors == 1 ? "" : "s", size_text(r.state_bytes)));
+         fmt::format("{:9} -> {}{}: {} weights in {} tensor{}, {} of state", r.role, r.rule,
+                     r.lr > 0 ? fmt::format(" at rate {:.3g}", r.lr) : "", r.weights, r.tensors,
+                     r.tensors == 1 ? "" : "s", size_text(r.state_bytes)));
   }
-  return routes;
 }
 
 std::unique_ptr<tasks::Task> make_task(const TrainConfig& config, const TrainPlan& plan, const Json& resumed,
                                        const RunFolder& folder, at::Device device, const EventSink& sink) {
-  const at::ScalarType type = plan.train.text("dtype") == "bfloat16" ? at::kBFloat16 : at::kFloat;
+  const std::string& dtype = plan.train.text("dtype");
+  const at::ScalarType type = dtype == "float64" ? at::kDouble : (dtype == "bfloat16" ? at::kBFloat16 : at::kFloat);
   if (type == at::kBFloat16 && device.is_cpu() && ops::fastest_product_type(device) != type)
     emit(sink, Event::Kind::kWarning,
          "this processor has no bfloat16 products, so train.dtype = \"float32\" is faster");
-  return tasks::language_task({.settings = config.settings(),
-                               .defaults = earlier_settings(resumed),
-                               .base_of = [&](const std::string& key) { return config.base_of(key); },
-                               .scratch = folder.scratch(),
-                               .resumed = resumed,
-                               .model_notes = folder.model_notes(),
-                               .device = device,
-                               .product_type = type,
-                               .recompute = plan.train.flag("recompute"),
-                               .seed = static_cast<uint64_t>(plan.train.integer("seed")),
-                               .sink = sink});
+  return tasks::make_task({.settings = config.settings(),
+                           .defaults = plan.defaults,
+                           .base_of = [&](const std::string& key) { return config.base_of(key); },
+                           .scratch = folder.scratch(),
+                           .resumed = resumed,
+                           .model_notes = folder.model_notes(),
+                           .device = device,
+                           .product_type = type,
+                           .recompute = plan.train.flag("recompute"),
+                           .batch = plan.train.integer("batch"),
+                           .seed = static_cast<uint64_t>(plan.train.integer("seed")),
+                           .sink = sink});
+}
+
+/// Adds their hash to `hashes`.
+std::vector<std::shared_ptr<const Transfer>> given_transfers(const TrainConfig& config, const TrainPlan& plan,
+                                                             Settings& hashes) {
+  const std::string key = "optimizer.prolongations";
+  std::vector<std::shared_ptr<const Transfer>> transfers;
+  if (!plan.optimizer.values().contains("prolongations")) return transfers;
+  for (const std::string& name : plan.optimizer.list("prolongations")) {
+    io::reading(key, [&] {
+      const io::ArrayFile file(config.base_of(key), name);
+      hashes[key] = io::sha256(hashes[key] + file.bytes + file.member);
+      transfers.push_back(std::make_shared<Transfer>(multilevel::given_transfer(file.array().to(at::kDouble))));
+    });
+  }
+  return transfers;
 }
 
 /// Runs the loop into the folder, and notes there how it ended if it throws.
@@ -106,6 +124,15 @@ void warn_of_overfitting(const RunFolder& folder, double last_loss, const EventS
                    best->at("step").dump(), loss_of(*best)));
 }
 
+void warn_of_idle_levels(const Metrics& metrics, const EventSink& sink) {
+  if (!metrics.contains("admitted") || metrics.at("refused") <= 10 * metrics.at("admitted")) return;
+  emit(
+      sink, Event::Kind::kWarning,
+      fmt::format("only {} of {} visits to coarse levels or subdomains were admitted. Lower optimizer.admission, or if "
+                  "the gradients are noisy, raise train.batch.",
+                  metrics.at("admitted"), metrics.at("admitted") + metrics.at("refused")));
+}
+
 }  // namespace
 }  // namespace jobs
 
@@ -122,12 +149,15 @@ TrainResult train(const TrainOptions& options, const EventSink& sink) {
 
   std::vector<Options> sections = task->sections();
   sections.insert(sections.end(), {plan.optimizer, plan.train});
-  const io::Json record = {{"settings", jobs::values_of(sections)},
-                           {"hashes", task->hashes()},
+  if (plan.smoother) sections.push_back(*plan.smoother);
+  Settings hashes = task->hashes();
+  const std::unique_ptr<jobs::Stepper> stepper =
+      jobs::make_stepper(*task, plan, jobs::given_transfers(config, plan, hashes));
+  const io::Json record = {{"settings", io::values_of(sections)},
+                           {"hashes", hashes},
                            {"threads", at::get_num_threads()},
                            {"palmette", version()}};
-  const int64_t micro_batch = plan.train.integer("micro_batch");
-  jobs::Trainer trainer(*task, plan, micro_batch > 0 ? micro_batch : task->usual_micro_batch());
+  jobs::Trainer trainer(*task, plan, *stepper);
   if (checkpoint) {
     jobs::require_resumable(resumed, record, options.force, sink);
     checkpoint->restore(trainer.tensors());
@@ -137,8 +167,11 @@ TrainResult train(const TrainOptions& options, const EventSink& sink) {
     emit(sink, Event::Kind::kNote,
          checkpoint ? fmt::format("resuming after step {}", trainer.state.step)
                     : "there is no checkpoint yet, so the run starts");
-  TrainResult result{.routes = jobs::announce_routes(trainer.optimizer(), plan.rate_scale, sink)};
-  jobs::require_plan_applies(plan, result.routes, sink);
+  TrainResult result{.routes = stepper->routes()};
+  jobs::announce_routes(result.routes, sink);
+  jobs::require_plan_applies(plan, task->parameters(), sink);
+  if (plan.train.real("target_error") > 0 && !task->validate([] {}).contains("error"))
+    plan.train.forbid("target_error", "there is no task.exact or task.reference to measure it by");
   int64_t checkpoint_bytes = 0;
   for (const OptimizerRoute& route : result.routes) {
     result.parameters += route.weights;
@@ -155,6 +188,9 @@ TrainResult train(const TrainOptions& options, const EventSink& sink) {
   result.tokens = state.tokens;
   result.loss = state.loss;
   result.validation_loss = state.validation_loss;
+  result.metrics = state.logged;
+  if (state.logged.contains("error")) result.error = state.logged.at("error");
+  if (state.logged.contains("accuracy")) result.accuracy = state.logged.at("accuracy");
   result.train_seconds = state.seconds;
   result.tokens_per_second = static_cast<double>(state.tokens) / state.seconds;
   result.report = options.output / "report.html";
@@ -162,7 +198,8 @@ TrainResult train(const TrainOptions& options, const EventSink& sink) {
   folder.record_result(io::Json::parse(jobs::json_text(result)));
   write_report({.runs = {options.output}, .force = true});
   fs::remove_all(folder.scratch());
-  jobs::warn_of_overfitting(folder, result.validation_loss, sink);
+  if (plan.kind == "lm") jobs::warn_of_overfitting(folder, result.validation_loss, sink);
+  jobs::warn_of_idle_levels(result.metrics, sink);
   return result;
 }
 

@@ -6,6 +6,8 @@
 #include "io/toml.h"
 #include "jobs/train_recipe.h"
 #include "optim/method.h"
+#include "optim/solver.h"
+#include "tasks/task.h"
 
 namespace palmette::jobs {
 namespace {
@@ -14,26 +16,40 @@ using Shape = optim::Schedule::Shape;
 
 constexpr std::array kBudgets = {"train.steps", "train.tokens", "train.seconds"};
 
+constexpr std::array kFileKeys = {"model.from",
+                                  "optimizer.prolongations",
+                                  "task.inputs",
+                                  "task.labels",
+                                  "task.locations",
+                                  "task.measurements",
+                                  "task.outputs",
+                                  "task.reference",
+                                  "task.text",
+                                  "task.tokenizer",
+                                  "task.validation",
+                                  "task.validation_inputs",
+                                  "task.validation_labels"};
+
 OptionInfo count(const std::string& name, int64_t value, const std::string& help, double least = 0,
                  double most = 1e15) {
-  return {.name = name, .default_value = value, .help = help, .min = least, .max = most};
+  return count_option(name, value, help, least, most);
 }
 
 OptionInfo share(const std::string& name, double value, const std::string& help) {
-  return {.name = name, .default_value = value, .help = help, .max = 1};
+  return real_option(name, value, help, 0, 1);
 }
 
-std::vector<OptionInfo> train_options() {
+std::vector<OptionInfo> train_options(const std::string& kind) {
+  const bool language = kind == "lm";
   return {count("steps", 0, "Budget in steps."),
           count("tokens", 0, "Budget in predicted tokens."),
           {.name = "seconds", .default_value = 0.0, .help = "Budget in seconds of training."},
           {.name = "target_loss", .default_value = 0.0, .help = "Stop once validation reaches this."},
-          count("batch", 16, "Samples in a step.", 1, 1e7),
+          real_option("target_error", 0, "The same for the error."),
+          real_option("tolerance", 0, "Stop once the gradient's norm is this share of its first value.", 0, 1),
+          count("batch", language ? 16 : 0, "Samples in a step; 0 for all.", language ? 1 : 0, 1e7),
           count("micro_batch", 0, "Samples that run at once; 0 lets the task choose."),
-          {.name = "dtype",
-           .default_value = std::string("float32"),
-           .help = "Of the products.",
-           .choices = {"float32", "bfloat16"}},
+          choice_option("dtype", {"float32", language ? "bfloat16" : "float64"}, "Of the products."),
           {.name = "recompute", .default_value = false, .help = "Recompute each block in the backward pass."},
           {.name = "clip", .default_value = 1.0, .help = "The largest gradient norm; 0 for no limit."},
           {.name = "schedule",
@@ -52,28 +68,41 @@ std::vector<OptionInfo> train_options() {
           count("seed", 0, "Of the first weights and the order of the samples.", 0, 9e18)};
 }
 
-std::string chosen_optimizer(const Settings& settings, const Settings& earlier) {
+std::string chosen_optimizer(const Settings& settings, const Settings& earlier, const std::string& kind) {
   const Settings& source = settings.contains("optimizer.name") ? settings : earlier;
-  const std::string name =
-      source.contains("optimizer.name") ? lower_case(trimmed(source.at("optimizer.name"))) : usual_optimizer(settings);
-  return io::reading("optimizer.name", [&] { return optim::optimizer_info(name).name; });
+  const std::string name = source.contains("optimizer.name") ? lower_case(trimmed(source.at("optimizer.name")))
+                                                             : usual_optimizer(settings, kind);
+  return io::reading("optimizer.name", [&] { return optim::training_method(name).name; });
 }
 
-Options section(const std::string& name, std::vector<OptionInfo> declared, const Settings& settings,
-                const Settings& earlier, const std::string& optimizer) {
-  if (name == "optimizer") declared.push_back({.name = "name", .default_value = optimizer, .choices = {optimizer}});
-  io::reading(name == "optimizer" ? optimizer : "[train]", [&] { require_declared(settings, name, declared); });
-  Settings defaults = recipe(settings, optimizer);
+Settings defaults_for(const Settings& settings, const Settings& earlier, const std::string& kind,
+                      const std::string& optimizer) {
+  Settings defaults = recipe(settings, kind, optimizer);
   if (std::ranges::any_of(kBudgets, [&](const char* key) { return settings.contains(key); }))
     defaults.erase("train.steps");
-  if (name == "train") {  // A short run spends at most a tenth of its steps on the usual warm-up.
-    const Options first(name, declared, settings, defaults);
-    if (first.integer("steps") > 0)
-      defaults["train.warmup"] = std::to_string(std::min(first.integer("warmup"), first.integer("steps") / 10));
-  }
+  // A short run spends at most a tenth of its steps on the usual warm-up.
+  const Options first("train", train_options(kind), settings, defaults);
+  if (first.integer("steps") > 0)
+    defaults["train.warmup"] = std::to_string(std::min(first.integer("warmup"), first.integer("steps") / 10));
   const bool same_optimizer = earlier.contains("optimizer.name") && earlier.at("optimizer.name") == optimizer;
-  for (const auto& [key, value] : same_optimizer ? earlier : Settings()) defaults[key] = value;
-  return {name, declared, settings, defaults};
+  for (const auto& [key, value] : earlier) {
+    if (same_optimizer || key.starts_with("task.") || key.starts_with("model.")) defaults[key] = value;
+  }
+  return defaults;
+}
+
+Options optimizer_section(const std::string& name, const Settings& settings, const Settings& defaults) {
+  std::vector<OptionInfo> declared = method(name).options;
+  if (std::ranges::count(declared, "levels", &OptionInfo::name) > 0)
+    declared.push_back(text_option("prolongations", "Files of matrices, each from a level to the one above."));
+  declared.push_back(choice_option("name", {name}, ""));
+  io::reading(name, [&] { require_declared(settings, "optimizer", declared); });
+  return {"optimizer", declared, settings, defaults};
+}
+
+Options train_section(const std::string& kind, const Settings& settings, const Settings& defaults) {
+  io::reading("[train]", [&] { require_declared(settings, "train", train_options(kind)); });
+  return {"train", train_options(kind), settings, defaults};
 }
 
 optim::Schedule schedule_of(const Options& train) {
@@ -105,7 +134,9 @@ optim::Schedule schedule_of(const Options& train) {
 TrainConfig::TrainConfig(const TrainOptions& options) : file_(options.config), folder_(options.config.parent_path()) {
   if (!file_.empty()) settings_ = io::parse_toml(read_file(file_, io::kLargestConfig), file_.string());
   for (const auto& [given, text] : options.settings) {
-    const std::string key = lower_case(trimmed(given));
+    std::string key(trimmed(given));  // A table's members keep their letter case.
+    const size_t member = std::min(key.size(), key.find('.', key.find('.') + 1));
+    key.replace(0, member, lower_case(key.substr(0, member)));
     require(overridden_.insert(key).second, "--set gives '{}' twice", key);
     settings_[key] = io::parse_override(key, text);
   }
@@ -113,7 +144,7 @@ TrainConfig::TrainConfig(const TrainOptions& options) : file_(options.config), f
     require(overridden_.insert("train.seed").second, "--seed and --set train.seed are both given");
     settings_["train.seed"] = std::to_string(*options.seed);
   }
-  const std::vector<std::string> sections = {"task", "model", "optimizer", "train"};
+  const std::vector<std::string> sections = {"task", "model", "optimizer", "smoother", "train"};
   for (const auto& [key, value] : settings_) {
     const std::string name = key.substr(0, key.find('.'));
     require(name != key, "--set {0}: a key needs its section, as in train.{0}", key);
@@ -126,28 +157,58 @@ TrainConfig::TrainConfig(const TrainOptions& options) : file_(options.config), f
 std::vector<fs::path> TrainConfig::possible_inputs() const {
   std::vector<fs::path> paths = {file_};
   for (const auto& [key, value] : settings_) {
-    if (!key.starts_with("task.") && key != "model.from") continue;
+    if (std::ranges::count(kFileKeys, key) == 0) continue;
     for (const auto line : std::views::split(value, '\n')) {
-      if (!line.empty())
-        std::ranges::move(matching_paths(base_of(key), {line.begin(), line.end()}), std::back_inserter(paths));
+      const std::string text(line.begin(), line.end());
+      for (const std::string& name : {text, text.substr(0, text.rfind(':'))}) {  // The latter for "data.npz:inputs".
+        if (!name.empty()) std::ranges::move(matching_paths(base_of(key), name), std::back_inserter(paths));
+      }
     }
   }
   return paths;
 }
 
+bool TrainPlan::is_rule() const { return method(optimizer_name).family == optim::kFamily; }
+
+double TrainPlan::rate() const {
+  const Options& stepping = smoother ? *smoother : optimizer;
+  return stepping.values().contains("lr") ? stepping.real("lr") : 0;
+}
+
+void TrainPlan::forbid_idle_keys() const {
+  const auto forbid = [&](bool idle, std::initializer_list<const char*> keys, const std::string& reason) {
+    for (const char* key : keys) {
+      if (idle) train.forbid(key, reason);
+    }
+  };
+  forbid(kind != "lm", {"tokens", "micro_batch", "recompute"}, "it is for language models");
+  forbid(kind == "lm" || kind == "classify", {"target_error"}, "this task has no error");
+  forbid(kind == "lm", {"tolerance"}, "a language model's gradient does not settle");
+  forbid(kind == "pde" || kind == "grid", {"batch", "base_batch"}, "every step takes all the points");
+  forbid(train.integer("batch") == 0, {"base_batch"}, "train.batch is 0");
+  forbid(!is_rule(), {"clip"}, optimizer_name + " limits its own steps");
+  forbid(!(smoother ? *smoother : optimizer).values().contains("lr"),
+         {"schedule", "warmup", "flat", "final_rate", "milestones", "drop", "base_batch"}, "the method has no rate");
+}
+
 TrainPlan::TrainPlan(const Settings& settings, const Settings& earlier)
-    : optimizer_name(chosen_optimizer(settings, earlier)),
-      optimizer(section("optimizer", optim::optimizer_info(optimizer_name).options, settings, earlier, optimizer_name)),
-      train(section("train", train_options(), settings, earlier, optimizer_name)),
-      schedule(schedule_of(train)) {
+    : kind(tasks::kind_of(settings, earlier)),
+      optimizer_name(chosen_optimizer(settings, earlier, kind)),
+      defaults(defaults_for(settings, earlier, kind, optimizer_name)),
+      optimizer(optimizer_section(optimizer_name, settings, defaults)),
+      smoother(optim::smoother_options(optimizer, settings, defaults)),
+      train(train_section(kind, settings, defaults)) {
+  forbid_idle_keys();
+  schedule = schedule_of(train);
   require(train.integer("steps") > 0 || train.integer("tokens") > 0 || train.real("seconds") > 0,
           "[train] has no budget. Make train.steps, train.tokens or train.seconds positive.");
-  require(train.real("target_loss") == 0 || train.integer("validate_every") > 0,
-          "train.target_loss needs train.validate_every");
+  for (const char* key : {"target_loss", "target_error"})
+    require(train.real(key) == 0 || train.integer("validate_every") > 0, "train.{} needs train.validate_every", key);
   if (const int64_t base = train.integer("base_batch"); base > 0) {
     rate_scale = static_cast<double>(train.integer("batch")) / static_cast<double>(base);
     if (rate_scale > 1) schedule.first_share = 1 / rate_scale;
   }
+  if (!is_rule()) return;
   const std::string decay = optimizer.values().contains("adam_weight_decay") ? "adam_weight_decay" : "weight_decay";
   if (optimizer.given("decay_vectors") && optimizer.flag("decay_vectors") && optimizer.real(decay) == 0)
     optimizer.forbid("decay_vectors", "optimizer." + decay + " is 0");

@@ -28,16 +28,27 @@ class TrainConfig {
   fs::path folder_;
 };
 
-/// [optimizer] and [train], checked, over the recipe's defaults.
+/// [optimizer], [smoother] and [train], checked, over the recipe's defaults.
 struct TrainPlan {
   /// `earlier` holds a resumed run's values, which stand for whatever is not given.
   TrainPlan(const Settings& settings, const Settings& earlier);
 
+  /// Whether the method is an update rule, which takes one gradient a step.
+  [[nodiscard]] bool is_rule() const;
+  /// The peak learning rate of the method or its smoother; 0 if neither has one.
+  [[nodiscard]] double rate() const;
+
+  std::string kind;  ///< Of the task.
   std::string optimizer_name;
+  Settings defaults;  ///< For every section.
   Options optimizer;
+  std::optional<Options> smoother;
   Options train;
   optim::Schedule schedule;
   double rate_scale = 1;  ///< From the linear scaling rule.
+
+ private:
+  void forbid_idle_keys() const;
 };
 
 }  // namespace palmette::jobs

@@ -1,5 +1,7 @@
 #include "jobs/train_recipe.h"
 
+#include "jobs/solver_recipe.h"
+
 namespace palmette::jobs {
 namespace {
 
@@ -52,10 +54,15 @@ const std::map<std::string, Settings>& from_pretrained() {
 
 }  // namespace
 
-std::string usual_optimizer(const Settings& config) { return fine_tunes(config) ? "adamw" : "normuon"; }
+std::string usual_optimizer(const Settings& config, const std::string& kind) {
+  if (kind != "lm") return usual_solver(kind);
+  return fine_tunes(config) ? "adamw" : "normuon";
+}
 
-Settings recipe(const Settings& config, const std::string& optimizer) {
+Settings recipe(const Settings& config, const std::string& kind, const std::string& optimizer) {
+  if (kind != "lm") return solver_recipe(config, kind, optimizer);
   Settings defaults = {{"train.steps", "1000"}};
+  if (optimizer.ends_with("adagb2") || optimizer == "mofftr") defaults["optimizer.lr"] = "0.03";
   if (optimizer == "dog" || optimizer == "ldog")
     defaults.insert({{"train.schedule", "constant"}, {"train.warmup", "0"}, {"train.clip", "0"}});
   const std::map<std::string, Settings>& table = fine_tunes(config) ? from_pretrained() : from_scratch();

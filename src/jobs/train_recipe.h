@@ -5,9 +5,9 @@
 
 namespace palmette::jobs {
 
-std::string usual_optimizer(const Settings& config);
+std::string usual_optimizer(const Settings& config, const std::string& kind);
 
-/// Defaults for [optimizer] and [train], which come before the declared ones.
-Settings recipe(const Settings& config, const std::string& optimizer);
+/// Defaults for any section, which come before the declared ones.
+Settings recipe(const Settings& config, const std::string& kind, const std::string& optimizer);
 
 }  // namespace palmette::jobs

@@ -2,8 +2,9 @@
 
 #include <set>
 
+#include "io/option_json.h"
+#include "jobs/heat_map.h"
 #include "jobs/html.h"
-#include "jobs/option_json.h"
 #include "jobs/run_folder.h"
 #include "palmette/jobs/train.h"
 
@@ -19,6 +20,7 @@ struct Run {
   Settings settings;
   Json result;
   std::vector<Json> metrics;
+  fs::path folder;
 
   [[nodiscard]] std::vector<std::pair<double, double>> points(const std::string& x, const std::string& y) const {
     const auto plottable = [](const Json& value) { return value.is_number() && std::abs(value.get<double>()) < 1e100; };
@@ -29,10 +31,12 @@ struct Run {
     return found;
   }
 
-  [[nodiscard]] std::string last(const std::string& metric, int decimals) const {
+  [[nodiscard]] std::string last(const std::string& metric, const char* format) const {
     const auto all = points("step", metric);
-    return all.empty() ? "" : fmt::format("{:.{}f}", all.back().second, decimals);
+    return all.empty() ? "" : fmt::format(fmt::runtime(format), all.back().second);
   }
+
+  [[nodiscard]] bool is_language() const { return setting("task.kind").empty() || setting("task.kind") == "lm"; }
 
   [[nodiscard]] std::string setting(const std::string& key) const {
     return settings.contains(key) ? settings.at(key) : "";
@@ -45,30 +49,110 @@ std::vector<Run> read_runs(const std::vector<fs::path>& folders) {
   std::set<std::string> names;
   for (const fs::path& folder : folders) {
     const Json record = read_run_record(folder);
-    runs.push_back({fs::canonical(folder).filename(), as_settings(io::member(record, "settings")),
-                    io::member(record, "result"), read_metrics(folder)});
+    runs.push_back({fs::canonical(folder).filename(), io::as_settings(io::member(record, "settings")),
+                    io::member(record, "result"), read_metrics(folder), folder});
     names.insert(runs.back().name);
   }
   for (size_t i = 0; i < runs.size() && names.size() < runs.size(); ++i) runs[i].name = folders[i];
   return runs;
 }
 
+bool any_has(const std::vector<Run>& runs, const std::string& metric) {
+  return std::ranges::any_of(runs, [&](const Run& run) { return !run.points("step", metric).empty(); });
+}
+
+/// What follows the prefix, in any run's metrics.
+std::set<std::string> metrics_under(const std::vector<Run>& runs, const std::string& prefix) {
+  std::set<std::string> names;
+  for (const Run& run : runs) {
+    for (const Json& row : run.metrics) {
+      for (const auto& item : row.items()) {
+        if (item.key().starts_with(prefix)) names.insert(item.key().substr(prefix.size()));
+      }
+    }
+  }
+  return names;
+}
+
 std::string summary(const std::vector<Run>& runs) {
-  Rows rows = {{"Run", "Optimizer", "Validation loss", "Training loss", "Steps", "Tokens", "Seconds", "Stopped by"}};
+  const char* loss = runs[0].is_language() ? "{:.4f}" : "{:.4g}";
+  std::vector<std::tuple<std::string, std::string, const char*>> columns = {
+      {"Error", "error", "{:.3g}"},       {"Accuracy", "accuracy", "{:.4f}"},
+      {"Residual", "residual", "{:.3g}"}, {"Validation loss", "validation_loss", loss},
+      {"Training loss", "loss", loss},    {"Steps", "step", "{:.0f}"},
+      {"Tokens", "tokens", "{:.0f}"},     {"Seconds", "seconds", "{:.1f}"}};
+  for (const std::string& name : metrics_under(runs, "unknowns."))
+    columns.emplace_back(name, "unknowns." + name, "{:.9g}");
+  std::erase_if(columns, [&](const auto& column) { return !any_has(runs, std::get<1>(column)); });
+  Rows rows = {{"Run", "Optimizer"}};
+  for (const auto& column : columns) rows[0].push_back(std::get<0>(column));
+  rows[0].emplace_back("Stopped by");
   for (const Run& run : runs) {
     const Json& reason = io::member(run.result, "stop_reason");
-    rows.push_back({run.name, run.setting("optimizer.name"), run.last("validation_loss", 4), run.last("loss", 4),
-                    run.last("step", 0), run.last("tokens", 0), run.last("seconds", 1),
-                    reason.is_string() ? reason.get<std::string>() : "unfinished"});
+    rows.push_back({run.name, run.setting("optimizer.name")});
+    for (const auto& [title, metric, format] : columns) rows.back().push_back(run.last(metric, format));
+    rows.back().push_back(reason.is_string() ? reason.get<std::string>() : "unfinished");
   }
   return html::table(rows);
 }
 
+/// Empty if no run has the metric.
 std::string chart(const std::vector<Run>& runs, const std::string& title, const std::string& x, const std::string& y) {
+  if (!any_has(runs, y)) return "";
+  const bool language = runs[0].is_language(), energy = runs[0].setting("task.kind") == "grid" && y.ends_with("loss");
+  const bool falls = !language && !energy && y != "lr" && y != "accuracy" && !y.starts_with("unknowns.");
   html::LineChart chart{
-      .title = title, .axis = x == "step" ? "steps" : "seconds of training", .from_zero = !y.ends_with("loss")};
+      .title = title,
+      .axis = x == "step" ? "steps" : (x == "work" ? "gradients of the finest level" : "seconds of training"),
+      .from_zero = y == "lr" || (language && !y.ends_with("loss")),
+      .logarithmic = falls};
   for (const Run& run : runs) chart.lines.push_back({run.name, run.points(x, y)});
   return html::line_chart(chart);
+}
+
+std::string panels(const std::string& heading, const std::string& legend, const std::string& figures) {
+  return figures.empty()
+             ? ""
+             : fmt::format("<h2>{}</h2>{}<div class=\"panels\">{}</div>", html::escape(heading), legend, figures);
+}
+
+/// For training and on fresh points, if there is one run.
+std::string terms(const std::vector<Run>& runs, const std::string& legend) {
+  std::string figures;
+  for (const std::string& name : metrics_under(runs, "loss.")) {
+    const html::LineChart both{.title = name,
+                               .axis = "steps",
+                               .lines = {{"training", runs[0].points("step", "loss." + name)},
+                                         {"validation", runs[0].points("step", "validation_loss." + name)}},
+                               .logarithmic = true};
+    figures += runs.size() == 1 ? html::line_chart(both) : chart(runs, name, "step", "loss." + name);
+  }
+  return panels("Mean square of each term", runs.size() == 1 ? html::line_legend({"training", "validation"}) : legend,
+                figures);
+}
+
+std::string levels(const std::vector<Run>& runs) {
+  Rows rows = {{"Run", "Level", "Gradients", "Work, in finest gradients", "Visits admitted", "Visits refused"}};
+  for (const Run& run : runs) {
+    const auto add = [&](const std::string& name, const std::string& prefix, const char* work) {
+      rows.push_back({run.name, name});
+      for (const char* count : {"gradients", work, "admitted", "refused"})
+        rows.back().push_back(prefix.empty() && count[0] != 'g' ? "" : run.last(prefix + count, "{:.0f}"));
+    };
+    const bool split = !run.last("subdomains.work", "{}").empty();
+    if (split || !run.last("level1.work", "{}").empty()) add("finest", "", "gradients");
+    for (int i = 1; !run.last(fmt::format("level{}.work", i), "{}").empty(); ++i)
+      add(std::to_string(i), fmt::format("level{}.", i), "work");
+    if (split) add("subdomains", "subdomains.", "work");
+  }
+  return rows.size() == 1 ? "" : fmt::format("<h2>Levels</h2><div class=\"scrolls\">{}</div>", html::table(rows));
+}
+
+std::string pictures(const Run& run, bool alone) {
+  if (run.is_language() || !fs::exists(run.folder / "model.safetensors")) return "";
+  std::string figures;
+  for (const tasks::Picture& picture : tasks::StoredModel(run.folder).pictures()) figures += html::figure(picture);
+  return panels(alone ? "Solution" : "Solution of " + run.name, "", figures);
 }
 
 /// Of several runs, only the keys in which they differ.
@@ -96,18 +180,25 @@ std::string training_html(const std::vector<fs::path>& folders) {
   names.reserve(runs.size());
   for (const Run& run : runs) names.push_back(run.name);
   const std::string legend = runs.size() > 1 ? html::line_legend(names) : "";
-  std::string text =
-      fmt::format("<div class=\"scrolls\">{}</div><h2>Loss</h2>{}<div class=\"panels\">", summary(runs), legend);
+  std::string scores, losses, steps;
+  for (const auto& [title, metric] : {std::pair{"Error", "error"}, {"Accuracy", "accuracy"}, {"Residual", "residual"}})
+    scores +=
+        chart(runs, title, any_has(runs, "admitted") ? "work" : "step", metric) + chart(runs, title, "seconds", metric);
+  for (const std::string& name : metrics_under(runs, "unknowns."))
+    scores += chart(runs, name, "step", "unknowns." + name);
   for (const auto& [title, metric] : {std::pair{"Validation", "validation_loss"}, {"Training", "loss"}}) {
-    for (const char* x : {"step", "seconds"}) text += chart(runs, title, x, metric);
+    for (const char* x : {"step", "seconds"}) losses += chart(runs, title, x, metric);
   }
-  text += fmt::format("</div><h2>Steps</h2>{}<div class=\"panels\">", legend);
   for (const auto& [title, metric] : {std::pair{"Learning rate", "lr"},
+                                      {"Damping", "damping"},
                                       {"Gradient norm, before clipping", "grad_norm"},
                                       {"Tokens a second", "tokens_per_second"}}) {
-    text += chart(runs, title, "step", metric);
+    steps += chart(runs, title, "step", metric);
   }
-  return text + "</div>" + settings_table(runs);
+  std::string text = fmt::format("<div class=\"scrolls\">{}</div>", summary(runs));
+  for (const Run& run : runs) text += pictures(run, runs.size() == 1);
+  return text + panels("Progress", legend, scores) + levels(runs) + panels("Loss", legend, losses) +
+         terms(runs, legend) + panels("Steps", legend, steps) + settings_table(runs);
 }
 
 }  // namespace jobs

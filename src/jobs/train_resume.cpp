@@ -2,7 +2,7 @@
 
 #include "core/progress.h"
 #include "core/text.h"
-#include "jobs/option_json.h"
+#include "io/option_json.h"
 
 namespace palmette::jobs {
 namespace {
@@ -15,13 +15,14 @@ bool is_one_of(const std::string& key, std::initializer_list<const char*> names)
 
 /// Whole numbers, flags and choices can change what state an optimizer has, and so can a momentum that was off.
 bool is_forcible(const std::string& key, const Json& before) {
+  const bool tunes = key.starts_with("optimizer.") || key.starts_with("smoother.");
   const bool adds_state =
-      (key == "optimizer.momentum" || key == "optimizer.beta1" || key == "optimizer.averaging") && before == 0;
-  return key.starts_with("train.") || (key.starts_with("optimizer.") && before.is_number_float() && !adds_state);
+      (key.ends_with(".momentum") || key.ends_with(".beta1") || key.ends_with(".averaging")) && before == 0;
+  return key.starts_with("train.") || (tunes && before.is_number_float() && !adds_state);
 }
 
 void require_same_contents(const Json& saved, const Json& now, const std::string& key) {
-  require(saved.at("hashes").at(key) == now.at("hashes").at(key),
+  require(io::member(saved.at("hashes"), key) == io::member(now.at("hashes"), key),
           "cannot resume: '{}' is {}, whose contents differ from those of {} when the run began", key,
           io::excerpt(io::member(now.at("settings"), key)), io::excerpt(io::member(saved.at("settings"), key)));
 }
@@ -30,7 +31,7 @@ void require_same_contents(const Json& saved, const Json& now, const std::string
 
 Settings earlier_settings(const Json& record) {
   if (record.is_null()) return {};
-  Settings settings = as_settings(record.at("settings"));
+  Settings settings = io::as_settings(record.at("settings"));
   for (const auto& item : record.at("hashes").items()) {
     if (item.key() != "task.tokenizer" || lower_case(settings[item.key()]) != "byte") settings.erase(item.key());
   }
@@ -39,23 +40,30 @@ Settings earlier_settings(const Json& record) {
 
 void require_resumable(const Json& saved, const Json& now, bool force, const EventSink& sink) {
   const Json &before = saved.at("settings"), &after = now.at("settings");
-  // Other keys follow from these three, so they are named first.
+  // Other keys follow from these, so they are named first.
+  require(io::member(before, "task.kind") == after.at("task.kind"), "cannot resume: 'task.kind' was {}",
+          io::excerpt(io::member(before, "task.kind")));
   require_same_contents(saved, now, "model.from");
-  if (before.at("task.tokenizer") != after.at("task.tokenizer")) require_same_contents(saved, now, "task.tokenizer");
+  if (io::member(before, "task.tokenizer") != io::member(after, "task.tokenizer"))
+    require_same_contents(saved, now, "task.tokenizer");
   std::vector<std::string> keys = {"optimizer.name"};
   for (const auto& item : after.items()) keys.push_back(item.key());
   for (const std::string& key : keys) {
+    require(before.contains(key) || std::ranges::count(key, '.') < 2, "cannot resume: '{}' is new. Leave it out.", key);
     if (!before.contains(key) || before[key] == after[key] || now["hashes"].contains(key)) continue;
     if (is_one_of(key, {"log_every", "validate_every", "checkpoint_every", "keep_checkpoints", "recompute"})) continue;
     const std::string change =
         fmt::format("'{}' was {} and is now {}", key, io::excerpt(before[key]), io::excerpt(after[key]));
-    const bool free = is_one_of(key, {"steps", "tokens", "seconds", "target_loss", "micro_batch"});
+    const bool free =
+        is_one_of(key, {"steps", "tokens", "seconds", "target_loss", "target_error", "tolerance", "micro_batch"});
     const bool forcible = is_forcible(key, before[key]);
     require(free || (forcible && force), "cannot resume: {}. Set it back{}.", change,
             forcible ? ", or add --force to go on with the new value" : "");
     emit(sink, Event::Kind::kWarning, change + ", so the run will differ from an unbroken one");
   }
-  for (const char* key : {"task.text", "task.validation", "task.tokenizer"}) require_same_contents(saved, now, key);
+  for (const Json* record : {&saved, &now}) {
+    for (const auto& item : record->at("hashes").items()) require_same_contents(saved, now, item.key());
+  }
   if (io::member(saved, "threads") != now["threads"]) {
     emit(sink, Event::Kind::kNote,
          fmt::format("the run had {} threads and now has {}, so its last bits may differ from an unbroken one's",

@@ -5,7 +5,7 @@
 
 #include <ranges>
 
-#include "jobs/batch_gradient.h"
+#include "optim/optimizer.h"
 
 namespace palmette::jobs {
 namespace {
@@ -23,16 +23,13 @@ double ratio(int64_t a, int64_t b) { return static_cast<double>(a) / static_cast
 
 }  // namespace
 
-Trainer::Trainer(const Objective& objective, const TrainPlan& plan, int64_t micro_batch)
-    : objective_(objective),
-      plan_(plan),
-      micro_batch_(micro_batch),
-      optimizer_(plan.optimizer_name, plan.optimizer, objective.parameters()) {}
+Trainer::Trainer(const Objective& objective, const TrainPlan& plan, Stepper& stepper)
+    : objective_(objective), plan_(plan), stepper_(stepper) {}
 
 NamedState Trainer::tensors() {
   NamedState all;
   for (const Parameter& p : objective_.parameters()) all["weights/" + p.name] = p.value.detach();
-  for (const auto& [name, tensor] : optimizer_.state()) all["optimizer/" + name] = tensor;
+  for (const auto& [name, tensor] : stepper_.state()) all["optimizer/" + name] = tensor;
   return all;
 }
 
@@ -48,6 +45,10 @@ std::string Trainer::stop_reason() const {
   if (state.step == 0) return "";
   if (state.validated_step == state.step && o.real("target_loss") > 0 && state.validation_loss <= o.real("target_loss"))
     return "target_loss";
+  if (state.validated_step == state.step && o.real("target_error") > 0 && state.logged.contains("error") &&
+      state.logged.at("error") <= o.real("target_error"))
+    return "target_error";
+  if (!ending_.empty()) return ending_;
   if (o.integer("steps") > 0 && state.step >= o.integer("steps")) return "steps";
   if (o.integer("tokens") > 0 && state.tokens >= o.integer("tokens")) return "tokens";
   return o.real("seconds") > 0 && state.seconds >= o.real("seconds") ? "seconds" : "";
@@ -79,54 +80,68 @@ void Trainer::diverge(int64_t step, const std::string& what) {
 
 void Trainer::take_step(Progress& progress) {
   const Stopwatch clock;
-  const auto [loss, terms, norm] = batch_gradient(objective_, {state.samples, plan_.train.integer("batch")},
-                                                  micro_batch_, plan_.train.real("clip"), [&] { progress.advance(0); });
-  if (!std::isfinite(loss)) diverge(state.step + 1, "the loss");
-  if (!std::isfinite(norm)) diverge(state.step + 1, "the gradient's norm");
-  optim::Tensors gradients;
-  for (const Parameter& p : objective_.parameters()) gradients.push_back(p.value.grad());
   if (state.step == plan_.schedule.warmup)
     std::tie(state.warm_tokens, state.warm_seconds) = std::pair(state.tokens, state.seconds);
   const double warm = share(plan_.schedule.warmup, state.warm_tokens, state.warm_seconds);
   const double factor = plan_.rate_scale * plan_.schedule.at(state.step, spent(), warm);
+  const auto heartbeat = [&] {
+    worth_saving_ = true;
+    progress.advance(0);
+    worth_saving_ = false;
+  };
   worth_saving_ = false;
+  Stepper::Step done;
   try {
-    optimizer_.step(gradients, factor);
+    done = stepper_.step({state.step, {state.samples, plan_.train.integer("batch")}, spent(), factor, heartbeat});
+  } catch (const NonFinite& error) {
+    diverge(state.step + 1, error.what());
   } catch (const optim::BadPreconditioner& error) {
     diverge(state.step + 1, error.what());
   }
-  state.rate = factor * plan_.optimizer.real("lr");
-  state.gradient_norm = norm;
+  ending_ = done.ending;
+  state.rate = factor * plan_.rate();
+  state.gradient_norm = done.gradient_norm;
   state.step += 1;
   state.samples += plan_.train.integer("batch");
-  state.tokens += terms;
-  state.unlogged_loss += loss;
+  state.tokens += done.terms;
+  state.unlogged_loss += done.loss;
   state.seconds += clock.seconds();
   worth_saving_ = true;
   progress.show("step", static_cast<double>(state.step));
-  progress.show("loss", loss / static_cast<double>(terms));
+  if (done.terms == 0) return;
+  progress.show("loss", done.loss / static_cast<double>(done.terms));
   progress.show("tokens_per_second", static_cast<double>(state.tokens) / state.seconds);
 }
 
-void Trainer::report(const EventSink& sink, std::map<std::string, double> metrics) {
-  metrics.insert({{"step", state.step}, {"tokens", state.tokens}, {"seconds", state.seconds}});
+void Trainer::report(const EventSink& sink, Metrics metrics) {
+  metrics.merge(stepper_.counters());
+  for (const auto& [name, value] : metrics) {
+    if (!std::isfinite(value))
+      diverge(state.step, name == "validation_loss" ? "the validation loss" : "the metric " + name);
+    state.logged[name] = value;
+  }
+  metrics.insert({{"step", state.step}, {"seconds", state.seconds}});
+  if (state.tokens > 0) metrics["tokens"] = static_cast<double>(state.tokens);
   ++state.rows;
   sink({.kind = Event::Kind::kMetrics, .metrics = std::move(metrics)});
 }
 
-void Trainer::log(const EventSink& sink) {
+void Trainer::log(const EventSink& sink, Progress& progress) {
   const auto tokens = static_cast<double>(state.tokens - std::exchange(state.logged_tokens, state.tokens));
   const double seconds = state.seconds - std::exchange(state.logged_seconds, state.seconds);
-  state.loss = std::exchange(state.unlogged_loss, 0) / tokens;
+  Metrics metrics = stepper_.measure();
+  if (tokens > 0)
+    metrics = {{"loss", std::exchange(state.unlogged_loss, 0) / tokens}, {"tokens_per_second", tokens / seconds}};
+  if (tokens == 0) progress.show("loss", metrics.at("loss"));
+  if (plan_.rate() > 0 || tokens > 0) metrics["lr"] = state.rate;
+  metrics["grad_norm"] = state.gradient_norm;
+  state.loss = metrics.at("loss");
   state.logged_step = state.step;
-  report(sink, {{"loss", state.loss},
-                {"lr", state.rate},
-                {"grad_norm", state.gradient_norm},
-                {"tokens_per_second", tokens / seconds}});
+  report(sink, metrics);
 }
 
 void Trainer::with_final_weights(const std::function<void()>& use) {
-  const optim::Tensors averages = optimizer_.averages();
+  const optim::Tensors averages = stepper_.averages();
   const auto exchange = [&] {
     for (size_t i = 0; i < averages.size(); ++i) {
       if (!averages[i].defined()) continue;
@@ -141,12 +156,11 @@ void Trainer::with_final_weights(const std::function<void()>& use) {
 }
 
 void Trainer::validate(const EventSink& sink, Progress& progress) {
-  double loss = 0;
-  with_final_weights([&] { loss = objective_.validation_loss([&] { progress.advance(0); }); });
-  if (!std::isfinite(loss)) diverge(state.step, "the validation loss");
-  state.validation_loss = loss;
+  Metrics metrics;
+  with_final_weights([&] { metrics = objective_.validate([&] { progress.advance(0); }); });
+  state.validation_loss = metrics.at("validation_loss");
   state.validated_step = state.step;
-  report(sink, {{"validation_loss", loss}});
+  report(sink, metrics);
 }
 
 void Trainer::checkpoint(const Save& save) {
@@ -162,9 +176,9 @@ std::string Trainer::run(const EventSink& sink, const Save& save) {
   saved_step_ = state.step;
   try {
     for (Progress progress(sink, "training", 1, spent());; take_step(progress)) {
-      if (state.logged_step < state.step && (state.step == 1 || due("log_every"))) log(sink);
+      if (state.logged_step < state.step && (state.step == 1 || due("log_every"))) log(sink, progress);
       if (state.validated_step < state.step && due("validate_every")) validate(sink, progress);
-      if (state.logged_step < state.step && due("log_every")) log(sink);  // Validation may have ended the run.
+      if (state.logged_step < state.step && due("log_every")) log(sink, progress);  // Validation may have ended it.
       if (saved_step_ < state.step && due("checkpoint_every")) checkpoint(save);
       if (!stop_reason().empty()) return stop_reason();
       progress.set(spent());

@@ -3,8 +3,7 @@
 
 #include "core/progress.h"
 #include "io/json.h"
-#include "jobs/train_config.h"
-#include "optim/optimizer.h"
+#include "jobs/stepper.h"
 
 namespace palmette::jobs {
 
@@ -26,11 +25,12 @@ struct TrainState {
   double gradient_norm = 0;
   int64_t validated_step = 0;
   double validation_loss = 0;
+  Metrics logged;  ///< The rest of the latest lines.
 };
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(TrainState, step, samples, tokens, seconds, warm_tokens, warm_seconds,
                                                 rows, logged_step, logged_tokens, logged_seconds, unlogged_loss, loss,
-                                                rate, gradient_norm, validated_step, validation_loss)
+                                                rate, gradient_norm, validated_step, validation_loss, logged)
 
 struct Diverged : RunError {
   using RunError::RunError;
@@ -40,13 +40,11 @@ class Trainer {
  public:
   using Save = std::function<void(const TrainState&, const NamedState&)>;
 
-  Trainer(const Objective& objective, const TrainPlan& plan, int64_t micro_batch);
+  Trainer(const Objective& objective, const TrainPlan& plan, Stepper& stepper);
 
   /// Live: a checkpoint is restored by writing to these.
   [[nodiscard]] NamedState tensors();
   TrainState state;
-
-  [[nodiscard]] const optim::Optimizer& optimizer() const { return optimizer_; }
 
   /// Returns the reason for stopping. Whatever the sink throws is passed on once the state is saved.
   std::string run(const EventSink& sink, const Save& save);
@@ -61,16 +59,16 @@ class Trainer {
   [[nodiscard]] std::string stop_reason() const;
   [[nodiscard]] bool due(const char* interval) const;
   void take_step(Progress& progress);
-  void report(const EventSink& sink, std::map<std::string, double> metrics);
-  void log(const EventSink& sink);
+  void report(const EventSink& sink, Metrics metrics);
+  void log(const EventSink& sink, Progress& progress);
   void validate(const EventSink& sink, Progress& progress);
   void checkpoint(const Save& save);
   [[noreturn]] void diverge(int64_t step, const std::string& what);
 
   const Objective& objective_;
   const TrainPlan& plan_;
-  int64_t micro_batch_;
-  optim::Optimizer optimizer_;
+  Stepper& stepper_;
+  std::string ending_;
   int64_t saved_step_ = 0;
   bool worth_saving_ = true;  // False while the state is half changed, or once it is known to be bad.
 };

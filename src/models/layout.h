@@ -3,7 +3,7 @@
 
 #include <functional>
 
-#include "core/objective.h"
+#include "core/parameter.h"
 #include "models/block.h"
 
 namespace palmette::models {

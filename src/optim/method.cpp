@@ -51,14 +51,6 @@ OptionInfo epsilon_option(double value, const std::string& name) {
   return {.name = name, .default_value = value, .help = "Keeps a divisor from zero.", .min = 1e-30};
 }
 
-OptionInfo count_option(const std::string& name, int64_t value, const std::string& help, double least) {
-  return {.name = name, .default_value = value, .help = help, .min = least, .max = 1e9};
-}
-
-OptionInfo flag_option(const std::string& name, bool value, const std::string& help) {
-  return {.name = name, .default_value = value, .help = help, .max = 1};
-}
-
 std::vector<OptionInfo> with_decay(std::vector<OptionInfo> own, double strength, const std::string& help) {
   own.push_back({.name = "weight_decay", .default_value = strength, .help = help});
   own.push_back(flag_option("decay_vectors", false, "Gains and biases decay too."));

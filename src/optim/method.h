@@ -3,6 +3,7 @@
 
 #include <functional>
 
+#include "core/option_types.h"
 #include "core/registry.h"
 #include "optim/transforms.h"
 
@@ -25,8 +26,6 @@ const MethodInfo& optimizer_info(const std::string& name);
 OptionInfo rate_option(double value, const std::string& name = "lr", const std::string& help = "Peak learning rate.");
 OptionInfo beta_option(const std::string& name, double value, const std::string& help);
 OptionInfo epsilon_option(double value, const std::string& name = "eps");
-OptionInfo count_option(const std::string& name, int64_t value, const std::string& help, double least = 1);
-OptionInfo flag_option(const std::string& name, bool value, const std::string& help);
 /// `own`, then weight_decay and decay_vectors.
 std::vector<OptionInfo> with_decay(std::vector<OptionInfo> own, double strength, const std::string& help);
 /// `own`, then those of the AdamW that takes whatever is not a hidden matrix.

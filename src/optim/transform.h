@@ -8,7 +8,7 @@
 #include <span>
 #include <vector>
 
-#include "core/objective.h"
+#include "core/parameter.h"
 #include "core/state.h"
 
 namespace palmette::optim {

@@ -5,7 +5,7 @@
 #include <functional>
 #include <vector>
 
-#include "core/objective.h"
+#include "core/parameter.h"
 #include "core/registry.h"
 
 namespace palmette::prune {

@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 #include <c10/core/GradMode.h>
 
+#include "core/option_types.h"
 #include "io/safetensors_writer.h"
 #include "io/sha256.h"
 #include "models/fresh.h"
@@ -13,15 +14,6 @@
 
 namespace palmette::tasks {
 namespace {
-
-OptionInfo text_option(const std::string& name, const std::string& help) {
-  return {.name = name, .default_value = std::string(), .help = help};
-}
-
-Options section(const std::string& name, const std::vector<OptionInfo>& declared, const TaskSetup& setup) {
-  require_declared(setup.settings, name, declared);
-  return {name, declared, setup.settings, setup.defaults};
-}
 
 Options model_section(const TaskSetup& setup) {
   std::vector<OptionInfo> declared = models::shape_options();
@@ -69,7 +61,7 @@ std::unique_ptr<io::ModelSource> open_source(const Options& model, const TaskSet
   });
 }
 
-class LanguageTask final : public Task {
+class LanguageTask final : public Task, public RecordedLoss {
  public:
   LanguageTask(const TaskSetup& setup, Options model, io::ModelSource* source, const models::DecoderConfig* pretrained)
       : model_(std::move(model)),
@@ -98,7 +90,7 @@ class LanguageTask final : public Task {
     return {network_.loss(windows.ids, windows.targets), windows.terms};
   }
 
-  [[nodiscard]] double validation_loss(const std::function<void()>& heartbeat) const override {
+  [[nodiscard]] Metrics validate(const std::function<void()>& heartbeat) const override {
     const c10::NoGradGuard no_grad;
     const int64_t terms = data_.validation_tokens() - 1;
     double sum = 0;
@@ -107,7 +99,7 @@ class LanguageTask final : public Task {
       sum += network_.loss(windows.ids, windows.targets).item<double>();
       heartbeat();
     }
-    return sum / static_cast<double>(terms);
+    return {{"validation_loss", sum / static_cast<double>(terms)}};
   }
 
   void write_model(const fs::path& folder) const override {

@@ -19,6 +19,7 @@ struct TaskSetup {
   at::Device device;
   at::ScalarType product_type;
   bool recompute;
+  int64_t batch;  ///< 0 for all the samples.
   uint64_t seed;
   EventSink sink;
 };
@@ -30,11 +31,17 @@ class Task : public Objective {
   [[nodiscard]] virtual std::vector<Options> sections() const = 0;
   /// For each key that names files, a hash of their contents.
   [[nodiscard]] virtual Settings hashes() const = 0;
-  /// The most samples that are worth running at once.
-  [[nodiscard]] virtual int64_t usual_micro_batch() const = 0;
   virtual void write_model(const fs::path& folder) const = 0;
   /// The same without the weights.
-  virtual void write_notes(const fs::path& folder) const = 0;
+  virtual void write_notes(const fs::path& /*folder*/) const {}
 };
+
+/// A section's options. Each of `tables` is a key that holds a table of names, all of which are then declared.
+Options section(const std::string& name, std::vector<OptionInfo> declared, const TaskSetup& setup,
+                const std::vector<std::string>& tables = {});
+
+/// The config's task.kind, or "lm".
+std::string kind_of(const Settings& settings, const Settings& earlier);
+std::unique_ptr<Task> make_task(const TaskSetup& setup);
 
 }  // namespace palmette::tasks

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -37,9 +38,12 @@ struct TrainResult {
   int64_t tokens = 0;
   double loss = 0;  ///< The last that was logged.
   double validation_loss = 0;
-  std::string stop_reason;   ///< "steps", "tokens", "seconds" or "target_loss": the key of [train] that was reached.
-  double seconds = 0;        ///< Of this call.
-  double train_seconds = 0;  ///< Of all the run's steps, without validation and checkpoints.
+  std::optional<double> error;            ///< Relative, in the L2 norm, if the task knows its solution.
+  std::optional<double> accuracy;         ///< Of a classifier.
+  std::map<std::string, double> metrics;  ///< The latest value of each that metrics.jsonl has.
+  std::string stop_reason;                ///< The key of [train] that was reached, such as "steps"; or "stalled".
+  double seconds = 0;                     ///< Of this call.
+  double train_seconds = 0;               ///< Of all the run's steps, without validation and checkpoints.
   double tokens_per_second = 0;
   int64_t parameters = 0;
   int64_t bytes_sent = 0;  ///< To other ranks.

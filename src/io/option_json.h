@@ -4,12 +4,12 @@
 #include "core/registry.h"
 #include "io/json.h"
 
-namespace palmette::jobs {
+namespace palmette::io {
 
 /// All the values of some methods or sections, by "prefix.key".
-io::Json values_of(const std::vector<Options>& sections);
+Json values_of(const std::vector<Options>& sections);
 
 /// The same as settings.
-Settings as_settings(const io::Json& values);
+Settings as_settings(const Json& values);
 
-}  // namespace palmette::jobs
+}  // namespace palmette::io

@@ -1,0 +1,146 @@
+// A loss as a function of one flat vector: what the methods that evaluate the model themselves work on.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <memory>
+#include <optional>
+#include <set>
+
+#include "core/parameter.h"
+
+namespace palmette {
+
+using Metrics = std::map<std::string, double>;
+
+/// A run of the vector.
+struct Piece {
+  std::string name;
+  std::vector<int64_t> shape;
+  Role role = Role::kVector;
+  int64_t layer = 0;  ///< Never falls along the vector.
+
+  [[nodiscard]] int64_t size() const { return c10::multiply_integers(shape); }
+};
+
+using Layout = std::vector<Piece>;
+
+int64_t size_of(const Layout& layout);
+/// Views of x.
+std::vector<Parameter> parameters_in(const at::Tensor& x, const Layout& layout);
+/// Neighbours whose names agree up to the last dot, or up to their first number, are one layer.
+Layout layout_of(const std::vector<Parameter>& parameters);
+
+/// Both or neither are defined. An open side is infinite.
+struct Bounds {
+  at::Tensor lower, upper;
+
+  [[nodiscard]] bool any() const { return lower.defined(); }
+  void enforce(const at::Tensor& x) const;
+  /// clip(x - gradient) - x, which is zero where x is stationary.
+  [[nodiscard]] at::Tensor descent(const at::Tensor& x, const at::Tensor& gradient) const;
+};
+
+struct Slope {
+  double value;
+  at::Tensor gradient;
+};
+
+/// The gradient is J^T r + shift, and J^T J is the Gauss-Newton matrix.
+struct Linearization {
+  double value;
+  at::Tensor residuals;
+  at::Tensor transposed;  ///< J^T, as [size, rows].
+  at::Tensor shift;       ///< Undefined for zero.
+};
+
+/// A matrix by its entries.
+struct SparseMap {
+  at::Tensor rows, columns, values;
+  int64_t height = 0;
+  int64_t width = 0;
+};
+
+struct Transfer {
+  SparseMap prolongation;  ///< P, with no negative entry.
+  SparseMap restriction;   ///< R, for iterates and weights. It averages.
+  /// A coarse solution y becomes P y + detail (x - P R x), for the x that was there before.
+  double detail = 0;
+};
+
+class Problem;
+using ProblemPtr = std::shared_ptr<const Problem>;
+
+/// The next coarser level.
+struct Subspace {
+  std::shared_ptr<const Transfer> transfer;  ///< Null if the variables are the same.
+  ProblemPtr problem;                        ///< Null for the finer problem itself, on the range of P.
+};
+
+struct Coarsening {
+  std::set<std::string> kinds;  ///< Empty for the problem's usual ones.
+  int64_t factor = 4;           ///< By which points and samples shrink.
+  int64_t level = 1;            ///< The number of the level that is asked for.
+
+  [[nodiscard]] bool has(const std::string& kind) const { return kinds.contains(kind); }
+  /// Refuses any other kind.
+  [[nodiscard]] Coarsening among(const std::vector<std::string>& known, const std::set<std::string>& usual) const;
+};
+
+struct Subdomain {
+  at::Tensor indices;  ///< Rising, with the overlap.
+  at::Tensor owned;    ///< True at those that belong to it alone when there is no overlap.
+  Layout layout;
+};
+
+class Problem {
+ public:
+  enum class Form : uint8_t {
+    kGeneral,
+    kGaussNewton,  ///< It has linearize.
+    kLeastSquares  ///< It also has residuals and pull, and is |r|^2 / 2 plus perhaps a linear term.
+  };
+
+  virtual ~Problem() = default;
+
+  [[nodiscard]] virtual const Layout& layout() const = 0;
+  [[nodiscard]] virtual Bounds bounds() const { return {}; }
+  /// Of one gradient, in any unit that its levels and parts share.
+  [[nodiscard]] virtual double cost() const { return static_cast<double>(size_of(layout())); }
+  /// Whether several threads may evaluate it at once.
+  [[nodiscard]] virtual bool concurrent() const { return true; }
+
+  [[nodiscard]] virtual Slope slope(const at::Tensor& x) const = 0;
+  [[nodiscard]] virtual double value(const at::Tensor& x) const { return slope(x).value; }
+  [[nodiscard]] virtual at::Tensor gradient(const at::Tensor& x) const { return slope(x).gradient; }
+  /// s . H s, where `gradient` is the one at x. By default from a difference of gradients.
+  [[nodiscard]] virtual double curvature(const at::Tensor& x, const at::Tensor& gradient, const at::Tensor& s) const;
+  /// "loss", and any terms of it.
+  [[nodiscard]] virtual Metrics terms(const at::Tensor& x) const { return {{"loss", value(x)}}; }
+
+  [[nodiscard]] virtual Form form() const { return Form::kGeneral; }
+  [[nodiscard]] virtual int64_t rows() const { return 0; }
+  /// False if the Jacobian takes a whole backward pass for each row.
+  [[nodiscard]] virtual bool cheap_jacobian() const { return true; }
+  [[nodiscard]] virtual Linearization linearize(const at::Tensor& x) const;
+  [[nodiscard]] virtual at::Tensor residuals(const at::Tensor& x) const;
+  /// J^T u.
+  [[nodiscard]] virtual at::Tensor pull(const at::Tensor& x, const at::Tensor& u) const;
+
+  /// Nothing if it is as coarse as it can be.
+  [[nodiscard]] virtual std::optional<Subspace> coarser(const Coarsening& how) const;
+  /// All the coarser levels, if the user has given them. They come before `coarser`.
+  [[nodiscard]] virtual std::vector<Subspace> given_levels() const { return {}; }
+  /// By default runs of layers, or of entries if there is one layer. `count` may be 0, for the usual number.
+  [[nodiscard]] virtual std::vector<Subdomain> subdomains(int64_t count, int64_t overlap) const;
+  /// The function of a subdomain with the rest held at x, up to a constant. Null if that is no cheaper than the whole.
+  [[nodiscard]] virtual ProblemPtr part(const at::Tensor& /*x*/, const Subdomain& /*subdomain*/) const { return {}; }
+};
+
+/// The distance at which to difference a function at x.
+double difference_length(const at::Tensor& x, int order);
+
+inline double dot_product(const at::Tensor& a, const at::Tensor& b) { return a.dot(b).item<double>(); }
+inline double length(const at::Tensor& x) { return std::sqrt(dot_product(x, x)); }
+
+}  // namespace palmette

@@ -1,0 +1,95 @@
+#include "jobs/solver_recipe.h"
+
+#include "core/text.h"
+#include "optim/method.h"
+
+namespace palmette::jobs {
+namespace {
+
+/// What is added first stays.
+class Recipe {
+ public:
+  void add(const std::string& section, const Settings& values) {
+    for (const auto& [key, value] : values) all.emplace(fmt::format("{}.{}", section, key), value);
+  }
+
+  /// The budget, and how often to look at the run.
+  void pace(int64_t steps, int64_t log_every) {
+    add("train", {{"steps", std::to_string(steps)},
+                  {"log_every", std::to_string(log_every)},
+                  {"validate_every", std::to_string(5 * log_every)},
+                  {"checkpoint_every", std::to_string(100 * log_every)}});
+  }
+
+  Settings all;
+};
+
+bool is_rule(const std::string& name) {
+  return std::ranges::any_of(methods(),
+                             [&](const MethodInfo& m) { return m.name == name && m.family == optim::kFamily; });
+}
+
+bool is_adagrad(const std::string& name) { return name.ends_with("adagb2") || name == "mofftr"; }
+
+/// For a method that takes steps on a network, on its own or as a smoother.
+Settings network_rates(const std::string& name, const std::string& kind) {
+  if (name == "muon" || name == "normuon") return {{"lr", "0.01"}, {"adam_lr", "0.003"}, {"weight_decay", "0"}};
+  if (name == "soap") return {{"lr", "0.005"}, {"beta1", "0.99"}, {"beta2", "0.999"}, {"weight_decay", "0"}};
+  if (name == "adamw" || name == "shampoo" || name.starts_with("adam-"))
+    return {{"lr", "0.005"}, {"weight_decay", "0"}};
+  if (name == "adagrad" || is_adagrad(name)) return {{"lr", "0.05"}};
+  if (name == "rmsprop") return {{"lr", "0.001"}};
+  if (name == "sgd") return {{"lr", kind == "classify" ? "0.05" : "1e-4"}, {"momentum", "0.9"}};
+  return {};
+}
+
+void for_grid(Recipe& recipe, const std::string& method) {
+  const bool levels = method == "ml-adagb2";
+  recipe.pace(levels ? 1000 : 1'000'000, levels ? 2 : (method == "dd-adagb2" ? 20 : 500));
+  recipe.add("train", {{"tolerance", "1e-6"}});
+  if (levels) recipe.add("optimizer", {{"start_cycles", "2"}});
+  if (method == "dd-adagb2") recipe.add("optimizer", {{"overlap", "2"}});
+  if (is_adagrad(method)) recipe.add("optimizer", {{"curvature", "true"}, {"first_weight", "1"}});
+}
+
+void for_network(Recipe& recipe, const std::string& kind, const std::string& method, const std::string& smoother) {
+  const std::string& stepping = smoother.empty() ? method : smoother;
+  const bool second_order = stepping == "levenberg-marquardt" || stepping == "egn",
+             cycles = method != "adagb2" && is_adagrad(method);
+  recipe.add("optimizer", smoother.empty() ? network_rates(method, kind) : Settings());
+  recipe.add("smoother", network_rates(smoother, kind));
+  if (is_rule(stepping) && !stepping.ends_with("dog"))
+    recipe.add("train", {{"schedule", "flat-linear"}, {"warmup", "20"}});
+  if (method == "ml-adagb2" || method == "mofftr") recipe.add("optimizer", {{"levels", "2"}});
+  if (kind == "classify") {
+    recipe.pace(second_order || cycles || method == "spqn" ? 300 : 3000, second_order || cycles ? 4 : 20);
+    recipe.add("train", {{"batch", second_order ? "32" : (is_rule(stepping) || is_adagrad(stepping) ? "96" : "0")},
+                         {"dtype", "float32"}});
+    recipe.add("model", {{"activation", "relu"}, {"width", "64"}, {"layers", "2"}});
+    return;
+  }
+  if (second_order || method == "spqn") recipe.pace(300, 2);
+  cycles ? recipe.pace(1000, 10) : recipe.pace(10000, 50);
+  if (second_order) recipe.add("task", {{"resample_every", "10"}});
+  if (kind == "operator") recipe.add("task", {{"points", "96"}, {"boundary_points", "48"}, {"boundary_weight", "1"}});
+  if (kind == "operator") recipe.add("model", {{"layers", "2"}});
+}
+
+}  // namespace
+
+std::string usual_solver(const std::string& kind) {
+  return std::map<std::string, std::string>{
+      {"pde", "levenberg-marquardt"}, {"operator", "soap"}, {"grid", "ml-adagb2"}, {"classify", "adamw"}}
+      .at(kind);
+}
+
+Settings solver_recipe(const Settings& config, const std::string& kind, const std::string& optimizer) {
+  Recipe recipe;
+  const std::string smoother =
+      config.contains("optimizer.smoother") ? lower_case(trimmed(config.at("optimizer.smoother"))) : "";
+  kind == "grid" ? for_grid(recipe, optimizer) : for_network(recipe, kind, optimizer, smoother);
+  recipe.add("train", {{"dtype", "float64"}, {"schedule", "constant"}, {"warmup", "0"}, {"clip", "0"}});
+  return recipe.all;
+}
+
+}  // namespace palmette::jobs

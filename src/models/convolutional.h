@@ -1,0 +1,14 @@
+#pragma once
+
+#include "models/point_network.h"
+
+namespace palmette::models {
+
+inline constexpr int64_t kPooledSide = 4;
+
+/// A 3 x 3 convolution of stride 2, residual blocks of one each, averages over a grid of kPooledSide, and a linear
+/// layer.
+std::unique_ptr<ops::Pass> run_convolutions(const Architecture& a, const std::vector<PointNetwork::Layer>& layers,
+                                            const at::Tensor& weights, const at::Tensor& inputs, bool reversible);
+
+}  // namespace palmette::models

@@ -1,0 +1,22 @@
+#include "ops/softmax_factor.h"
+
+#include <ATen/ATen.h>
+
+namespace palmette::ops {
+
+SoftmaxFactor::SoftmaxFactor(const at::Tensor& logits, const at::Tensor& labels) {
+  const at::Tensor logs = logits.log_softmax(0), rows = labels.unsqueeze(0);
+  const auto samples = static_cast<double>(labels.numel());
+  loss = -logs.gather(0, rows).mean().item<double>();
+  probabilities = logs.exp();
+  gradient = probabilities.scatter(0, rows, -1, "add").div_(samples);
+  roots = probabilities.clamp_min(1e-20).div_(samples).sqrt_();
+}
+
+at::Tensor SoftmaxFactor::column(int64_t j) const {
+  const at::Tensor centred = probabilities.neg();
+  centred[j].add_(1);
+  return centred.mul_(roots[j]);
+}
+
+}  // namespace palmette::ops

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+namespace palmette::ops {
+
+/// The mean cross-entropy of logits [classes, samples], in the form of least squares. Its Hessian by the logits is
+/// S S^T for each sample, with S = (diag(sqrt p) - p sqrt(p)^T) / sqrt(samples), and its gradient is S r.
+struct SoftmaxFactor {
+  SoftmaxFactor(const at::Tensor& logits, const at::Tensor& labels);
+
+  /// Column j of each sample's S, as [classes, samples].
+  [[nodiscard]] at::Tensor column(int64_t j) const;
+  [[nodiscard]] at::Tensor residuals() const { return gradient / roots; }
+
+  double loss;
+  at::Tensor probabilities, gradient;
+  at::Tensor roots;  ///< sqrt(p / samples), kept from zero.
+};
+
+}  // namespace palmette::ops

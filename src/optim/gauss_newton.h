@@ -1,0 +1,31 @@
+// The damped Gauss-Newton system (J^T J + damping I) s = -(J^T r + shift) at one point.
+#pragma once
+
+#include "core/problem.h"
+
+namespace palmette::optim {
+
+class GaussNewton {
+ public:
+  /// Forms J, and the smaller of J J^T and J^T J.
+  static std::unique_ptr<GaussNewton> dense(const Problem& f, const at::Tensor& x);
+  /// Conjugate gradients, with J v from a central difference of the residuals.
+  static std::unique_ptr<GaussNewton> matrix_free(const Problem& f, const at::Tensor& x, int64_t iterations);
+  /// What `dense` holds, in gigabytes.
+  static double dense_memory(const Problem& f, const at::Tensor& x);
+
+  virtual ~GaussNewton() = default;
+
+  /// Comes before the solves. False if the matrix is then not positive definite, to rounding.
+  [[nodiscard]] virtual bool damp(double damping) = 0;
+  [[nodiscard]] virtual at::Tensor step() const = 0;
+  /// The same for other residuals, and no shift.
+  [[nodiscard]] virtual at::Tensor step_for(const at::Tensor& other) const = 0;
+  /// J v.
+  [[nodiscard]] virtual at::Tensor times(const at::Tensor& v) const = 0;
+
+  double value = 0;
+  at::Tensor residuals, gradient;
+};
+
+}  // namespace palmette::optim

@@ -1,0 +1,126 @@
+// Methods that evaluate the problem themselves, as often as they need to.
+#pragma once
+
+#include <functional>
+
+#include "core/option_types.h"
+#include "core/problem.h"
+#include "core/registry.h"
+#include "core/state.h"
+
+namespace palmette::optim {
+
+inline constexpr const char* kSolverFamily = "solver";
+
+struct StepReport {
+  double gradient_norm = 0;  ///< The latest that the step saw, projected if there are bounds.
+  bool stalled = false;      ///< It found no lower point.
+  bool provisional = false;  ///< It worked on a coarser problem, to which the norm belongs.
+};
+
+/// Counts evaluations, and answers a repeated request for the latest gradient from memory. For one thread.
+class Metered final : public Problem {
+ public:
+  struct Meters {
+    double* gradients;  ///< Products with the Hessian count too.
+    double* values;
+    double* jacobians;
+  };
+
+  Metered(ProblemPtr inner, const Meters& meters) : inner_(std::move(inner)), meters_(meters) {}
+
+  [[nodiscard]] const ProblemPtr& inner() const { return inner_; }
+
+  [[nodiscard]] const Layout& layout() const override { return inner_->layout(); }
+  [[nodiscard]] Bounds bounds() const override { return inner_->bounds(); }
+  [[nodiscard]] double cost() const override { return inner_->cost(); }
+  [[nodiscard]] Slope slope(const at::Tensor& x) const override;
+  [[nodiscard]] double value(const at::Tensor& x) const override;
+  [[nodiscard]] at::Tensor gradient(const at::Tensor& x) const override;
+  [[nodiscard]] double curvature(const at::Tensor& x, const at::Tensor& gradient, const at::Tensor& s) const override;
+  [[nodiscard]] Form form() const override { return inner_->form(); }
+  [[nodiscard]] int64_t rows() const override { return inner_->rows(); }
+  [[nodiscard]] bool cheap_jacobian() const override { return inner_->cheap_jacobian(); }
+  [[nodiscard]] Linearization linearize(const at::Tensor& x) const override;
+  [[nodiscard]] at::Tensor residuals(const at::Tensor& x) const override;
+  [[nodiscard]] at::Tensor pull(const at::Tensor& x, const at::Tensor& u) const override;
+
+  /// Makes gradient() ask for the value too, because slope() is likely to follow.
+  bool with_values = false;
+
+ private:
+  [[nodiscard]] bool remembers(const at::Tensor& x) const { return point_.defined() && point_.equal(x); }
+
+  ProblemPtr inner_;
+  Meters meters_;
+  mutable at::Tensor point_, gradient_;
+  mutable std::optional<double> value_;
+};
+
+class Solver {
+ public:
+  Solver() = default;
+  Solver(const Solver&) = delete;
+  Solver& operator=(const Solver&) = delete;
+  virtual ~Solver() = default;
+
+  /// Moves x. `factor` is the schedule's share of the rate, for the methods that have one.
+  StepReport step(const ProblemPtr& problem, const at::Tensor& x, double factor = 1);
+  /// The norm of the projected gradient. A step that follows does not pay for it again.
+  double stationarity(const ProblemPtr& problem, const at::Tensor& x);
+
+  [[nodiscard]] virtual NamedState state() { return state_; }
+  /// Evaluations so far, and "work", in gradients of the finest problem.
+  [[nodiscard]] virtual Metrics counters() const;
+  /// The point to evaluate in place of x, if the method keeps one.
+  [[nodiscard]] virtual at::Tensor average() const { return {}; }
+  [[nodiscard]] virtual bool needs_values() const { return true; }
+
+ protected:
+  virtual StepReport advance(const std::shared_ptr<Metered>& f, const at::Tensor& x, double factor) = 0;
+
+  // These add to the state.
+  at::Tensor keep(const std::string& name, const at::Tensor& tensor) { return state_[name] = tensor; }
+  double& number(const std::string& name, double first = 0);
+  /// A number that counters() shows.
+  double& counter(const std::string& name, double first = 0);
+
+ private:
+  const std::shared_ptr<Metered>& metered(const ProblemPtr& problem);
+
+  NamedState state_;
+  std::vector<std::string> shown_;
+  Metered::Meters meters_{&counter("gradients"), &counter("values"), &counter("jacobians")};
+  std::shared_ptr<Metered> metered_;
+};
+
+/// What a solver is made from.
+struct SolverSetup {
+  Options options;
+  ProblemPtr problem;  ///< Later ones have the same shapes.
+  at::Tensor x;        ///< Tells the type and device.
+  /// Of the method that the option "smoother" names.
+  std::optional<Options> smoother;
+  std::vector<std::shared_ptr<const Transfer>> transfers;  ///< The user's own, to levels of the same loss.
+  double clip = 0;                                         ///< For update rules: the largest gradient norm, or 0.
+
+  void require_unbounded(const std::string& name) const;
+};
+
+using SolverMaker = std::function<std::unique_ptr<Solver>(const SolverSetup&)>;
+
+/// Called from the initialiser of a constant in the method's own source file.
+bool register_solver(MethodInfo info, SolverMaker make);
+
+/// A solver or an update rule. Refuses any other name, with the nearest one.
+const MethodInfo& training_method(const std::string& name);
+
+/// Empty if there is none.
+std::string smoother_name(const Options& options);
+/// The options "smoother.NAME" of the method that `options` names as its smoother, if it does.
+std::optional<Options> smoother_options(const Options& options, const Settings& settings, const Settings& defaults);
+
+/// An update rule becomes a solver that takes one gradient a step, and projects onto any bounds.
+std::unique_ptr<Solver> make_solver(const std::string& name, const SolverSetup& setup);
+
+}  // namespace palmette::optim

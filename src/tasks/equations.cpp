@@ -1,0 +1,116 @@
+#include "tasks/equations.h"
+
+#include <ATen/ATen.h>
+
+#include "core/option_types.h"
+#include "core/require.h"
+
+namespace palmette::tasks {
+namespace {
+
+struct Item {
+  std::string name, origin, text;
+  io::Statement statement;
+};
+
+std::vector<Item> read_items(const Options& task, const std::string& key, const io::Scope& scope) {
+  const std::vector<std::string> texts = items_of(task, key);
+  require(texts.size() <= 200, "task.{} has more than 200 items", key);
+  std::vector<Item> items;
+  for (const std::string& text : texts) {
+    const std::string number = texts.size() > 1 ? std::to_string(items.size() + 1) : "";
+    const std::string origin = fmt::format("task.{}{}{}", key, number.empty() ? "" : ", item ", number);
+    items.push_back({key + number, origin, text, io::parse_statement(text, scope, origin)});
+    require(items.back().statement.residual()->fitted, "{}: '{}' does not involve what is being solved for", origin,
+            text);
+  }
+  return items;
+}
+
+TermPtr term_of(const std::vector<Item>& items, double weight) {
+  std::vector<std::string> names;
+  io::Expressions residuals;
+  for (const Item& item : items) {
+    names.push_back(item.name);
+    residuals.push_back(item.statement.residual());
+  }
+  return items.empty() ? nullptr : std::make_shared<Term>(names, residuals, weight);
+}
+
+TermPtr everywhere(const Options& task, const std::string& key, const io::Scope& scope, double weight) {
+  const std::vector<Item> items = read_items(task, key, scope);
+  for (const Item& item : items)
+    require(!item.statement.place, "{}: only a boundary condition takes 'on'. Use where(test, a, b).", item.origin);
+  return term_of(items, weight);
+}
+
+}  // namespace
+
+std::vector<OptionInfo> equation_options() {
+  return {text_option("equation", "One, or a list."),
+          text_option("coarse_equation", "A cheaper one, for the hierarchy 'loss'."),
+          text_option("boundary", "Conditions, each perhaps with 'on' and a place."),
+          text_option("initial", "Conditions at the first time."),
+          text_option("periodic", "Coordinates."),
+          text_option("region", "The part of the domain that counts."),
+          text_option("fields", "By default the names that the equations differentiate."),
+          text_option("exact", "The solution, to measure the error by."),
+          count_option("points", 2048, "In the interior.", 1, 1e7),
+          count_option("boundary_points", 384, "On the boundary, and as many at the first time.", 1, 1e6),
+          real_option("boundary_weight", 100, "Of each condition's mean square.", 1e-30, 1e30),
+          count_option("resample_every", 0, "Steps between new points; 0 for never.", 0),
+          real_option("adaptive", 1, "New points follow this power of the residual; 0 spreads them evenly.", 0, 8),
+          real_option("time_ramp", 0,
+                      "The share of the budget over which the points spread from the first time to the last.", 0, 1)};
+}
+
+Equations::Equations(const Space& space, const Options& task)
+    : space_(space),
+      interior_(everywhere(task, "equation", space.scope, 1)),
+      cheaper_(everywhere(task, "coarse_equation", space.scope, 1)),
+      initial_(everywhere(task, "initial", space.scope, task.real("boundary_weight"))) {
+  require(!initial_ || space.has_time(), "task.initial needs a coordinate t in task.domain");
+  for (const Item& item : read_items(task, "boundary", space.boundary_scope()))
+    conditions_.push_back({term_of({item}, task.real("boundary_weight")), item.statement.place,
+                           fmt::format("{}: '{}'", item.origin, item.text)});
+  if (!has_conditions()) {
+    for (const char* key : {"boundary_points", "boundary_weight"}) task.forbid(key, "there are no conditions");
+  }
+}
+
+std::vector<TermPtr> Equations::terms() const {
+  std::vector<TermPtr> all = {interior_, cheaper_, initial_};
+  for (const Condition& condition : conditions_) all.push_back(condition.term);
+  std::erase(all, nullptr);
+  return all;
+}
+
+int Equations::order() const {
+  int order = 0;
+  for (const TermPtr& term : terms()) order = std::max(order, term->jet.order());
+  return order;
+}
+
+std::set<io::Symbol> Equations::symbols() const {
+  std::set<io::Symbol> all;
+  for (const TermPtr& term : terms()) {
+    for (const io::Expression& residual : term->residuals) all.merge(io::symbols_in(residual));
+  }
+  return all;
+}
+
+Equations::Sites Equations::sites(const PointSet& inside, int64_t count, uint64_t seed, double horizon) const {
+  Sites all;
+  if (interior_) all.push_back({interior_, inside, cheaper_});
+  for (const auto& [term, place, text] : conditions_) {
+    all.push_back({term, space_.geometry().boundary(count, seed + 1, horizon, place)});
+    if (all.back().set.size() > 0) continue;
+    require(horizon < 1, "{} selects no points of the boundary{}", text,
+            space_.periodic.empty() ? "" : ". Periodic sides are no part of it.");
+    all.pop_back();
+  }
+  if (initial_) all.push_back({initial_, space_.geometry().interior(space_.dimensions() > 1 ? count : 1, seed + 2, 0)});
+  return all;
+}
+
+}  // namespace palmette::tasks

@@ -1,0 +1,213 @@
+#include "tasks/field_task.h"
+
+#include <ATen/ATen.h>
+#include <ATen/CPUGeneratorImpl.h>
+
+#include "core/random.h"
+
+namespace palmette::tasks {
+namespace {
+
+using io::Symbol;
+
+constexpr uint64_t kFreshSeed = 0xF4E5;  // The same for every run, so that runs can be compared.
+constexpr int64_t kCandidates = 8;       // For each point that is kept.
+constexpr double kFirstHorizon = 0.1;
+
+double norm_of(const at::Tensor& x) { return x.norm().item<double>(); }
+
+/// The largest of the values in each cell of a coarse grid over the view's axes.
+Picture binned(Picture picture, const View& view, const PointSet& set, const at::Tensor& values) {
+  const auto dimensions = static_cast<double>(view.axes.size());
+  const auto side = std::clamp<int64_t>(std::llround(std::pow(set.size() / 3, 1 / dimensions)), 2, 128);
+  at::Tensor cell = at::zeros({set.size()}, at::kLong);
+  for (const int64_t axis : view.axes) {
+    const double low = picture.ranges[2 * axis],
+                 density = static_cast<double>(side) / (picture.ranges[2 * axis + 1] - low);
+    cell = cell * side + ((set.points[axis] - low) * density).to(at::kLong).clamp(0, side - 1);
+  }
+  picture.values = at::full(std::vector(view.axes.size(), side), NAN, at::kDouble);
+  picture.values.view({-1}).scatter_reduce_(0, cell, values, "amax", /*include_self=*/false);
+  return picture;
+}
+
+}  // namespace
+
+const Space& FieldTask::read(const Options& task, io::Scope first) {
+  parts_ = std::make_unique<Parts>(task, std::move(first));
+  return parts_->space;
+}
+
+void FieldTask::check_symbols() const {
+  const auto& [task, space, equations] = *parts_;
+  std::set<Symbol> used = equations.symbols();
+  for (const Collocation::Site& site : measured_) {
+    for (const Term::Partial& partial : site.term->partials) used.insert(partial.by);
+  }
+  const auto is_used = [&](Symbol::Kind kind, size_t index) {
+    return std::ranges::any_of(used, [&](const Symbol& s) { return s.kind == kind && std::cmp_equal(s.index, index); });
+  };
+  for (size_t i = 0; i < space.fields.size(); ++i)
+    require(is_used(Symbol::Kind::kField, i), "the field '{}' is in no equation", space.fields[i]);
+  for (size_t i = 0; i < space.unknowns.size(); ++i)
+    require(is_used(Symbol::Kind::kUnknown, i), "task.unknowns.{} is in no equation", space.unknowns[i]);
+  if (equations.empty()) {
+    for (const char* key : {"points", "resample_every", "coarse_equation"})
+      task.forbid(key, "there is no task.equation");
+  }
+  if (equations.empty() || task.integer("resample_every") == 0) {
+    for (const char* key : {"adaptive", "time_ramp"}) task.forbid(key, "task.resample_every is 0");
+  }
+  if (!space.has_time()) task.forbid("time_ramp", "task.domain has no t");
+  if (!equations.has_conditions() && measured_.empty() && std::ssize(space.periodic) < space.dimensions() &&
+      equations.order() > 0)
+    emit(setup_.sink, Event::Kind::kWarning,
+         "there is no boundary or initial condition, so the solution may be one of many");
+}
+
+void FieldTask::check_start(const Equations::Sites& all) const {
+  const std::vector<at::Tensor> values = Collocation(network_, all, training_).formulas(weights_);
+  for (size_t s = 0; s < all.size(); ++s) {
+    const at::Tensor bad = values[s].isfinite().logical_not().nonzero();
+    if (bad.numel() == 0) continue;
+    refuse("'{}' is not finite at {}, before any training. At first every field is near 0, of either sign.",
+           all[s].term->names[bad[0][0].item<int64_t>()],
+           parts_->space.describe(all[s].set.points.select(1, bad[0][2].item<int64_t>())));
+  }
+}
+
+void FieldTask::begin(const Options& model) {
+  const auto& [task, space, equations] = *parts_;
+  check_symbols();
+  network_ = field_network(space, model, equations.order(), training_.sensed, setup_.seed, like());
+  buffers_ = buffers_of(network_);
+  std::vector<at::Tensor> first = {network_.trunk->first_weights(setup_.seed), at::tensor(space.guesses, at::kDouble)};
+  if (network_.branch) first.insert(first.begin() + 1, network_.branch->first_weights(~setup_.seed));
+  start({task, model}, network_.layout(), at::cat(first));
+
+  const int64_t fresh =
+      network_.branch ? task.integer("points") : std::clamp<int64_t>(2 * task.integer("points"), 4096, 1 << 17);
+  const PointSet inside = space.geometry().interior(fresh, kFreshSeed, 1);
+  fresh_ =
+      std::make_shared<Collocation>(network_, sites(inside, task.integer("boundary_points"), kFreshSeed, 1), held_out_);
+  if (const std::vector<std::string> exact = items_of(task, "exact"); !exact.empty()) {
+    require(!truth_, "task.exact would have no effect: the error is measured against the file");
+    truth_ = {space.formulas_by_field(exact, "task.exact"), inside, true};
+    require(compared(*truth_, inside, held_out_).isfinite().all().item<bool>(), "task.exact is not finite everywhere");
+  }
+  const bool ramps = space.has_time() && task.real("time_ramp") > 0 && task.integer("resample_every") > 0;
+  draw_ = at::tensor({0.0, ramps ? kFirstHorizon : 1.0}, at::kDouble);
+  points_ = draw_points(Random(setup_.seed).next(), draw_[1].item<double>(), false);
+  check_start(sites({points_}, task.integer("boundary_points"), setup_.seed, draw_[1].item<double>()));
+}
+
+Equations::Sites FieldTask::sites(const PointSet& inside, int64_t boundary_points, uint64_t seed,
+                                  double horizon) const {
+  Equations::Sites all = parts_->equations.sites(inside, boundary_points, seed, horizon);
+  all.insert(all.end(), measured_.begin(), measured_.end());
+  return all;
+}
+
+// Wu, Zhu, Tan, Kartha and Lu 2023: the density is |r|^k / mean(|r|^k) + 1.
+at::Tensor FieldTask::draw_points(uint64_t seed, double horizon, bool adaptive) const {
+  const int64_t count = parts_->task.integer("points");
+  const PointSet pool = parts_->space.geometry().interior(count * (adaptive ? kCandidates : 1), seed, horizon);
+  require(pool.size() >= count, "task.region is too small a part of task.domain");
+  if (!adaptive) return pool.points;
+  const Functions few = training_.chosen(at::arange(std::min<int64_t>(training_.size(), 32)));
+  const at::Tensor residuals = evaluate(network_, weights_, parts_->equations.interior()->residuals, pool, few);
+  const at::Tensor powers = residuals.square().sum({0, 1}).nan_to_num(0, 0).pow(parts_->task.real("adaptive") / 2);
+  const at::Tensor density = (powers / powers.mean()).nan_to_num(0, 0) + 1;
+  return pool.points.index_select(1, density.multinomial(count, false, at::make_generator<at::CPUGeneratorImpl>(seed)));
+}
+
+void FieldTask::prepare(int64_t step, double spent) {
+  const Options& task = parts_->task;
+  const int64_t every = parts_->equations.empty() ? 0 : task.integer("resample_every");
+  if (every == 0 || step == 0 || step % every != 0) return;
+  const int64_t draw = step / every;
+  if (draw_[0].item<int64_t>() == draw) return;
+  const double reached = draw_[1].item<double>();
+  const double horizon =
+      reached < 1 && task.real("time_ramp") > 0 ? std::clamp(spent / task.real("time_ramp"), reached, 1.0) : 1;
+  points_.copy_(draw_points(Random(setup_.seed).next() + 4 * draw, horizon, task.real("adaptive") > 0));
+  draw_.copy_(at::tensor({static_cast<double>(draw), horizon}, at::kDouble));
+}
+
+ProblemPtr FieldTask::problem(const Samples& samples) {
+  if (!built_for_.defined() || !built_for_.equal(draw_)) {
+    const uint64_t seed = Random(setup_.seed).next() + 4 * draw_[0].item<int64_t>();
+    sites_ = sites({points_.clone()}, parts_->task.integer("boundary_points"), seed, draw_[1].item<double>());
+    whole_ = takes_batches() ? nullptr : std::make_shared<Collocation>(network_, sites_, training_);
+    built_for_ = draw_.clone();
+  }
+  return whole_ ? whole_
+                : std::make_shared<Collocation>(network_, sites_, training_.chosen(drawn(samples, training_.size())));
+}
+
+bool FieldTask::fixed() const {
+  return !takes_batches() && (parts_->equations.empty() || parts_->task.integer("resample_every") == 0);
+}
+
+NamedState FieldTask::state() const { return {{"points", points_}, {"draw", draw_}}; }
+
+at::Tensor FieldTask::compared(const Truth& truth, const PointSet& set, const Functions& functions) const {
+  io::Expressions formulas;
+  for (int64_t i = 0; i < std::ssize(truth.values); ++i) {
+    if (truth.values[i]) formulas.insert(formulas.end(), {io::symbol({Symbol::Kind::kField, i}), truth.values[i]});
+  }
+  return evaluate(network_, weights_, formulas, set, functions).unflatten(0, {-1, 2});
+}
+
+Metrics FieldTask::validate(const std::function<void()>& heartbeat) const {
+  const Space& space = parts_->space;
+  Metrics all;
+  for (const auto& [name, value] : fresh_->terms(weights_)) all["validation_" + name] = value;
+  for (int64_t i = 0, count = std::ssize(space.unknowns); i < count; ++i)
+    all["unknowns." + space.unknowns[i]] = weights_[i - count].item<double>();
+  heartbeat();
+  if (!truth_) return all;
+  const auto error_of = [](const at::Tensor& pairs) {
+    const double size = norm_of(pairs.select(-3, 1));
+    return norm_of(pairs.diff(1, -3)) / (size > 0 ? size : std::sqrt(pairs.numel() / 2));
+  };
+  const at::Tensor pairs = compared(*truth_, truth_->set, held_out_);
+  all["error"] = error_of(pairs);
+  for (int64_t i = 0, row = 0; pairs.size(0) > 1 && i < std::ssize(space.fields); ++i) {
+    if (truth_->values[i]) all["error." + space.fields[i]] = error_of(pairs[row++]);
+  }
+  return all;
+}
+
+std::vector<Picture> FieldTask::pictures() const {
+  constexpr size_t kMostFields = 6;
+  const auto& [task, space, equations] = *parts_;
+  const View view(space);
+  const Functions first = held_out_.chosen(at::arange(1));
+  const std::string whose = network_.branch ? ", for one held-out function" : "";
+  const auto shown = [&](const io::Expressions& formulas) {
+    return evaluate(network_, weights_, formulas, view.set, first);
+  };
+  std::vector<Picture> all;
+  for (size_t i = 0; i < std::min(kMostFields, space.fields.size()); ++i) {
+    const io::Expression field = space.scope.names.at(space.fields[i]);
+    all.push_back(view.picture(space.fields[i] + whose, shown({field})));
+    if (!truth_ || !truth_->values[i]) continue;
+    const io::Expression error = io::call("-", {field, truth_->values[i]});
+    Picture picture =
+        view.picture("Error of " + space.fields[i], truth_->everywhere ? shown({error}) : all.back().values);
+    if (!truth_->everywhere) {
+      picture.title = fmt::format("Largest error of {} at the file's points", space.fields[i]);
+      picture =
+          binned(picture, view, truth_->set, evaluate(network_, weights_, {error}, truth_->set, first).flatten().abs());
+    }
+    all.push_back(picture);
+  }
+  if (equations.empty()) return all;
+  const at::Tensor residuals = shown(equations.interior()->residuals);
+  all.push_back(residuals.size(0) == 1 ? view.picture("Residual of the equation", residuals)
+                                       : view.picture("Norm of the equations' residuals", residuals.norm(2, {0})));
+  return all;
+}
+
+}  // namespace palmette::tasks

@@ -1,0 +1,81 @@
+// The task "pde": one network that solves the equations, perhaps with coefficients fitted to measurements.
+#include <ATen/ATen.h>
+#include <fmt/ranges.h>
+
+#include "core/random.h"
+#include "tasks/field_task.h"
+
+namespace palmette::tasks {
+namespace {
+
+using io::Symbol;
+
+Options task_section(const TaskSetup& setup) {
+  std::vector<OptionInfo> declared = equation_options();
+  declared.insert(declared.end(), {choice_option("kind", {"pde"}, ""), text_option("measurements", "A table to fit."),
+                                   real_option("measurement_weight", 100, "Of each field's mean square.", 1e-30, 1e30),
+                                   text_option("reference", "A table to measure the error by.")});
+  return section("task", declared, setup, {"domain", "shapes", "constants", "unknowns"});
+}
+
+/// A table's points, with each field's values as a given row: NaN where it has none.
+PointSet samples_in(const io::Table& table, const Space& space, bool gaps) {
+  const int64_t fields = std::ssize(space.fields);
+  PointSet set{table.columns(space.scope.coordinates, space.dimensions() + fields).t().contiguous()};
+  set.given = at::full({fields, set.size()}, NAN, at::kDouble);
+  for (int64_t i = 0; i < fields; ++i) {
+    const std::optional<int64_t> column = table.names.empty() ? space.dimensions() + i : table.find(space.fields[i]);
+    if (column) set.given[i].copy_(table.column(*column, gaps));
+  }
+  require(!set.given.isnan().all().item<bool>(), "{} has no values of {}; its columns are {:.200}", table.origin,
+          fmt::join(space.fields, " or "), fmt::to_string(fmt::join(table.names, ", ")));
+  const at::Tensor lower = at::tensor(space.geometry().lower, at::kDouble).unsqueeze(1);
+  const at::Tensor upper = at::tensor(space.geometry().upper, at::kDouble).unsqueeze(1);
+  const at::Tensor beyond = ((2 * set.points - lower - upper).abs() > 1.002 * (upper - lower)).any(0).nonzero();
+  if (beyond.numel() > 0)
+    refuse("{}: {} is outside task.domain", table.origin,
+           space.describe(set.points.select(1, beyond[0].item<int64_t>())));
+  return set;
+}
+
+class PdeTask final : public FieldTask {
+ public:
+  explicit PdeTask(const TaskSetup& setup) : FieldTask(setup) {
+    const Options task = task_section(setup);
+    require(!items_of(task, "equation").empty(), "[task] needs an equation, such as equation = \"u_xx + u_yy = 1\"");
+    const Space& space = read(task);
+    if (task.text("measurements").empty()) task.forbid("measurement_weight", "there is no task.measurements");
+    if (!task.text("measurements").empty()) add_measurements(space, task);
+    if (!task.text("reference").empty()) {
+      Truth& truth = truth_.emplace(Truth{.set = samples_in(open(task, "reference").table(), space, false)});
+      for (int64_t i = 0; i < truth.set.given.size(0); ++i)
+        truth.values.push_back(truth.set.given[i][0].isnan().item<bool>() ? nullptr
+                                                                          : io::symbol({Symbol::Kind::kGiven, i}));
+    }
+    begin(section("model", models::network_options(), setup));
+  }
+
+ private:
+  void add_measurements(const Space& space, const Options& task) {
+    PointSet all = samples_in(open(task, "measurements").table(), space, true);
+    all = all.chosen(at::tensor(Random(setup_.seed).permutation(all.size())));  // Coarse levels take the first.
+    for (int64_t i = 0; i < std::ssize(space.fields); ++i) {
+      const PointSet own = all.chosen(all.given[i].isfinite().nonzero().flatten());
+      const io::Expression misfit =
+          io::call("-", {io::symbol({Symbol::Kind::kField, i}), io::symbol({Symbol::Kind::kGiven, i})});
+      if (own.size() == 0) continue;
+      measured_.push_back({std::make_shared<Term>(std::vector{"measured_" + space.fields[i]}, io::Expressions{misfit},
+                                                  task.real("measurement_weight")),
+                           own});
+    }
+  }
+};
+
+const bool kPde = register_kind("pde", {[](const TaskSetup& setup) { return std::make_unique<PdeTask>(setup); },
+                                        [](const StoredModel& stored, const Query& query) {
+                                          require(!query.inputs.defined(), "--inputs is for operators and classifiers");
+                                          return predict_fields(Space(stored.task()), stored, {}, query);
+                                        }});
+
+}  // namespace
+}  // namespace palmette::tasks

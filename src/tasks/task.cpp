@@ -1,0 +1,38 @@
+#include "tasks/task.h"
+
+#include "core/option_types.h"
+#include "tasks/flat_task.h"
+#include "tasks/language.h"
+
+namespace palmette::tasks {
+
+Options section(const std::string& name, std::vector<OptionInfo> declared, const TaskSetup& setup,
+                const std::vector<std::string>& tables) {
+  for (const std::string& table : tables) {
+    const std::string whole = fmt::format("{}.{}", name, table);
+    require(!setup.settings.contains(whole), "'{}' must be a table, as in {} = {{ name = ... }}", whole, table);
+    std::set<std::string> members;
+    for (const Settings* source : {&setup.settings, &setup.defaults}) {
+      for (const auto& [key, value] : *source) {
+        if (key.starts_with(whole + ".")) members.insert(key.substr(name.size() + 1));
+      }
+    }
+    for (const std::string& member : members) declared.push_back(text_option(member, ""));
+  }
+  std::vector<OptionInfo> known = declared;  // So that a misspelt table is offered its name.
+  for (const std::string& table : tables) known.push_back(text_option(table, ""));
+  require_declared(setup.settings, name, known);
+  return {name, declared, setup.settings, setup.defaults};
+}
+
+std::string kind_of(const Settings& settings, const Settings& earlier) {
+  return Options("task", {choice_option("kind", {"lm", "pde", "operator", "grid", "classify"}, "")}, settings, earlier)
+      .text("kind");
+}
+
+std::unique_ptr<Task> make_task(const TaskSetup& setup) {
+  const std::string kind = kind_of(setup.settings, setup.defaults);
+  return kind == "lm" ? language_task(setup) : flat_kind(kind).make(setup);
+}
+
+}  // namespace palmette::tasks
