@@ -2,10 +2,10 @@ import argparse
 import re
 from pathlib import Path
 
-from . import prune, python, sparse, train
+from . import pde, prune, python, sparse, train
 from .harness import Results
 
-SUITES = {"prune": prune, "sparse": sparse, "train": train, "python": python}
+SUITES = {"prune": prune, "sparse": sparse, "train": train, "python": python, "pde": pde}
 
 
 def main() -> None:

@@ -69,7 +69,11 @@ class Results:
         self.folder = Path(os.environ["PALMETTE_CACHE"]) / "bench" / suite
         self.folder.mkdir(parents=True, exist_ok=True)
         self.path = self.folder / "results.json"
-        self.values: dict[str, Measurement] = json.loads(self.path.read_text()) if self.path.exists() else {}
+        self.values = self._stored()
+
+    def _stored(self) -> dict[str, Measurement]:
+        values: dict[str, Measurement] = json.loads(self.path.read_text()) if self.path.exists() else {}
+        return values
 
     def stale(self) -> list[str]:
         """The cases that were measured before the command was last built."""
@@ -78,7 +82,8 @@ class Results:
 
     def record(self, case: str, measure: Callable[[], Measurement]) -> None:
         print(f"{case} ...", end=" ", file=sys.stderr, flush=True)
-        self.values[case] = measure() | {"measured_at": time.time()}
+        measured = measure() | {"measured_at": time.time()}
+        self.values = self._stored() | {case: measured}  # Another process may have added cases of its own.
         print({key: round(value, 4) for key, value in self.values[case].items()}, file=sys.stderr)
         temporary = self.path.with_suffix(".tmp")
         temporary.write_text(json.dumps(self.values, indent=1))

@@ -70,7 +70,8 @@ def main() -> None:
         for route in arguments.route or ROUTES:
             source: object = f"git+file://{ROOT}" if route == "git" else ROOT
             if route in ("sdist", "wheel"):
-                output_of(python, "-m", "build", f"--{route}", "--outdir", folder / route, ROOT)
+                maker = ["build", "--sdist", "--outdir"] if route == "sdist" else ["pip", "wheel", "--no-deps", "-w"]
+                output_of(python, "-m", *maker, folder / route, ROOT)
                 (source,) = (folder / route).iterdir()
             output_of(python, "-m", "pip", "install", "--no-cache-dir", source)
             (work := folder / f"use-{route}").mkdir()

@@ -21,4 +21,7 @@ void solve_band(double* packed, const double* lower, int64_t lower_stride);
 /// The reverse of pack_band, for a depth stride of 1.
 void unpack_band(const double* packed, int64_t depth, double* a, int64_t row_stride);
 
+/// z <- (L L^T)^-1 z.
+void cholesky_solve(const double* lower, int64_t stride, int64_t size, double* z);
+
 }  // namespace palmette::kernels

@@ -48,7 +48,8 @@ void multiply(const T* a, int64_t a_row, int64_t a_depth, int64_t rows, int64_t 
       return Tile<T>{a + row * a_row, a_row, a_depth, b + column, length, depth, c + row * length + column, length};
     };
     int64_t row = 0;
-    for (; row + kHigh <= rows; row += kHigh) multiply_tile<kHigh, false>(tile(row));
+    for (; row + kHigh <= rows && row + kHigh + 2 != rows; row += kHigh) multiply_tile<kHigh, false>(tile(row));
+    for (; row + 4 <= rows; row += 4) multiply_tile<4, false>(tile(row));
     for (; row + 2 <= rows; row += 2) multiply_tile<2, false>(tile(row));
     if (row < rows) multiply_tile<1, false>(tile(row));
   }
@@ -78,7 +79,8 @@ HWY_INLINE void add_dots(const T* a, const T* b, int64_t length, T* to, int64_t 
 template <int kRows, class T>
 void add_dots(const T* a, const T* b, int64_t columns, int64_t length, T* to) {
   int64_t j = 0;
-  for (; j + 4 <= columns; j += 4) add_dots<kRows, 4>(a, b + j * length, length, to + j, columns);
+  constexpr int kColumns = kVectors + 1;
+  for (; j + kColumns <= columns; j += kColumns) add_dots<kRows, kColumns>(a, b + j * length, length, to + j, columns);
   for (; j < columns; ++j) add_dots<kRows, 1>(a, b + j * length, length, to + j, columns);
 }
 

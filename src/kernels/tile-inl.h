@@ -13,10 +13,10 @@ namespace palmette::kernels::HWY_NAMESPACE {
 
 template <class T>
 inline constexpr int64_t kLanesOf = hn::MaxLanes(hn::ScalableTag<T>());
-/// Three vectors wide. Its height then fills the registers.
+/// The sums, a row of B and a broadcast leave a register free, without which compilers spill.
+inline constexpr int kVectors = HWY_TARGET <= HWY_AVX3 ? 3 : 2, kHigh = HWY_TARGET <= HWY_AVX3 ? 8 : 6;
 template <class T>
-inline constexpr int64_t kWide = 3 * kLanesOf<T>;
-inline constexpr int kHigh = HWY_TARGET <= HWY_AVX3 ? 8 : 4;
+inline constexpr int64_t kWide = kVectors * kLanesOf<T>;
 
 template <class T>
 struct Tile {
@@ -33,24 +33,23 @@ struct Tile {
 template <int kRows, bool kAdd, class T>
 HWY_INLINE void multiply_tile(const Tile<T>& t, T scale = 1) {
   const hn::ScalableTag<T> d;
-  std::array<std::array<hn::Vec<decltype(d)>, 3>, kRows> sums;
+  std::array<std::array<hn::Vec<decltype(d)>, kVectors>, kRows> sums;
   HWY_UNROLL(8)
-  for (auto& row : sums) row = {hn::Zero(d), hn::Zero(d), hn::Zero(d)};
+  for (auto& row : sums) row.fill(hn::Zero(d));
   const T *a = t.a, *b = t.b;
-  HWY_UNROLL(2)
+  HWY_UNROLL(4)
   for (int64_t k = 0; k < t.depth; ++k, a += t.a_depth, b += t.b_depth) {
-    const std::array right = {hn::LoadU(d, b), hn::LoadU(d, b + kLanesOf<T>), hn::LoadU(d, b + 2 * kLanesOf<T>)};
     HWY_UNROLL(8)
     for (int i = 0; i < kRows; ++i) {
       const auto left = hn::Set(d, a[i * t.a_row]);
       HWY_UNROLL(3)
-      for (int j = 0; j < 3; ++j) sums[i][j] = hn::MulAdd(left, right[j], sums[i][j]);
+      for (int j = 0; j < kVectors; ++j) sums[i][j] = hn::MulAdd(left, hn::LoadU(d, b + j * kLanesOf<T>), sums[i][j]);
     }
   }
   HWY_UNROLL(8)
   for (int i = 0; i < kRows; ++i) {
     HWY_UNROLL(3)
-    for (int j = 0; j < 3; ++j) {
+    for (int j = 0; j < kVectors; ++j) {
       T* to = t.c + i * t.c_row + j * kLanesOf<T>;
       hn::StoreU(kAdd ? hn::MulAdd(sums[i][j], hn::Set(d, scale), hn::LoadU(d, to)) : sums[i][j], d, to);
     }

@@ -72,9 +72,11 @@ bool NormalEquations::factor(double shift) {
 }
 
 at::Tensor NormalEquations::solve(const at::Tensor& b) const {
-  const at::Tensor lower = lower_.narrow(0, 0, size_).narrow(1, 0, size_);
-  const at::Tensor half = at::linalg_solve_triangular(lower, b.unsqueeze(1), /*upper=*/false);
-  return at::linalg_solve_triangular(lower.t(), half, /*upper=*/true).squeeze(1);
+  if (!tuned_) return at::cholesky_solve(b.unsqueeze(1), lower_).squeeze(1);
+  // ATen would copy the factor for each sweep.
+  at::Tensor z = b.clone(at::MemoryFormat::Contiguous);
+  kernels::cholesky_solve(lower_.const_data_ptr<double>(), lower_.stride(0), size_, z.data_ptr<double>());
+  return z;
 }
 
 }  // namespace palmette::ops
