@@ -73,7 +73,9 @@ def solve() -> None:
     model.train(callbacks=[dde.callbacks.Timer((600 - (time.perf_counter() - start)) / 60)])
     measured = {"seconds": time.perf_counter() - start, "adam_steps": adam_steps}
     error = np.linalg.norm(model.predict(table[:, :2])[:, 0] - table[:, 2]) / np.linalg.norm(table[:, 2])
-    Path(output).write_text(json.dumps(measured | {"lbfgs_steps": model.train_state.iteration - adam_steps, "error": error}))
+    Path(output).write_text(
+        json.dumps(measured | {"lbfgs_steps": model.train_state.iteration - adam_steps, "error": error})
+    )
 
 
 convert() if name == "convert" else solve()

@@ -34,10 +34,10 @@ bool is_adagrad(const std::string& name) { return name.ends_with("adagb2") || na
 /// For a method that takes steps on a network, on its own or as a smoother.
 Settings network_rates(const std::string& name, const std::string& kind) {
   if (name == "muon" || name == "normuon") return {{"lr", "0.01"}, {"adam_lr", "0.003"}, {"weight_decay", "0"}};
-  if (name == "soap") return {{"lr", "0.005"}, {"beta1", "0.99"}, {"beta2", "0.999"}, {"weight_decay", "0"}};
+  if (name == "soap") return {{"lr", "0.002"}, {"beta1", "0.95"}, {"beta2", "0.95"}, {"weight_decay", "0"}};
   if (name == "adamw" || name == "shampoo" || name.starts_with("adam-"))
     return {{"lr", "0.005"}, {"weight_decay", "0"}};
-  if (name == "adagrad" || is_adagrad(name)) return {{"lr", "0.05"}};
+  if (name == "adagrad" || is_adagrad(name)) return {{"lr", kind == "operator" ? "0.02" : "0.05"}};
   if (name == "rmsprop") return {{"lr", "0.001"}};
   if (name == "sgd") return {{"lr", kind == "classify" ? "0.05" : "1e-4"}, {"momentum", "0.9"}};
   return {};
@@ -47,9 +47,19 @@ void for_grid(Recipe& recipe, const std::string& method) {
   const bool levels = method == "ml-adagb2";
   recipe.pace(levels ? 1000 : 1'000'000, levels ? 2 : (method == "dd-adagb2" ? 20 : 500));
   recipe.add("train", {{"tolerance", "1e-6"}});
-  if (levels) recipe.add("optimizer", {{"start_cycles", "2"}});
-  if (method == "dd-adagb2") recipe.add("optimizer", {{"overlap", "2"}});
+  if (levels) recipe.add("optimizer", {{"start_cycles", "4"}, {"pre", "2"}, {"post", "2"}, {"admission", "0.3"}});
+  if (method == "dd-adagb2") recipe.add("optimizer", {{"overlap", "2"}, {"local_steps", "40"}});
   if (is_adagrad(method)) recipe.add("optimizer", {{"curvature", "true"}, {"first_weight", "1"}});
+}
+
+/// A network's first step in a visit overshoots along its stiffest direction, so the papers' exit test would end the
+/// visit at the second.
+void for_cycles(Recipe& recipe, const std::string& kind, const std::string& method) {
+  const char* steps = kind == "classify" ? "3" : (kind == "pde" ? "30" : "20");
+  recipe.add("optimizer",
+             {{"pre", "1"}, {"post", "0"}, {"coarsest", steps}, {"coarsening", kind == "pde" ? "16" : "4"}});
+  if (method != "dd-adagb2") recipe.add("optimizer", {{"levels", "2"}});
+  if (method != "mofftr") recipe.add("optimizer", {{"exit", "0"}, {"admission", "0.1"}});
 }
 
 void for_network(Recipe& recipe, const std::string& kind, const std::string& method, const std::string& smoother) {
@@ -60,7 +70,7 @@ void for_network(Recipe& recipe, const std::string& kind, const std::string& met
   recipe.add("smoother", network_rates(smoother, kind));
   if (is_rule(stepping) && !stepping.ends_with("dog"))
     recipe.add("train", {{"schedule", "flat-linear"}, {"warmup", "20"}});
-  if (method == "ml-adagb2" || method == "mofftr") recipe.add("optimizer", {{"levels", "2"}});
+  if (cycles) for_cycles(recipe, kind, method);
   if (kind == "classify") {
     recipe.pace(second_order || cycles || method == "spqn" ? 300 : 3000, second_order || cycles ? 4 : 20);
     recipe.add("train", {{"batch", second_order ? "32" : (is_rule(stepping) || is_adagrad(stepping) ? "96" : "0")},
@@ -70,16 +80,19 @@ void for_network(Recipe& recipe, const std::string& kind, const std::string& met
   }
   if (second_order || method == "spqn") recipe.pace(300, 2);
   cycles ? recipe.pace(1000, 10) : recipe.pace(10000, 50);
-  if (second_order) recipe.add("task", {{"resample_every", "10"}});
+  if (second_order) recipe.add("task", {{"resample_every", "40"}});
+  if (!second_order && stepping != "ssbroyden" && kind == "pde")
+    recipe.add("model", {{"width", "32"}, {"layers", "3"}});
   if (kind == "operator") recipe.add("task", {{"points", "96"}, {"boundary_points", "48"}, {"boundary_weight", "1"}});
   if (kind == "operator") recipe.add("model", {{"layers", "2"}});
 }
 
 }  // namespace
 
-std::string usual_solver(const std::string& kind) {
+std::string usual_solver(const Settings& config, const std::string& kind) {
+  if (kind == "operator" && config.contains("train.batch")) return "soap";
   return std::map<std::string, std::string>{
-      {"pde", "levenberg-marquardt"}, {"operator", "soap"}, {"grid", "ml-adagb2"}, {"classify", "adamw"}}
+      {"pde", "levenberg-marquardt"}, {"operator", "lbfgs"}, {"grid", "ml-adagb2"}, {"classify", "adamw"}}
       .at(kind);
 }
 

@@ -5,7 +5,7 @@
 
 namespace palmette::jobs {
 
-std::string usual_solver(const std::string& kind);
+std::string usual_solver(const Settings& config, const std::string& kind);
 Settings solver_recipe(const Settings& config, const std::string& kind, const std::string& optimizer);
 
 }  // namespace palmette::jobs

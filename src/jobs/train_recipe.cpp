@@ -55,7 +55,7 @@ const std::map<std::string, Settings>& from_pretrained() {
 }  // namespace
 
 std::string usual_optimizer(const Settings& config, const std::string& kind) {
-  if (kind != "lm") return usual_solver(kind);
+  if (kind != "lm") return usual_solver(config, kind);
   return fine_tunes(config) ? "adamw" : "normuon";
 }
 

@@ -141,7 +141,7 @@ class Adagb2 final : public Multilevel {
       const at::Tensor step = step_of(v, plan[i]);
       sum += dot_product(first_gradient, step);
       if (i == 0) first = sum;
-      if (!std::isfinite(sum) || (i > 0 && sum > std::min(0.0, option("exit") * first))) return;
+      if (!std::isfinite(sum) || (i > 0 && option("exit") > 0 && sum > option("exit") * first)) return;
       v.bounds.enforce(v.x.add_(step));
     }
   }
@@ -174,7 +174,7 @@ std::vector<OptionInfo> recursive_options(int64_t levels) {
   own.insert(own.end(),
              {real_option("admission", 0.95, "The share of the predicted decrease that a visit must promise.", 0, 1),
               real_option("reach", 10, "A visit's first radius is at most this many times the one above.", 1e-3),
-              real_option("exit", 0.95, "A visit ends if it keeps less than this share of its first decrease.", 0, 1)});
+              real_option("exit", 0.95, "A visit ends below this share of its first decrease; 0 for never.", 0, 1)});
   return with_levels(own, levels);
 }
 

@@ -59,9 +59,7 @@ std::vector<OptionInfo> equation_options() {
           count_option("boundary_points", 384, "On the boundary, and as many at the first time.", 1, 1e6),
           real_option("boundary_weight", 100, "Of each condition's mean square.", 1e-30, 1e30),
           count_option("resample_every", 0, "Steps between new points; 0 for never.", 0),
-          real_option("adaptive", 1, "New points follow this power of the residual; 0 spreads them evenly.", 0, 8),
-          real_option("time_ramp", 0,
-                      "The share of the budget over which the points spread from the first time to the last.", 0, 1)};
+          real_option("adaptive", 1, "New points follow this power of the residual; 0 spreads them evenly.", 0, 8)};
 }
 
 Equations::Equations(const Space& space, const Options& task)
@@ -99,17 +97,15 @@ std::set<io::Symbol> Equations::symbols() const {
   return all;
 }
 
-Equations::Sites Equations::sites(const PointSet& inside, int64_t count, uint64_t seed, double horizon) const {
+Equations::Sites Equations::sites(const PointSet& inside, int64_t count, uint64_t seed) const {
   Sites all;
   if (interior_) all.push_back({interior_, inside, cheaper_});
   for (const auto& [term, place, text] : conditions_) {
-    all.push_back({term, space_.geometry().boundary(count, seed + 1, horizon, place)});
-    if (all.back().set.size() > 0) continue;
-    require(horizon < 1, "{} selects no points of the boundary{}", text,
+    all.push_back({term, space_.geometry().boundary(count, seed + 1, place)});
+    require(all.back().set.size() > 0, "{} selects no points of the boundary{}", text,
             space_.periodic.empty() ? "" : ". Periodic sides are no part of it.");
-    all.pop_back();
   }
-  if (initial_) all.push_back({initial_, space_.geometry().interior(space_.dimensions() > 1 ? count : 1, seed + 2, 0)});
+  if (initial_) all.push_back({initial_, space_.geometry().start(count, seed + 2)});
   return all;
 }
 

@@ -24,7 +24,7 @@ class Equations {
   [[nodiscard]] std::set<io::Symbol> symbols() const;
 
   /// The equations at `inside`, and each condition at points of its own, of which there are about `count` in all.
-  [[nodiscard]] Sites sites(const PointSet& inside, int64_t count, uint64_t seed, double horizon) const;
+  [[nodiscard]] Sites sites(const PointSet& inside, int64_t count, uint64_t seed) const;
 
  private:
   struct Condition {

@@ -12,7 +12,7 @@ using io::Symbol;
 
 constexpr uint64_t kFreshSeed = 0xF4E5;  // The same for every run, so that runs can be compared.
 constexpr int64_t kCandidates = 8;       // For each point that is kept.
-constexpr double kFirstHorizon = 0.1;
+constexpr double kLastDraw = 0.8;        // Of the budget. New points raise the error for a while.
 
 double norm_of(const at::Tensor& x) { return x.norm().item<double>(); }
 
@@ -55,10 +55,7 @@ void FieldTask::check_symbols() const {
     for (const char* key : {"points", "resample_every", "coarse_equation"})
       task.forbid(key, "there is no task.equation");
   }
-  if (equations.empty() || task.integer("resample_every") == 0) {
-    for (const char* key : {"adaptive", "time_ramp"}) task.forbid(key, "task.resample_every is 0");
-  }
-  if (!space.has_time()) task.forbid("time_ramp", "task.domain has no t");
+  if (equations.empty() || task.integer("resample_every") == 0) task.forbid("adaptive", "task.resample_every is 0");
   if (!equations.has_conditions() && measured_.empty() && std::ssize(space.periodic) < space.dimensions() &&
       equations.order() > 0)
     emit(setup_.sink, Event::Kind::kWarning,
@@ -87,31 +84,29 @@ void FieldTask::begin(const Options& model) {
 
   const int64_t fresh =
       network_.branch ? task.integer("points") : std::clamp<int64_t>(2 * task.integer("points"), 4096, 1 << 17);
-  const PointSet inside = space.geometry().interior(fresh, kFreshSeed, 1);
+  const PointSet inside = space.geometry().interior(fresh, kFreshSeed);
   fresh_ =
-      std::make_shared<Collocation>(network_, sites(inside, task.integer("boundary_points"), kFreshSeed, 1), held_out_);
+      std::make_shared<Collocation>(network_, sites(inside, task.integer("boundary_points"), kFreshSeed), held_out_);
   if (const std::vector<std::string> exact = items_of(task, "exact"); !exact.empty()) {
     require(!truth_, "task.exact would have no effect: the error is measured against the file");
     truth_ = {space.formulas_by_field(exact, "task.exact"), inside, true};
     require(compared(*truth_, inside, held_out_).isfinite().all().item<bool>(), "task.exact is not finite everywhere");
   }
-  const bool ramps = space.has_time() && task.real("time_ramp") > 0 && task.integer("resample_every") > 0;
-  draw_ = at::tensor({0.0, ramps ? kFirstHorizon : 1.0}, at::kDouble);
-  points_ = draw_points(Random(setup_.seed).next(), draw_[1].item<double>(), false);
-  check_start(sites({points_}, task.integer("boundary_points"), setup_.seed, draw_[1].item<double>()));
+  draw_ = at::zeros({}, at::kLong);
+  points_ = draw_points(draw_seed(), false);
+  check_start(sites({points_}, task.integer("boundary_points"), setup_.seed));
 }
 
-Equations::Sites FieldTask::sites(const PointSet& inside, int64_t boundary_points, uint64_t seed,
-                                  double horizon) const {
-  Equations::Sites all = parts_->equations.sites(inside, boundary_points, seed, horizon);
+Equations::Sites FieldTask::sites(const PointSet& inside, int64_t boundary_points, uint64_t seed) const {
+  Equations::Sites all = parts_->equations.sites(inside, boundary_points, seed);
   all.insert(all.end(), measured_.begin(), measured_.end());
   return all;
 }
 
 // Wu, Zhu, Tan, Kartha and Lu 2023: the density is |r|^k / mean(|r|^k) + 1.
-at::Tensor FieldTask::draw_points(uint64_t seed, double horizon, bool adaptive) const {
+at::Tensor FieldTask::draw_points(uint64_t seed, bool adaptive) const {
   const int64_t count = parts_->task.integer("points");
-  const PointSet pool = parts_->space.geometry().interior(count * (adaptive ? kCandidates : 1), seed, horizon);
+  const PointSet pool = parts_->space.geometry().interior(count * (adaptive ? kCandidates : 1), seed);
   require(pool.size() >= count, "task.region is too small a part of task.domain");
   if (!adaptive) return pool.points;
   const Functions few = training_.chosen(at::arange(std::min<int64_t>(training_.size(), 32)));
@@ -125,19 +120,16 @@ void FieldTask::prepare(int64_t step, double spent) {
   const Options& task = parts_->task;
   const int64_t every = parts_->equations.empty() ? 0 : task.integer("resample_every");
   if (every == 0 || step == 0 || step % every != 0) return;
-  const int64_t draw = step / every;
-  if (draw_[0].item<int64_t>() == draw) return;
-  const double reached = draw_[1].item<double>();
-  const double horizon =
-      reached < 1 && task.real("time_ramp") > 0 ? std::clamp(spent / task.real("time_ramp"), reached, 1.0) : 1;
-  points_.copy_(draw_points(Random(setup_.seed).next() + 4 * draw, horizon, task.real("adaptive") > 0));
-  draw_.copy_(at::tensor({static_cast<double>(draw), horizon}, at::kDouble));
+  if (spent > kLastDraw) return;
+  draw_.fill_(step / every);
+  points_.copy_(draw_points(draw_seed(), task.real("adaptive") > 0));
 }
+
+uint64_t FieldTask::draw_seed() const { return Random(setup_.seed).next() + 4 * draw_.item<int64_t>(); }
 
 ProblemPtr FieldTask::problem(const Samples& samples) {
   if (!built_for_.defined() || !built_for_.equal(draw_)) {
-    const uint64_t seed = Random(setup_.seed).next() + 4 * draw_[0].item<int64_t>();
-    sites_ = sites({points_.clone()}, parts_->task.integer("boundary_points"), seed, draw_[1].item<double>());
+    sites_ = sites({points_.clone()}, parts_->task.integer("boundary_points"), draw_seed());
     whole_ = takes_batches() ? nullptr : std::make_shared<Collocation>(network_, sites_, training_);
     built_for_ = draw_.clone();
   }

@@ -44,10 +44,10 @@ class FieldTask : public FlatTask {
   };
 
   [[nodiscard]] std::vector<Picture> pictures() const override;
-  [[nodiscard]] Equations::Sites sites(const PointSet& inside, int64_t boundary_points, uint64_t seed,
-                                       double horizon) const;
+  [[nodiscard]] Equations::Sites sites(const PointSet& inside, int64_t boundary_points, uint64_t seed) const;
   [[nodiscard]] bool takes_batches() const { return setup_.batch > 0 && setup_.batch < training_.size(); }
-  [[nodiscard]] at::Tensor draw_points(uint64_t seed, double horizon, bool adaptive) const;
+  [[nodiscard]] at::Tensor draw_points(uint64_t seed, bool adaptive) const;
+  [[nodiscard]] uint64_t draw_seed() const;
   void check_symbols() const;
   void check_start(const Equations::Sites& all) const;
   /// For each field with a truth, the network's value and then the true one.
@@ -55,7 +55,7 @@ class FieldTask : public FlatTask {
 
   std::unique_ptr<Parts> parts_;
   FieldNetwork network_;
-  at::Tensor points_, draw_;  // The interior's, and [how many draws there have been, their horizon].
+  at::Tensor points_, draw_;  // The interior's, and the number of its draw.
   at::Tensor built_for_;
   Equations::Sites sites_;
   ProblemPtr whole_, fresh_;

@@ -205,18 +205,23 @@ at::Tensor Geometry::contains(const at::Tensor& points) const {
   return found;
 }
 
-PointSet Geometry::interior(int64_t count, uint64_t seed, double horizon) const {
+PointSet Geometry::interior(int64_t count, uint64_t seed) const {
   std::vector<Point> found;
   for (int64_t i = 0; std::ssize(found) < count && i < kPatience * (1 + std::ssize(found) / 10); ++i) {
     Point p = halton(i, seed);
-    for (int64_t axis = 0; axis < std::ssize(lower); ++axis)
-      p[axis] = std::lerp(lower[axis], upper[axis], p[axis] * (axis < space_ ? 1 : horizon));
+    for (int64_t axis = 0; axis < std::ssize(lower); ++axis) p[axis] = std::lerp(lower[axis], upper[axis], p[axis]);
     if (inside(p)) found.push_back(p);
   }
   return {as_columns(found, std::ssize(lower))};
 }
 
-PointSet Geometry::surface_points(int64_t first, int64_t count, uint64_t seed, double horizon) const {
+PointSet Geometry::start(int64_t count, uint64_t seed) const {
+  PointSet set = interior(space_ > 0 ? count : 1, seed);
+  set.points[space_].fill_(lower[space_]);
+  return set;
+}
+
+PointSet Geometry::surface_points(int64_t first, int64_t count, uint64_t seed) const {
   std::vector<double> ends = {0};
   for (const Patch& patch : patches_) ends.push_back(ends.back() + patch.measure);
   std::vector<Point> points, given;
@@ -230,19 +235,19 @@ PointSet Geometry::surface_points(int64_t first, int64_t count, uint64_t seed, d
       return place[axis] == lower[axis] || place[axis] == upper[axis];
     };
     if (behind == inside(moved(p, normal, hair_)) || std::ranges::any_of(periodic_, wraps)) continue;
-    if (std::ssize(lower) > space_) p[space_] = std::lerp(lower[space_], upper[space_], u[1] * horizon);
+    if (std::ssize(lower) > space_) p[space_] = std::lerp(lower[space_], upper[space_], u[1]);
     points.push_back(p);
     given.push_back(moved({0, 0, 0, static_cast<double>(patch.shape)}, normal, behind ? 1 : -1));
   }
   return {as_columns(points, std::ssize(lower)), as_columns(given, 4)};
 }
 
-PointSet Geometry::boundary(int64_t count, uint64_t seed, double horizon, const io::Expression& place) const {
+PointSet Geometry::boundary(int64_t count, uint64_t seed, const io::Expression& place) const {
   const int64_t batch = std::max<int64_t>(count, 256), least = std::min<int64_t>(count, 32);
-  PointSet all = surface_points(0, 0, seed, horizon);
+  PointSet all = surface_points(0, 0, seed);
   int64_t anywhere = 0;
   for (int64_t i = 0; i < kPatience + 100 * count && (anywhere < count || all.size() < least); i += batch) {
-    PointSet more = surface_points(i, batch, seed, horizon);
+    PointSet more = surface_points(i, batch, seed);
     anywhere += more.size();
     if (place) more = more.chosen(more.values(place).nonzero().flatten());
     all = {at::cat({all.points, more.points}, 1), at::cat({all.given, more.given}, 1)};

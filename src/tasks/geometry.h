@@ -34,11 +34,13 @@ class Geometry {
   [[nodiscard]] static io::Expression on_surface_of(const io::Expression& shape);
 
   [[nodiscard]] at::Tensor contains(const at::Tensor& points) const;
-  // Every leading part of these is evenly spread too. Time covers the share `horizon` of its range. They give fewer
+  // Every leading part of these is evenly spread too. They give fewer
   // points than asked for if few can be found, or if there are no more.
-  [[nodiscard]] PointSet interior(int64_t count, uint64_t seed, double horizon) const;
+  [[nodiscard]] PointSet interior(int64_t count, uint64_t seed) const;
+  /// At the first time.
+  [[nodiscard]] PointSet start(int64_t count, uint64_t seed) const;
   /// `count` is for the whole boundary. `place` may be null.
-  [[nodiscard]] PointSet boundary(int64_t count, uint64_t seed, double horizon, const io::Expression& place) const;
+  [[nodiscard]] PointSet boundary(int64_t count, uint64_t seed, const io::Expression& place) const;
   /// The last coordinate runs fastest.
   [[nodiscard]] static at::Tensor grid(const std::vector<at::Tensor>& axes);
 
@@ -58,7 +60,7 @@ class Geometry {
   io::Expression add_shape(std::function<bool(const Point&)> inside);
   [[nodiscard]] bool within(const io::Expression& shape, const Point& p) const;
   [[nodiscard]] bool inside(const Point& p) const;
-  [[nodiscard]] PointSet surface_points(int64_t first, int64_t count, uint64_t seed, double horizon) const;
+  [[nodiscard]] PointSet surface_points(int64_t first, int64_t count, uint64_t seed) const;
 
   int64_t space_;
   std::vector<int64_t> periodic_;

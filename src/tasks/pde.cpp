@@ -41,7 +41,8 @@ PointSet samples_in(const io::Table& table, const Space& space, bool gaps) {
 class PdeTask final : public FieldTask {
  public:
   explicit PdeTask(const TaskSetup& setup) : FieldTask(setup) {
-    const Options task = task_section(setup);
+    choose_sizes(task_section(setup));
+    const Options task = task_section(setup_);
     require(!items_of(task, "equation").empty(), "[task] needs an equation, such as equation = \"u_xx + u_yy = 1\"");
     const Space& space = read(task);
     if (task.text("measurements").empty()) task.forbid("measurement_weight", "there is no task.measurements");
@@ -52,10 +53,24 @@ class PdeTask final : public FieldTask {
         truth.values.push_back(truth.set.given[i][0].isnan().item<bool>() ? nullptr
                                                                           : io::symbol({Symbol::Kind::kGiven, i}));
     }
-    begin(section("model", models::network_options(), setup));
+    begin(section("model", models::network_options(), setup_));
   }
 
  private:
+  /// A Gauss-Newton step costs the points times the square of the weights, so the network is narrow and deep.
+  void choose_sizes(const Options& task) {
+    const Space space(task);
+    const int64_t dimensions = space.dimensions(), fields = std::ssize(space.fields);
+    const std::string kind = section("model", models::network_options(), setup_).text("kind");
+    const int64_t width = 8 + 2 * dimensions + 4 * (fields - 1),
+                  points = std::array{256, 2048, 4096, 8192}[dimensions - 1];
+    for (const auto& [key, value] : {std::pair{"model.width", kind == "kan" ? width / 2 : width},
+                                     {"model.layers", kind == "kan" ? 2 : (kind == "resnet" ? 4 : 5)},
+                                     {"task.points", points},
+                                     {"task.boundary_points", points / (dimensions > 2 ? 4 : 8)}})
+      setup_.defaults.emplace(key, std::to_string(value));
+  }
+
   void add_measurements(const Space& space, const Options& task) {
     PointSet all = samples_in(open(task, "measurements").table(), space, true);
     all = all.chosen(at::tensor(Random(setup_.seed).permutation(all.size())));  // Coarse levels take the first.

@@ -153,7 +153,7 @@ void Space::read_geometry(const Options& task) {
   }
   const io::Expression region = io::parse_formula(replaced(task.text("region"), "\n", " "), shapes, "task.region");
   io::reading("task.region", [&] { geometry_->keep_only(region); });
-  require(geometry_->interior(10, 0, 1).size() == 10, "task.region is empty, or less than 1 / 5000 of task.domain");
+  require(geometry_->interior(10, 0).size() == 10, "task.region is empty, or less than 1 / 5000 of task.domain");
 }
 
 io::Scope Space::boundary_scope() const {
