@@ -3,18 +3,23 @@
 import argparse
 import json
 import os
+import shutil
+import statistics
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from .harness import Case, Measurement, case_table, shared
+from .harness import Case, Measurement, case_table, command, in_python, shared
 
 PEER = "deepxde==1.15.0"
+EXAMPLES = Path(__file__).parents[1] / "examples"
 SEEDS = (0, 1, 2)
+TARGETS = {"burgers": 1e-6, "poisson": 1e-7, "allen-cahn": 1e-3}
 REFERENCES = {"burgers": "burgers_shock.mat", "allen-cahn": "AC.mat"}
 
 
@@ -47,10 +52,144 @@ def deepxde(folder: Path, problem: str, seed: int) -> Measurement:
     return measured
 
 
+def train(folder: Path, example: str, settings: Mapping[str, object], threads: int = 1) -> dict[str, Any]:
+    """The result with its metrics, and as "rows" the lines of validation. Without an example, `settings` is all."""
+    config, run = EXAMPLES / f"{example}.toml" if example else folder / "empty.toml", folder / f"run-{os.getpid()}"
+    if not example:
+        config.touch()
+    flags = [f"--set={key}={value}" for key, value in settings.items()]
+    result = command("train", config, "-o", run, "--force", "--threads", threads, *flags)
+    rows = [
+        row for row in map(json.loads, (run / "metrics.jsonl").read_text().splitlines()) if "validation_loss" in row
+    ]
+    shutil.rmtree(run)
+    return {**result["metrics"], **result, "rows": rows}
+
+
+def solve(folder: Path, problem: str, seed: int, seconds: float) -> Measurement:
+    """With the example's defaults. `to_peer` is the time to the error of DeepXDE's first seed, if that has been run."""
+    settings = {
+        "train.seconds": seconds,
+        "train.seed": seed,
+        "task.reference": reference(folder, problem),
+        "task.exact": '""',
+    }
+    done, peer = train(folder, problem, settings), folder / f"deepxde-{problem}-0.json"
+    goals = {"to_target": TARGETS[problem]} | (
+        {"to_peer": json.loads(peer.read_text())["error"]} if peer.exists() else {}
+    )
+    times = {name: [row["seconds"] for row in done["rows"] if row["error"] <= goal] for name, goal in goals.items()}
+    return {"error": done["error"], "seconds": done["train_seconds"]} | {
+        name: found[0] for name, found in times.items() if found
+    }
+
+
+def gradient(folder: Path, dimensions: int, points: int, width: int) -> Measurement:
+    """A whole step of SGD, against PyTorch's loss and gradient alone."""
+    settings: dict[str, object] = {f"task.domain.{name}": [0, 1] for name in "xyz"[:dimensions]}
+    settings |= {"task.kind": "pde", "task.equation": "laplace(u) = 1", "task.points": points, "model.width": width}
+    ours = train(folder, "", settings | {"optimizer.name": "sgd", "train.steps": 300})["train_seconds"] / 0.3
+    peer = in_python("pde_peers", "nested_autograd", dimensions, points, width)["ms"]
+    return {"ms": ours, "pytorch_ms": peer, "ratio": peer / ours}
+
+
+def obstacle(folder: Path, size: int, threads: int = 1, **optimizer: object) -> Measurement:
+    settings = {"task.size": size} | {f"optimizer.{key}": value for key, value in optimizer.items()}
+    done = min((train(folder, "obstacle", settings, threads) for _ in range(3)), key=lambda run: run["train_seconds"])
+    return {
+        key: done[key]
+        for key in ("work", "parallel_work", "admitted", "refused", "residual", "train_seconds")
+        if key in done
+    }
+
+
+def tuned(folder: Path, example: str, settings: dict[str, object], work: float, rates: Sequence[float]) -> Measurement:
+    """The median over the seeds, at about this much work and at the rate that is best for the first seed."""
+    key = "smoother.lr" if "optimizer.smoother" in settings else "optimizer.lr"
+
+    def run(steps: int, rate: float, seed: int) -> dict[str, Any]:
+        stages = {"optimizer.start_cycles": steps // 3} if settings.get("optimizer.visits") == 0 else {}
+        done = train(
+            folder,
+            example,
+            settings | stages | {"train.seconds": 0, "train.steps": steps, key: rate, "train.seed": seed},
+        )
+        return done | {"rate": rate, "error": done["error"] if "error" in done else 1 - done["accuracy"]}
+
+    steps = round(30 * work / run(30, rates[0], 0)["work"])
+    first = min((run(steps, rate, 0) for rate in rates), key=lambda done: done["error"])
+    runs = [first, *(run(steps, first["rate"], seed) for seed in SEEDS[1:])]
+    names = ("error", "work", "train_seconds", "rate", "admitted", "refused")
+    return {name: statistics.median(done[name] for done in runs) for name in names if name in first}
+
+
+def network_cases(folder: Path) -> Iterator[Case]:
+    digits = {"task.kind": "classify", "model.kind": "resnet", "model.layers": 17, "model.width": 48}
+    digits |= {
+        f"task.{key}": shared(f"data/images/t10k-{name}-ubyte.gz")
+        for key, name in (("inputs", "images-idx3"), ("labels", "labels-idx1"))
+    }
+    pinn: dict[str, object] = {"task.boundary_weight": 10, "model.width": 20}
+    networks: dict[str, tuple[str, dict[str, object], int, dict[str, object], dict[str, object]]] = {
+        # The example, its settings, the single level's work, the levels, and the small batches.
+        "pinn": (
+            "poisson",
+            pinn,
+            1200,
+            {},
+            {"task.points": 256, "task.boundary_points": 32, "task.resample_every": 1, "task.adaptive": 0},
+        ),
+        "deeponet": (
+            "antiderivative",
+            {"task.points": 384, "task.functions": 512},
+            800,
+            {},
+            {"task.points": 96, "task.resample_every": 1, "task.adaptive": 0, "train.batch": 128},
+        ),
+        "resnet": (
+            "",
+            digits,
+            1000,
+            {"optimizer.hierarchy": '["depth", "resolution"]', "optimizer.levels": 3, "optimizer.coarsest": 2},
+            {},
+        ),
+    }
+    adagrad, adam = (0.01, 0.03, 0.1), (0.003, 0.01, 0.03)
+    for name, (example, base, work, levels, small) in networks.items():
+        cycles = base | levels | {"optimizer.name": "ml-adagb2"}
+        smoothed = cycles | {"optimizer.smoother": "adamw"}
+        stages = smoothed | {"optimizer.visits": 0, "optimizer.coarsest": 1}
+        yield f"{name}/adagb2", partial(tuned, folder, example, base | {"optimizer.name": "adagb2"}, work, adagrad)
+        yield f"{name}/ml-adagb2", partial(tuned, folder, example, cycles, work / 2, adagrad)
+        yield f"{name}/adam", partial(tuned, folder, example, base | {"optimizer.name": "adamw"}, work, adam)
+        yield f"{name}/ml-adam", partial(tuned, folder, example, smoothed, work / 2, adam)
+        yield f"{name}/coarse-to-fine", partial(tuned, folder, example, stages, work / 2, adam)
+        if small:  # A step then costs an eighth for the PINN, and about a tenth for the DeepONet.
+            yield (
+                f"{name}/small-adam",
+                partial(tuned, folder, example, base | small | {"optimizer.name": "adamw"}, 4 * work, adam),
+            )
+
+
 def cases(folder: Path, arguments: argparse.Namespace) -> Iterator[Case]:
+    for dimensions, points, width in ((1, 1024, 32), (2, 1024, 32), (3, 1024, 32), (2, 8192, 20), (2, 1024, 128)):
+        yield f"gradient/{dimensions}d-{points}x{width}", partial(gradient, folder, dimensions, points, width)
+    for size in (127, 255):
+        yield f"obstacle/{size}/levels", partial(obstacle, folder, size)
+        yield f"obstacle/{size}/fista", partial(in_python, "pde_peers", "fista", size)
+    yield "obstacle/127/one-level", partial(obstacle, folder, 127, name="adagb2")
+    for threads in (1, 2):
+        yield (
+            f"obstacle/127/subdomains-on-{threads}",
+            partial(obstacle, folder, 127, threads, name="dd-adagb2", subdomains=8),
+        )
+    yield "obstacle/127/subdomains-and-levels", partial(obstacle, folder, 127, name="dd-adagb2", subdomains=8, levels=0)
+    yield from network_cases(folder)
     for seed in SEEDS:
-        for problem in ("burgers", "poisson", "allen-cahn"):
+        for problem in TARGETS:
             yield f"{problem}/deepxde/{seed}", partial(deepxde, folder, problem, seed)
+        for problem, seconds in (("burgers", 240), ("poisson", 40), ("allen-cahn", 40)):
+            yield f"{problem}/palmette/{seed}", partial(solve, folder, problem, seed, seconds)
 
 
 def tables(results: dict[str, Measurement]) -> str:

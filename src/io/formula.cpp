@@ -15,6 +15,8 @@ constexpr int kDeepestNesting = 64;
 constexpr int64_t kMostParts = 100'000;
 constexpr std::array kWords = {"on", "and", "or", "not", "pi", "d", "laplace", "sum"};
 
+constexpr std::array kComparisons = {"=", "<", "<=", ">", ">="};
+
 struct Token {
   enum class Kind : uint8_t { kNumber, kName, kSign, kEnd };
 
@@ -125,7 +127,7 @@ class Parser {
     bool negated = false;
     while (take("not")) negated = !negated;
     Expression left = sum(), all;
-    for (std::string sign; (sign = peek().text) == "=" || sign.starts_with('<') || sign.starts_with('>');) {
+    for (std::string sign; std::ranges::count(kComparisons, sign = peek().text) > 0;) {
       take(sign);
       const Expression right = sum();
       const Expression one = sign[0] == '>' ? call("<" + sign.substr(1), {right, left}) : call(sign, {left, right});

@@ -36,6 +36,7 @@ struct Shape {
   size_t width = 0;
   size_t skipped = 0;  ///< Rows before the data.
   Row header;
+  int64_t clean_rows = 0;  ///< In the sample, those of several cells that are all numbers.
 };
 
 Shape shape_under(std::string_view text, char separator) {
@@ -44,6 +45,10 @@ Shape shape_under(std::string_view text, char separator) {
   for (std::optional<Row> row; rows.size() < kSampledRows && (row = reader.next());) rows.push_back(*row);
   Shape shape{separator};
   for (const Row& row : rows) shape.width = std::max(shape.width, is_data(row) ? row.size() : 0);
+  shape.clean_rows = std::ranges::count_if(rows, [](const Row& row) {
+    return row.size() > 1 &&
+           std::ranges::all_of(row, [](const std::string& cell) { return number_in(cell).has_value(); });
+  });
   const auto is_header = [&](const Row& row) { return &row == rows.data() && is_blank(row[0]); };  // As pandas writes.
   const auto full = std::ranges::find_if(
       rows, [&](const Row& row) { return is_data(row) && row.size() == shape.width && !is_header(row); });
@@ -53,7 +58,7 @@ Shape shape_under(std::string_view text, char separator) {
     Row names = *row;
     if (is_comment(names)) names[0] = trimmed(names[0]).substr(1);
     if (separator == ' ' && is_blank(names[0])) names.erase(names.begin());
-    if (names.size() < shape.width || (separator == ' ' && names.size() > shape.width)) continue;
+    if (names.size() < shape.width || (separator == ' ' && (names.size() > shape.width || row + 1 != full))) continue;
     shape.header = names;
     shape.skipped = row - rows.begin() + 1;
   }
@@ -62,16 +67,16 @@ Shape shape_under(std::string_view text, char separator) {
 }
 
 Shape shape_of(std::string_view text, const std::string& origin) {
-  for (const char separator : {'\t', ';', '|', ',', ' '}) {
-    Shape shape = shape_under(text, separator);
-    // One column with decimal commas shows in its header.
-    if (shape.width > 1 && (separator != ',' || !shape.header.empty() || shape.skipped == 0 || shape.width > 2))
-      return shape;
+  Shape best = shape_under(text, ';');
+  const bool one_named_column =
+      best.width == 1 && best.header.size() == 1 && best.header[0].find(',') == std::string::npos;
+  for (const char separator : {'\t', '|', ',', ' '}) {
+    const Shape shape = shape_under(text, separator);
+    if (separator == ',' && one_named_column) continue;  // Its commas mark decimals.
+    if (shape.width > 1 && (best.width <= 1 || shape.clean_rows > best.clean_rows)) best = shape;
   }
-  Shape single = shape_under(text, ';');
-  if (single.width == 0) single = shape_under(text, ',');
-  require(single.width > 0, "{} holds no rows of numbers", origin);
-  return single;
+  require(best.width > 0, "{} holds no rows of numbers", origin);
+  return best;
 }
 
 /// Refuses numbers whose commas or points may be there to group thousands.

@@ -47,7 +47,7 @@ void for_grid(Recipe& recipe, const std::string& method) {
   const bool levels = method == "ml-adagb2";
   recipe.pace(levels ? 1000 : 1'000'000, levels ? 2 : (method == "dd-adagb2" ? 20 : 500));
   recipe.add("train", {{"tolerance", "1e-6"}});
-  if (levels) recipe.add("optimizer", {{"start_cycles", "4"}, {"pre", "2"}, {"post", "2"}, {"admission", "0.3"}});
+  if (levels) recipe.add("optimizer", {{"start_cycles", "4"}, {"pre", "2"}, {"post", "2"}, {"admission", "0.01"}});
   if (method == "dd-adagb2") recipe.add("optimizer", {{"overlap", "2"}, {"local_steps", "40"}});
   if (is_adagrad(method)) recipe.add("optimizer", {{"curvature", "true"}, {"first_weight", "1"}});
 }

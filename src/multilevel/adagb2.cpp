@@ -126,7 +126,7 @@ class Adagb2 final : public Multilevel {
     at::Tensor step;
     if (move == Move::kRecurse) step = recursive_step(v);
     if (move == Move::kSchwarz && schwarz_) step = schwarz_step(*schwarz_, v);
-    return step.defined() ? step : taylor_step(v);
+    return step.defined() ? guarded(*v.f, v.x, step) : taylor_step(v);
   }
 
   /// It ends early once the way so far would keep too little of the first step's linear decrease.

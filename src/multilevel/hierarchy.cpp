@@ -149,6 +149,16 @@ at::Tensor Multilevel::smoothed(optim::Solver& smoother, const ProblemPtr& f, co
   return moved.sub_(x);
 }
 
+at::Tensor Multilevel::guarded(const Problem& f, const at::Tensor& x, const at::Tensor& step) const {
+  if (!needs_values()) return step;
+  const double before = f.value(x);
+  for (int halvings = 0; halvings < 12; ++halvings) {
+    at::Tensor shorter = step * std::pow(0.5, halvings);
+    if (f.slope(x + shorter).value < before) return shorter;
+  }
+  return at::zeros_like(step);
+}
+
 ProblemPtr Multilevel::start_problem(size_t level, const ProblemPtr& finest) const {
   if (level == 0) return finest;
   const at::Tensor& above = levels_[level - 1].x;

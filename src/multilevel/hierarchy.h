@@ -49,6 +49,9 @@ class Multilevel : public optim::Solver {
   [[nodiscard]] std::vector<Move> moves(size_t level, bool top) const;
   /// The step that a smoother takes from x.
   [[nodiscard]] at::Tensor smoothed(optim::Solver& smoother, const ProblemPtr& f, const at::Tensor& x) const;
+  /// A visit's step, halved until it lowers f if the smoother has values anyway: such a smoother may solve a coarse
+  /// model far beyond where it holds.
+  [[nodiscard]] at::Tensor guarded(const Problem& f, const at::Tensor& x, const at::Tensor& step) const;
   /// Null if the method takes its own steps.
   [[nodiscard]] std::shared_ptr<optim::Solver> make_smoother(const ProblemPtr& f, const at::Tensor& x) const;
 

@@ -81,7 +81,7 @@ class Mofftr final : public Multilevel {
     step.mul_(std::min(1.0, 2 * v.leash / (norms_[v.level] * length(step))));
     if (at::Tensor coarse = move == Move::kRecurse ? recursive_step(v, weights, length(step)) : at::Tensor();
         coarse.defined())
-      return coarse;
+      return guarded(*v.f, v.x, coarse);
     if (const auto& smoother = levels_[v.level].smoother) return smoothed(*smoother, v.f, v.x);
     const double bend = setup_.options.flag("curvature") ? v.f->curvature(v.x, v.gradient, step) : 0;
     return bend > 0 ? step * std::min(1.0, -dot_product(v.gradient, step) / bend) : step;

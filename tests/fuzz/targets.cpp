@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 #include <unistd.h>
 
+#include "io/arrays.h"
 #include "io/checkpoint.h"
 #include "io/corpus.h"
 #include "io/detokenizer.h"
@@ -17,6 +18,7 @@
 #include "models/config.h"
 #include "ops/panel_product.h"
 #include "prune/pattern.h"
+#include "tasks/geometry.h"
 
 namespace palmette::testing {
 namespace {
@@ -47,6 +49,26 @@ std::string checkpoint_sample() {
 void run_config(const std::string& bytes) {
   io::parse_override("fuzz", bytes);
   std::ignore = jobs::TrainPlan(io::parse_toml(bytes, "fuzz"), {});
+}
+
+void array(const std::string& bytes) { std::ignore = io::ArrayFile({}, OnDisk(bytes, "array").path).table().all(); }
+
+/// A zip file that holds an empty a.npy.
+std::string archive_sample() {
+  const std::string entry = "\x14"s + std::string(21, '\0') + "\5\0\0\0"s;
+  return "PK\3\4" + entry + "a.npyPK\1\2\x14\0"s + entry + std::string(14, '\0') +
+         "a.npyPK\5\6\0\0\0\0\1\0\1\0\x33\0\0\0\x23\0\0\0\0\0"s;
+}
+
+void formula(const std::string& bytes) {
+  io::Scope scope{{"x", "y"}, {{"u", io::symbol({io::Symbol::Kind::kField, 0})}}};
+  tasks::Geometry geometry({0, 0}, {1, 1}, 2, {});
+  geometry.offer_shapes(scope);
+  const io::Expression e = io::parse_statement(bytes, scope, "fuzz").residual();
+  io::Evaluator()(io::differentiated(e, 0), [](const io::Symbol&) { return at::ones({2}, at::kDouble); });
+  if (e->fitted) return;
+  geometry.keep_only(e);
+  std::ignore = geometry.contains(geometry.boundary(4, 0, nullptr).points);
 }
 
 void corpus(const std::string& bytes, const std::string& name) {
@@ -147,6 +169,13 @@ const std::vector<FuzzTarget>& fuzz_targets() {
       {"toml", run_config,
        "[optimizer]\nname = 'shampoo'\nlr = 1e-3\n[train]\nschedule = \"steps\"\nmilestones = [0.5, 0.75]\nsteps = "
        "1_000\n"},
+      {"formula", formula,
+       "d(u*u_x, y) + sum(k, 1, 2, sin(k*x)^-2) = where(0 < x <= 1 and not y = 2, laplace(u), 1e-3) on x > 0"},
+      {"shape", formula, "domain - ball(0.5, 0.5, 0.1) + box(0, 1, 0, 2)*polygon(0, 0, 1, 0, 0, 1)"},
+      {"table", array, "Title\n# note\nx;\"y\"\n1,5;2\n\n-3e2;4\n"},
+      {"npy", array, io::npy_bytes(at::ones({2, 2}))},
+      {"idx", array, "\0\0\x0B\2\0\0\0\2\0\0\0\1abcd"s},
+      {"npz", [](const std::string& bytes) { io::parse_archive(bytes, "fuzz"); }, archive_sample()},
       {"pattern", [](const std::string& bytes) { prune::Pattern::parse(bytes, std::nullopt, prune::Scope::kRow); },
        "2:4"}};
   return kTargets;

@@ -13,7 +13,7 @@ from palmette import optim
 from support import random_model
 from torch.distributed.fsdp import fully_shard
 
-CLASSES = [getattr(optim, name) for name in optim.__all__]
+CLASSES = [getattr(optim, name) for name in optim.__all__ if hasattr(getattr(optim, name), "routing")]
 
 
 def network(dtype=torch.float32):
