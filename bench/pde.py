@@ -154,7 +154,7 @@ def network_cases(folder: Path) -> Iterator[Case]:
             {},
         ),
     }
-    adagrad, adam = (0.01, 0.03, 0.1), (0.003, 0.01, 0.03)
+    adagrad, adam = (0.003, 0.01, 0.03, 0.1, 0.3), (0.001, 0.003, 0.01, 0.03, 0.1)
     for name, (example, base, work, levels, small) in networks.items():
         cycles = base | levels | {"optimizer.name": "ml-adagb2"}
         smoothed = cycles | {"optimizer.smoother": "adamw"}
@@ -188,7 +188,7 @@ def cases(folder: Path, arguments: argparse.Namespace) -> Iterator[Case]:
     for seed in SEEDS:
         for problem in TARGETS:
             yield f"{problem}/deepxde/{seed}", partial(deepxde, folder, problem, seed)
-        for problem, seconds in (("burgers", 240), ("poisson", 40), ("allen-cahn", 40)):
+        for problem, seconds in (("burgers", 180), ("poisson", 40), ("allen-cahn", 40)):
             yield f"{problem}/palmette/{seed}", partial(solve, folder, problem, seed, seconds)
 
 

@@ -11,6 +11,7 @@ namespace palmette::io {
 namespace {
 
 constexpr int kDeepest = 2000;
+constexpr std::array kJumps = {"<", "<=", "=", "sign"};
 
 using Values = const std::vector<at::Tensor>&;
 using Self = const Expression&;
@@ -35,14 +36,21 @@ at::Tensor nearly_equal(Values v) {
 at::Tensor power(Values v) { return v[1].dim() == 0 && v[1].is_cpu() ? v[0].pow(v[1].item()) : v[0].pow(v[1]); }
 
 /// By the chain rule, from the derivatives of the symbols.
-Expression derive(Self root, const std::function<Expression(const Symbol&)>& of_symbol) {
+Expression derive(Self root, bool across_jumps, const std::function<Expression(const Symbol&)>& of_symbol) {
   std::unordered_map<const Node*, Expression> done;
   const std::function<Expression(Self)> walk = [&](Self e) {
     if (const auto found = done.find(e.get()); found != done.end()) return found->second;
     Expression sum = e->symbol ? of_symbol(*e->symbol) : number(0);
-    for (size_t i = 0; i < e->arguments.size(); ++i) {
-      const Expression inner = walk(e->arguments[i]);
-      if (constant_value(inner) != 0) sum = sum + e->function->partial(e, i) * inner;
+    Expressions inner;
+    for (Self argument : e->arguments) inner.push_back(walk(argument));
+    for (size_t i = 0; i < inner.size(); ++i) {
+      if (constant_value(inner[i]) == 0) continue;
+      require(across_jumps || std::ranges::count(kJumps, e->function->name) == 0,
+              "this differentiates a test or a sign, and would miss the jump there. Give the flux a field of its own, "
+              "as in q = k*u_x and q_x = 0.");
+      // A product with zero would keep the NaN of the branch that is not taken.
+      sum = e->function->name == "where" ? call("where", {first(e), inner[1], inner[2]})
+                                         : sum + e->function->partial(e, i) * inner[i];
     }
     require(done.size() < 100'000, "the formula's derivative has more than 100000 parts");
     return done[e.get()] = sum;
@@ -75,6 +83,8 @@ const std::vector<Function>& functions() {
       {"<", 2, [](Values v) { return as_number(v[0] < v[1], v); }, flat},
       {"<=", 2, [](Values v) { return as_number(v[0] <= v[1], v).maximum(nearly_equal(v)); }, flat},
       {"=", 2, nearly_equal, flat},
+      // The same as <, for the slopes on either side of a kink.
+      {"<<", 2, [](Values v) { return as_number(v[0] < v[1], v); }, flat},
       {"sin", 1, [](Values v) { return v[0].sin(); }, [](Self e, size_t) { return call("cos", e->arguments); }},
       {"cos", 1, [](Values v) { return v[0].cos(); }, [](Self e, size_t) { return -call("sin", e->arguments); }},
       {"tan", 1, [](Values v) { return v[0].tan(); }, [](Self e, size_t) { return number(1) + e * e; }},
@@ -94,14 +104,14 @@ const std::vector<Function>& functions() {
       {"sqrt", 1, [](Values v) { return v[0].sqrt(); }, [](Self e, size_t) { return number(0.5) / e; }},
       {"erf", 1, [](Values v) { return v[0].erf(); },
        [](Self e, size_t) { return number(2 * std::numbers::inv_sqrtpi) * call("exp", {-(first(e) * first(e))}); }},
-      {"abs", 1, [](Values v) { return v[0].abs(); }, [](Self e, size_t) { return call("sign", e->arguments); }},
+      {"abs", 1, [](Values v) { return v[0].abs(); },
+       [](Self e, size_t) { return number(1) - number(2) * call("<<", {first(e), number(0)}); }},
       {"sign", 1, [](Values v) { return v[0].sign(); }, flat},
       {"min", 2, [](Values v) { return at::minimum(v[0], v[1]); },
-       [](Self e, size_t i) { return i == 0 ? call("<", e->arguments) : number(1) - call("<", e->arguments); }},
+       [](Self e, size_t i) { return i == 0 ? call("<<", e->arguments) : number(1) - call("<<", e->arguments); }},
       {"max", 2, [](Values v) { return at::maximum(v[0], v[1]); },
-       [](Self e, size_t i) { return i == 1 ? call("<", e->arguments) : number(1) - call("<", e->arguments); }},
-      {"where", 3, [](Values v) { return at::where(v[0] != 0, v[1], v[2]); },
-       [](Self e, size_t i) { return call("where", {first(e), number(i == 1 ? 1 : 0), number(i == 2 ? 1 : 0)}); }}};
+       [](Self e, size_t i) { return i == 1 ? call("<<", e->arguments) : number(1) - call("<<", e->arguments); }},
+      {"where", 3, [](Values v) { return at::where(v[0] != 0, v[1], v[2]); }, flat}};
   return kAll;
 }
 
@@ -144,11 +154,11 @@ std::set<Symbol> symbols_in(const Expression& e) {
 }
 
 Expression partial(const Expression& e, const Symbol& by) {
-  return derive(e, [&](const Symbol& s) { return number(s == by ? 1 : 0); });
+  return derive(e, true, [&](const Symbol& s) { return number(s == by ? 1 : 0); });
 }
 
 Expression differentiated(const Expression& e, int64_t coordinate) {
-  return derive(e, [&](Symbol s) {
+  return derive(e, false, [&](Symbol s) {
     require(s.kind != Symbol::Kind::kSampled, "a function that comes from a file cannot be differentiated");
     if (s.kind != Symbol::Kind::kField) return number(s == Symbol{Symbol::Kind::kCoordinate, coordinate} ? 1 : 0);
     ++s.derivative.at(coordinate);

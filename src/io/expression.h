@@ -61,7 +61,7 @@ std::optional<double> constant_value(const Expression& e);
 std::set<Symbol> symbols_in(const Expression& e);
 /// With everything else held.
 Expression partial(const Expression& e, const Symbol& by);
-/// Fields follow the coordinate. Refuses an order beyond the kernels'.
+/// Fields follow the coordinate. Refuses an order beyond the kernels', and a jump.
 Expression differentiated(const Expression& e, int64_t coordinate);
 
 /// Values broadcast against each other. A copy starts with what the original has worked out.

@@ -79,7 +79,8 @@ class Parser {
       if (whole && take("=")) found.right = sum();
       if (whole && take("on")) {
         scope_.names.insert(scope_.places.begin(), scope_.places.end());
-        found.place = disjunction();
+        for (const auto& [name, place] : scope_.places) tests_.insert(place);
+        found.place = as_test(disjunction());
         require(!found.place->fitted, "a place cannot depend on what is being solved for");
       }
       if (peek().kind != Token::Kind::kEnd) unexpected("an operator");
@@ -111,15 +112,23 @@ class Parser {
     if (!take(text)) unexpected("'" + text + "'");
   }
 
+  Expression tested(const Expression& e) { return *tests_.insert(e).first; }
+
+  [[nodiscard]] Expression as_test(const Expression& e) const {
+    require(tests_.contains(e) || (e->function != nullptr && std::ranges::count(kComparisons, e->function->name) > 0),
+            "this is no test. Write each in full, as in x = 0 or x = 1.");
+    return e;
+  }
+
   Expression disjunction() {
     Expression e = conjunction();
-    while (take("or")) e = call("max", {e, conjunction()});
+    while (take("or")) e = tested(call("max", {as_test(e), as_test(conjunction())}));
     return e;
   }
 
   Expression conjunction() {
     Expression e = comparison();
-    while (take("and")) e = call("min", {e, comparison()});
+    while (take("and")) e = tested(call("min", {as_test(e), as_test(comparison())}));
     return e;
   }
 
@@ -134,8 +143,8 @@ class Parser {
       all = all ? call("min", {all, one}) : one;
       left = right;
     }
-    if (!all) all = left;
-    return negated ? call("-", {number(1), all}) : all;
+    all = all ? tested(all) : left;
+    return negated ? tested(call("-", {number(1), as_test(all)})) : all;
   }
 
   Expression chain(std::string_view a, std::string_view b, Expression (Parser::*operand)()) {
@@ -294,6 +303,7 @@ class Parser {
   const std::string &text_, &origin_;
   Scope scope_;
   std::vector<Token> tokens_;
+  std::set<Expression> tests_;
   size_t next_ = 0, blamed_ = 0;
   int depth_ = 0;
   int64_t parts_ = 0;

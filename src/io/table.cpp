@@ -31,6 +31,19 @@ bool is_data(const Row& row) {
   return !is_comment(row) && numbers > 0 && 2 * numbers >= std::ssize(row) - std::ranges::count_if(row, is_blank);
 }
 
+/// Pandas leaves the name of its index empty, and numbers the columns that have none.
+bool is_pandas_header(const std::vector<Row>& rows) {
+  const Row& first = rows[0];
+  size_t counted = 0;
+  while (counted < first.size() && trimmed(first[counted]) == std::to_string(counted)) ++counted;
+  const bool labelled =
+      counted + 1 == first.size() && std::ranges::count(kLabelNames, lower_case(trimmed(first.back()))) > 0;
+  const bool fractions =
+      std::ranges::any_of(rows.back(), [](const std::string& cell) { return cell.find('.') != std::string::npos; });
+  return (is_blank(first[0]) && !is_blank(rows.back()[0])) || labelled ||
+         (counted > 3 && counted + 1 >= first.size() && fractions);
+}
+
 struct Shape {
   char separator = ',';
   size_t width = 0;
@@ -49,7 +62,7 @@ Shape shape_under(std::string_view text, char separator) {
     return row.size() > 1 &&
            std::ranges::all_of(row, [](const std::string& cell) { return number_in(cell).has_value(); });
   });
-  const auto is_header = [&](const Row& row) { return &row == rows.data() && is_blank(row[0]); };  // As pandas writes.
+  const auto is_header = [&](const Row& row) { return &row == rows.data() && is_pandas_header(rows); };
   const auto full = std::ranges::find_if(
       rows, [&](const Row& row) { return is_data(row) && row.size() == shape.width && !is_header(row); });
   shape.skipped = std::ranges::find_if(rows, is_data) - rows.begin();
@@ -58,6 +71,11 @@ Shape shape_under(std::string_view text, char separator) {
     Row names = *row;
     if (is_comment(names)) names[0] = trimmed(names[0]).substr(1);
     if (separator == ' ' && is_blank(names[0])) names.erase(names.begin());
+    if (names.size() == 1 && shape.width > 1 && row + 1 == full) {  // As NumPy's savetxt may write it.
+      const std::string line = replaced(names[0], ",", " ");
+      names = RowReader(line, ' ').next().value_or(Row());
+      if (names.size() != shape.width) continue;
+    }
     if (names.size() < shape.width || (separator == ' ' && (names.size() > shape.width || row + 1 != full))) continue;
     shape.header = names;
     shape.skipped = row - rows.begin() + 1;
@@ -146,7 +164,7 @@ Table parse_table(std::string bytes, const std::string& origin) {
 std::optional<int64_t> Table::find(const std::string& name) const {
   for (const bool exact : {true, false}) {
     const auto same = [&](const std::string& other) {
-      return exact ? other == name : lower_case(other) == lower_case(name);
+      return exact ? other == name : lower_case(other) == lower_case(name) && std::ranges::count(reserved, other) == 0;
     };
     require(std::ranges::count_if(names, same) <= 1, "{}: two columns are called '{}'", origin, name);
     if (const auto found = std::ranges::find_if(names, same); found != names.end()) return found - names.begin();

@@ -10,12 +10,16 @@
 
 namespace palmette::io {
 
+inline constexpr std::array kLabelNames = {"label", "class", "target"};
+
 struct Table {
   std::string origin;
   std::vector<std::string> names;                    ///< Empty if there is no header.
   at::Tensor numbers;                                ///< float64 [rows, columns]; NaN where a cell is empty or text.
   std::map<int64_t, std::vector<std::string>> text;  ///< The columns that hold words.
   std::vector<int64_t> lines;                        ///< Of each row, if it came from text.
+
+  std::vector<std::string> reserved;  ///< Names that match only in their own letter case, such as t beside T.
 
   /// In the same letter case if there is such a column, and otherwise in any.
   [[nodiscard]] std::optional<int64_t> find(const std::string& name) const;

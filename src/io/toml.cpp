@@ -29,7 +29,8 @@ namespace palmette::io {
 namespace {
 
 std::string scalar_text(const toml::node& node, const std::string& key) {
-  if (const auto* text = node.as_string()) return text->get();
+  if (const auto* text = node.as_string())
+    return replaced(text->get(), "\n", " ");  // A line end would start an item of a list.
   if (const auto* integer = node.as_integer()) return std::to_string(integer->get());
   if (const auto* real = node.as_floating_point()) return fmt::to_string(real->get());
   if (const auto* flag = node.as_boolean()) return flag->get() ? "true" : "false";
@@ -86,7 +87,8 @@ Settings parse_toml(std::string bytes, const std::string& origin) {
 }
 
 std::string parse_override(const std::string& key, const std::string& text) {
-  if (text.empty() || std::string_view("[\"'").find(text[0]) == std::string_view::npos) return text;
+  if (text.empty() || std::string_view("[\"'").find(text[0]) == std::string_view::npos)
+    return replaced(text, "\n", " ");
   try {
     const toml::table table = parsed("value = " + text);
     return table.size() == 1 ? value_text(*table.get("value"), key) : text;

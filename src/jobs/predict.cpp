@@ -19,7 +19,7 @@ at::Tensor checked(const at::Tensor& given, const char* name) {
   return values;
 }
 
-tasks::Query query_of(const PredictOptions& options) {
+tasks::Query query_of(const PredictOptions& options, const std::string& kind) {
   require((options.points.empty() || !options.point_values.defined()) &&
               (options.inputs.empty() || !options.input_values.defined()),
           "points or inputs are given both as a file and as values");
@@ -30,7 +30,12 @@ tasks::Query query_of(const PredictOptions& options) {
     const at::Tensor values = checked(options.point_values, "points");
     query.points = {.origin = "the array of points", .numbers = values.reshape({values.size(0), -1})};
   }
-  if (!options.inputs.empty()) query.inputs = io::ArrayFile({}, options.inputs).array({"inputs", "images"});
+  if (!options.inputs.empty()) {
+    const io::ArrayFile file({}, options.inputs);
+    const bool by_name = kind == "classify" && file.is_text() && !query.points;
+    if (by_name) query.points = file.table();
+    if (!by_name) query.inputs = file.array({"inputs", "images", "x"});
+  }
   if (options.input_values.defined()) query.inputs = checked(options.input_values, "inputs");
   return query;
 }
@@ -60,7 +65,8 @@ PredictResult predict(const PredictOptions& options) {
     require(!fs::exists(input) || !fs::exists(output) || !fs::equivalent(input, output), "the output {} is an input",
             output.string());
   const tasks::StoredModel stored(options.run);
-  const tasks::Prediction answer = tasks::flat_kind(stored.task().text("kind")).predict(stored, query_of(options));
+  const std::string kind = stored.task().text("kind");
+  const tasks::Prediction answer = tasks::flat_kind(kind).predict(stored, query_of(options, kind));
   if (!output.empty()) {
     const std::string bytes = contents(answer, format);
     if (output.has_parent_path()) fs::create_directories(output.parent_path());

@@ -24,10 +24,7 @@ class Recipe {
   Settings all;
 };
 
-bool is_rule(const std::string& name) {
-  return std::ranges::any_of(methods(),
-                             [&](const MethodInfo& m) { return m.name == name && m.family == optim::kFamily; });
-}
+using optim::is_rule;
 
 bool is_adagrad(const std::string& name) { return name.ends_with("adagb2") || name == "mofftr"; }
 
@@ -80,7 +77,7 @@ void for_network(Recipe& recipe, const std::string& kind, const std::string& met
   }
   if (second_order || method == "spqn") recipe.pace(300, 2);
   cycles ? recipe.pace(1000, 10) : recipe.pace(10000, 50);
-  if (second_order) recipe.add("task", {{"resample_every", "40"}});
+  if (second_order) recipe.add("task", {{"resample_every", "10"}});
   if (!second_order && stepping != "ssbroyden" && kind == "pde")
     recipe.add("model", {{"width", "32"}, {"layers", "3"}});
   if (kind == "operator") recipe.add("task", {{"points", "96"}, {"boundary_points", "48"}, {"boundary_weight", "1"}});

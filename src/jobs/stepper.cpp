@@ -116,7 +116,8 @@ class Flattened final : public FlatLoss {
 
 class SolverStepper final : public Stepper {
  public:
-  SolverStepper(Objective& objective, const TrainPlan& plan, std::vector<std::shared_ptr<const Transfer>> transfers)
+  SolverStepper(Objective& objective, const TrainPlan& plan, std::vector<std::shared_ptr<const Transfer>> transfers,
+                const EventSink& sink)
       : plan_(plan), weights_(values_in(objective.parameters())), loss_(dynamic_cast<FlatLoss*>(&objective)) {
     if (loss_ == nullptr)
       loss_ = &flattened_.emplace(dynamic_cast<const RecordedLoss&>(objective), objective.parameters(), plan);
@@ -124,11 +125,12 @@ class SolverStepper final : public Stepper {
     layout_ = first->layout();
     solver_ = optim::make_solver(plan.optimizer_name, {plan.optimizer, first, multilevel::gathered(weights_),
                                                        plan.smoother, std::move(transfers), plan.train.real("clip")});
+    if (!solver_->advice.empty()) emit(sink, Event::Kind::kWarning, solver_->advice);
   }
 
   Step step(const Request& request) override {
     loss_->prepare(request.step, request.spent);
-    const ProblemPtr problem = loss_->problem(batch_ = request.batch);
+    const ProblemPtr problem = loss_->problem(request.batch);
     at::Tensor kept = multilevel::gathered(weights_);
     const auto settle = c10::make_scope_exit([&] { multilevel::scatter(kept, weights_); });
     const at::Tensor x = kept.clone();
@@ -149,8 +151,8 @@ class SolverStepper final : public Stepper {
     return done;
   }
 
-  [[nodiscard]] Metrics measure() override {
-    return flattened_ ? Metrics() : loss_->problem(batch_)->terms(multilevel::gathered(weights_));
+  [[nodiscard]] Metrics measure(const Samples& batch) override {
+    return flattened_ ? Metrics() : loss_->problem(batch)->terms(multilevel::gathered(weights_));
   }
 
   [[nodiscard]] Metrics counters() const override { return solver_->counters(); }
@@ -181,18 +183,18 @@ class SolverStepper final : public Stepper {
   FlatLoss* loss_;
   Layout layout_;
   std::unique_ptr<optim::Solver> solver_;
-  Samples batch_{};
+
   at::Tensor first_norm_ = at::zeros({}, at::kDouble);
 };
 
 }  // namespace
 
 std::unique_ptr<Stepper> make_stepper(Objective& objective, const TrainPlan& plan,
-                                      std::vector<std::shared_ptr<const Transfer>> transfers) {
+                                      std::vector<std::shared_ptr<const Transfer>> transfers, const EventSink& sink) {
   const auto* recorded = dynamic_cast<const RecordedLoss*>(&objective);
   if (recorded != nullptr && plan.is_rule())
     return std::make_unique<RuleStepper>(*recorded, objective.parameters(), plan);
-  return std::make_unique<SolverStepper>(objective, plan, std::move(transfers));
+  return std::make_unique<SolverStepper>(objective, plan, std::move(transfers), sink);
 }
 
 }  // namespace palmette::jobs

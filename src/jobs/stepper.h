@@ -33,8 +33,8 @@ class Stepper {
 
   /// Throws NonFinite.
   virtual Step step(const Request& request) = 0;
-  /// For the log: the loss and its terms on the latest batch unless the steps gave it, and the method's counts.
-  [[nodiscard]] virtual Metrics measure() { return {}; }
+  /// For the log: the loss and its terms on the latest batch, unless the steps gave it.
+  [[nodiscard]] virtual Metrics measure(const Samples& /*batch*/) { return {}; }
   [[nodiscard]] virtual Metrics counters() const { return {}; }
   [[nodiscard]] virtual NamedState state() = 0;
   /// For each parameter what to evaluate in its place, or an undefined tensor. There may be none.
@@ -44,6 +44,6 @@ class Stepper {
 
 /// An update rule on a recorded loss takes gradients tensor by tensor. Anything else works on one vector.
 std::unique_ptr<Stepper> make_stepper(Objective& objective, const TrainPlan& plan,
-                                      std::vector<std::shared_ptr<const Transfer>> transfers);
+                                      std::vector<std::shared_ptr<const Transfer>> transfers, const EventSink& sink);
 
 }  // namespace palmette::jobs

@@ -83,7 +83,7 @@ std::vector<std::shared_ptr<const Transfer>> given_transfers(const TrainConfig& 
 }
 
 /// Runs the loop into the folder, and notes there how it ended if it throws.
-std::string run_into(RunFolder& folder, Trainer& trainer, Json record, int64_t keep, const EventSink& sink) {
+std::string run_into(RunFolder& folder, Trainer& trainer, Json record, const TrainPlan& plan, const EventSink& sink) {
   bool stopped_by_caller = false;
   const auto ended = [&](const char* reason) {
     folder.record_result({{"stop_reason", reason}, {"step", trainer.state.step}});
@@ -98,11 +98,14 @@ std::string run_into(RunFolder& folder, Trainer& trainer, Json record, int64_t k
         },
         [&](const TrainState& state, const NamedState& tensors) {
           record["state"] = state;
-          folder.save(state.step, tensors, record, keep);
+          folder.save(state.step, tensors, record, plan.train.integer("keep_checkpoints"));
         });
   } catch (const Diverged& error) {
     ended("non_finite");
     const std::string kept = folder.set_aside(trainer.state.step);  // Its weights are the ones that failed.
+    if (plan.rate() == 0)
+      throw RunError(fmt::format(
+          "{}. Look for a term that is undefined for some values, such as a root or a logarithm.", error.what()));
     throw RunError(fmt::format(
         "{}. {}", error.what(),
         kept.empty() ? "There is no checkpoint from before that. Start again at a lower rate."
@@ -152,7 +155,7 @@ TrainResult train(const TrainOptions& options, const EventSink& sink) {
   if (plan.smoother) sections.push_back(*plan.smoother);
   Settings hashes = task->hashes();
   const std::unique_ptr<jobs::Stepper> stepper =
-      jobs::make_stepper(*task, plan, jobs::given_transfers(config, plan, hashes));
+      jobs::make_stepper(*task, plan, jobs::given_transfers(config, plan, hashes), sink);
   const io::Json record = {{"settings", io::values_of(sections)},
                            {"hashes", hashes},
                            {"threads", at::get_num_threads()},
@@ -181,7 +184,7 @@ TrainResult train(const TrainOptions& options, const EventSink& sink) {
 
   folder.begin(record, trainer.state.rows);
   task->write_notes(folder.model_notes());
-  result.stop_reason = jobs::run_into(folder, trainer, record, plan.train.integer("keep_checkpoints"), sink);
+  result.stop_reason = jobs::run_into(folder, trainer, record, plan, sink);
   trainer.with_final_weights([&] { task->write_model(folder.path()); });
   const jobs::TrainState& state = trainer.state;
   result.step = state.step;

@@ -168,7 +168,7 @@ std::vector<fs::path> TrainConfig::possible_inputs() const {
   return paths;
 }
 
-bool TrainPlan::is_rule() const { return method(optimizer_name).family == optim::kFamily; }
+bool TrainPlan::is_rule() const { return optim::is_rule(optimizer_name); }
 
 double TrainPlan::rate() const {
   const Options& stepping = smoother ? *smoother : optimizer;
@@ -186,6 +186,7 @@ void TrainPlan::forbid_idle_keys() const {
   forbid(kind == "lm", {"tolerance"}, "a language model's gradient does not settle");
   forbid(kind == "pde" || kind == "grid", {"batch", "base_batch"}, "every step takes all the points");
   forbid(train.integer("batch") == 0, {"base_batch"}, "train.batch is 0");
+  if (kind == "grid") optimizer.forbid("coarsening", "a grid's levels halve");
   forbid(!is_rule(), {"clip"}, optimizer_name + " limits its own steps");
   forbid(!(smoother ? *smoother : optimizer).values().contains("lr"),
          {"schedule", "warmup", "flat", "final_rate", "milestones", "drop", "base_batch"}, "the method has no rate");

@@ -48,7 +48,8 @@ std::string Trainer::stop_reason() const {
   if (state.validated_step == state.step && o.real("target_error") > 0 && state.logged.contains("error") &&
       state.logged.at("error") <= o.real("target_error"))
     return "target_error";
-  if (!ending_.empty()) return ending_;
+  if (state.met_tolerance > 0 && state.met_tolerance <= o.real("tolerance")) return "tolerance";
+  if (state.stalled) return "stalled";
   if (o.integer("steps") > 0 && state.step >= o.integer("steps")) return "steps";
   if (o.integer("tokens") > 0 && state.tokens >= o.integer("tokens")) return "tokens";
   return o.real("seconds") > 0 && state.seconds >= o.real("seconds") ? "seconds" : "";
@@ -98,7 +99,8 @@ void Trainer::take_step(Progress& progress) {
   } catch (const optim::BadPreconditioner& error) {
     diverge(state.step + 1, error.what());
   }
-  ending_ = done.ending;
+  state.stalled = done.ending == "stalled";
+  if (done.ending == "tolerance") state.met_tolerance = plan_.train.real("tolerance");
   state.rate = factor * plan_.rate();
   state.gradient_norm = done.gradient_norm;
   state.step += 1;
@@ -129,7 +131,7 @@ void Trainer::report(const EventSink& sink, Metrics metrics) {
 void Trainer::log(const EventSink& sink, Progress& progress) {
   const auto tokens = static_cast<double>(state.tokens - std::exchange(state.logged_tokens, state.tokens));
   const double seconds = state.seconds - std::exchange(state.logged_seconds, state.seconds);
-  Metrics metrics = stepper_.measure();
+  Metrics metrics = stepper_.measure({state.samples - plan_.train.integer("batch"), plan_.train.integer("batch")});
   if (tokens > 0)
     metrics = {{"loss", std::exchange(state.unlogged_loss, 0) / tokens}, {"tokens_per_second", tokens / seconds}};
   if (tokens == 0) progress.show("loss", metrics.at("loss"));

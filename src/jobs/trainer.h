@@ -25,12 +25,15 @@ struct TrainState {
   double gradient_norm = 0;
   int64_t validated_step = 0;
   double validation_loss = 0;
+  double met_tolerance = 0;
+  bool stalled = false;
   Metrics logged;  ///< The rest of the latest lines.
 };
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(TrainState, step, samples, tokens, seconds, warm_tokens, warm_seconds,
                                                 rows, logged_step, logged_tokens, logged_seconds, unlogged_loss, loss,
-                                                rate, gradient_norm, validated_step, validation_loss, logged)
+                                                rate, gradient_norm, validated_step, validation_loss, met_tolerance,
+                                                stalled, logged)
 
 struct Diverged : RunError {
   using RunError::RunError;
@@ -68,7 +71,7 @@ class Trainer {
   const Objective& objective_;
   const TrainPlan& plan_;
   Stepper& stepper_;
-  std::string ending_;
+
   int64_t saved_step_ = 0;
   bool worth_saving_ = true;  // False while the state is half changed, or once it is known to be bad.
 };

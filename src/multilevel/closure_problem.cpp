@@ -48,7 +48,7 @@ ClosureProblem::Found ClosureProblem::evaluate(const at::Tensor& x) const {
     const c10::AutoGradMode record(true);
     return closure_();
   }()};
-  const Evaluation& e = found.given;
+  Evaluation& e = found.given;
   check(e);
   if (classifies(e)) {
     found.value = softmax_of(e).loss;
@@ -56,7 +56,9 @@ ClosureProblem::Found ClosureProblem::evaluate(const at::Tensor& x) const {
     found.value = e.output.item<double>();
   } else {
     found.scale = e.target.defined() ? 1 / std::sqrt(e.output.size(0)) : 1;
-    found.residuals = ((e.target.defined() ? e.output - e.target : e.output).detach() * found.scale).flatten().to(x);
+    const c10::AutoGradMode record(true);  // The target may depend on the parameters too.
+    if (e.target.defined()) e.output = e.output - e.target;
+    found.residuals = (e.output.detach() * found.scale).flatten().to(x);
     found.value = dot_product(found.residuals, found.residuals) / 2;
   }
   const Form form = classifies(e) ? Form::kGaussNewton : (e.output.dim() == 0 ? Form::kGeneral : Form::kLeastSquares);

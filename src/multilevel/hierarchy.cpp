@@ -12,6 +12,20 @@ namespace {
 
 constexpr int64_t kMostLevels = 30;
 
+void forbid_idle_options(const Options& o, int64_t levels, const Coarsening& how) {
+  const auto forbid = [&](bool idle, std::initializer_list<const char*> keys, const char* reason) {
+    for (const char* key : keys) {
+      if (idle) o.forbid(key, reason);
+    }
+  };
+  const bool schwarz = o.values().contains("subdomains");
+  forbid(levels == 1, {"hierarchy", "coarsening", "coarsest", "visits", "start_cycles", "pre", "post"},
+         "there is one level");
+  forbid(levels == 1 && !schwarz, {"admission", "reach", "exit"}, "there is one level");
+  forbid(levels == 2 && schwarz, {"pre", "post"}, "only a level between two others takes those steps");
+  forbid(!how.kinds.empty() && !how.has("points") && !how.has("samples"), {"coarsening"}, "this hierarchy halves");
+}
+
 }  // namespace
 
 std::vector<OptionInfo> with_levels(std::vector<OptionInfo> own, int64_t levels) {
@@ -53,10 +67,8 @@ Multilevel::Multilevel(const optim::SolverSetup& setup, double first_weight) : s
     coarsening_.factor = o.integer("coarsening");
     start_cycles_ = o.integer("start_cycles");
     require(o.integer("pre") + o.integer("post") + o.integer("visits") > 0, "pre, post and visits are all 0");
-  } else if (o.values().contains("levels")) {
-    for (const char* key : {"hierarchy", "coarsening", "coarsest", "visits", "start_cycles"})
-      o.forbid(key, "there is one level");
   }
+  forbid_idle_options(o, wanted, coarsening_);
   require(wanted != 1 || (setup.transfers.empty() && setup.problem->given_levels().empty()),
           "the coarse levels would have no effect: this method has one level, or its option levels is 1");
   for (ProblemPtr above = setup.problem; std::ssize(levels_) < (wanted > 0 ? wanted : kMostLevels);) {

@@ -15,9 +15,7 @@ class Spqn final : public optim::Solver {
         velocity_(keep("velocity", at::zeros_like(setup.x))),
         schwarz_(setup, "ras", counter("subdomains.work"), counter("subdomains.longest")) {
     setup.require_unbounded("spqn");
-    keep("pairs", memory_.pairs);
-    keep("products", memory_.products);
-    keep("count", memory_.count);
+    for (const auto& [name, tensor] : memory_.state()) keep(name, tensor);
   }
 
   [[nodiscard]] Metrics counters() const override {

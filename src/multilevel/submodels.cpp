@@ -14,6 +14,8 @@ class Coherent final : public Problem {
 
   [[nodiscard]] const Layout& layout() const override { return f_->layout(); }
   [[nodiscard]] Bounds bounds() const override { return bounds_; }
+  [[nodiscard]] double cost() const override { return f_->cost(); }
+  [[nodiscard]] bool concurrent() const override { return f_->concurrent(); }
   [[nodiscard]] double value(const at::Tensor& y) const override { return f_->value(y) + tilt(y); }
   [[nodiscard]] at::Tensor gradient(const at::Tensor& y) const override { return f_->gradient(y) + shift_; }
 
@@ -55,6 +57,7 @@ class Affine final : public Problem {
 
   [[nodiscard]] const Layout& layout() const override { return layout_; }
   [[nodiscard]] double cost() const override { return f_->cost(); }
+  [[nodiscard]] bool concurrent() const override { return f_->concurrent(); }
   [[nodiscard]] double value(const at::Tensor& y) const override { return f_->value(whole(y)); }
   [[nodiscard]] at::Tensor gradient(const at::Tensor& y) const override { return own(f_->gradient(whole(y))); }
 

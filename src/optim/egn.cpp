@@ -17,6 +17,9 @@ class ExactGaussNewton final : public Solver {
         damping_(counter("damping", options_.real("damping"))),
         mean_(keep("momentum", at::zeros_like(setup.x))) {
     setup.require_unbounded("egn");
+    for (const char* key : {"increase", "decrease"}) {
+      if (!options_.flag("adapt")) options_.forbid(key, "adapt is false");
+    }
     require(setup.problem->form() != Problem::Form::kGeneral,
             "egn needs a squared error or a cross-entropy with a Jacobian, which this loss cannot give. Take lbfgs.");
     const double memory = GaussNewton::dense_memory(*setup.problem, setup.x);

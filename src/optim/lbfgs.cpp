@@ -70,9 +70,7 @@ class Lbfgs final : public Solver {
  public:
   explicit Lbfgs(const SolverSetup& setup) : memory_(setup.x, setup.options.integer("memory")) {
     setup.require_unbounded("lbfgs");
-    keep("pairs", memory_.pairs);
-    keep("products", memory_.products);
-    keep("count", memory_.count);
+    for (const auto& [name, tensor] : memory_.state()) keep(name, tensor);
   }
 
  private:

@@ -14,6 +14,10 @@ struct CurvaturePairs {
   /// new pair. False if there is no lower point.
   bool descend(const Problem& f, const at::Tensor& x, const Slope& here, const at::Tensor& direction) const;
 
+  [[nodiscard]] std::map<std::string, at::Tensor> state() const {
+    return {{"pairs", pairs}, {"products", products}, {"count", count}};
+  }
+
   at::Tensor pairs;     ///< [memory, 2, size], in a ring.
   at::Tensor products;  ///< [memory, memory, 2] on the CPU: s_i . y_j and y_i . y_j, where j is the later.
   at::Tensor count;     ///< Of all the pairs so far.

@@ -20,6 +20,12 @@ class LevenbergMarquardt final : public Solver {
             setup.problem->form() == Problem::Form::kGaussNewton ? "egn" : "lbfgs");
     if (options_.text("jacobian") != "auto") options_.forbid("memory", "the option jacobian decides");
     if (options_.text("jacobian") == "dense") options_.forbid("cg_steps", "the Jacobian is dense");
+    if (const double needed = GaussNewton::dense_memory(*setup.problem, setup.x);
+        options_.text("jacobian") == "auto" && needed > options_.real("memory"))
+      advice = fmt::format(
+          "the Jacobian would take {:.3g} GB, so the far slower matrix-free form runs. Raise optimizer.memory, or take "
+          "fewer points or weights.",
+          needed);
   }
 
  private:

@@ -24,6 +24,8 @@ bool register_optimizer(MethodInfo info, Router router) {
   return register_method(std::move(info));
 }
 
+bool is_rule(const std::string& name) { return routers().contains(name); }
+
 const MethodInfo& optimizer_info(const std::string& name) {
   std::vector<std::string> names;
   for (const auto& [known, router] : routers()) names.push_back(known);

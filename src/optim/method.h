@@ -19,6 +19,8 @@ bool register_optimizer(MethodInfo info, Router router);
 /// The role's rule, with its rate scaled as the options say.
 Rule rule_for(const std::string& method_name, const Options& options, Role role);
 
+bool is_rule(const std::string& name);
+
 /// Refuses a name that is not an optimizer's, with the nearest one.
 const MethodInfo& optimizer_info(const std::string& name);
 

@@ -34,6 +34,7 @@ class Metered final : public Problem {
   [[nodiscard]] const Layout& layout() const override { return inner_->layout(); }
   [[nodiscard]] Bounds bounds() const override { return inner_->bounds(); }
   [[nodiscard]] double cost() const override { return inner_->cost(); }
+  [[nodiscard]] bool concurrent() const override { return false; }
   [[nodiscard]] Slope slope(const at::Tensor& x) const override;
   [[nodiscard]] double value(const at::Tensor& x) const override;
   [[nodiscard]] at::Tensor gradient(const at::Tensor& x) const override;
@@ -75,6 +76,8 @@ class Solver {
   /// The point to evaluate in place of x, if the method keeps one.
   [[nodiscard]] virtual at::Tensor average() const { return {}; }
   [[nodiscard]] virtual bool needs_values() const { return true; }
+
+  std::string advice;  ///< What its user should know of how it will run.
 
  protected:
   virtual StepReport advance(const std::shared_ptr<Metered>& f, const at::Tensor& x, double factor) = 0;

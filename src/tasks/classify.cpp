@@ -3,6 +3,8 @@
 #include <fmt/ranges.h>
 
 #include "core/text.h"
+#include "io/encoding.h"
+#include "io/row_reader.h"
 #include "models/embedding.h"
 #include "tasks/cross_entropy_problem.h"
 #include "tasks/flat_task.h"
@@ -45,7 +47,21 @@ std::vector<std::string> labels_in(const io::Table& table, int64_t column) {
   return labels;
 }
 
-std::vector<std::string> labels_in(const io::ArrayFile& file) {
+/// One in each line, perhaps under a header. Nothing unless they are words.
+std::vector<std::string> words_in(const io::ArrayFile& file, int64_t samples) {
+  const std::string text = io::decode_text(file.bytes, file.path);
+  std::vector<std::string> words;
+  io::RowReader reader(text, ',');
+  for (std::optional<io::Row> row; (row = reader.next());) words.emplace_back(trimmed(row->back()));
+  if (words.empty() || words.back().find_first_not_of("0123456789+-.eE \t;|") == std::string::npos) return {};
+  if (std::ssize(words) == samples + 1) words.erase(words.begin());
+  return words;
+}
+
+std::vector<std::string> labels_in(const io::ArrayFile& file, int64_t samples) {
+  if (std::vector<std::string> words = file.is_text() ? words_in(file, samples) : std::vector<std::string>();
+      !words.empty())
+    return words;
   io::Table table = file.is_text() ? file.table() : io::Table{file.path};
   if (!file.is_text()) table.numbers = at::atleast_1d(file.array({"labels", "y", "y_train"})).to(at::kDouble);
   table.numbers = table.numbers.reshape({table.numbers.size(0), -1});
@@ -61,7 +77,7 @@ std::vector<std::string> labels_in(const io::ArrayFile& file) {
 Examples from_table(const io::Table& table, const std::string& label, bool labelled) {
   std::optional<int64_t> column;
   for (const std::string& name :
-       label.empty() ? std::vector<std::string>{"label", "class", "target"} : std::vector{label})
+       label.empty() ? std::vector<std::string>(io::kLabelNames.begin(), io::kLabelNames.end()) : std::vector{label})
     column = column || !labelled ? column : table.find(name);
   require(column || label.empty(), "{} has no column '{}', only {:.200}", table.origin, label,
           fmt::to_string(fmt::join(table.names, ", ")));
@@ -163,7 +179,8 @@ class ClassifyTask final : public FlatTask {
                                     : shaped(file.array({"inputs", "images", "x", "X", "x_train"}), file.path);
     require(apart || file.is_text() || file.has("labels") || file.has("y") || file.has("y_train"), "[task] needs '{}'",
             labels_key);
-    if (apart || !file.is_text()) found.labels = labels_in(apart ? open(task_, labels_key) : file);
+    if (apart || !file.is_text())
+      found.labels = labels_in(apart ? open(task_, labels_key) : file, found.inputs.size(0));
     require(std::ssize(found.labels) == found.inputs.size(0), "task.{} has {} samples, and there are {} labels",
             inputs_key, found.inputs.size(0), found.labels.size());
     if (task_.text("image").empty()) return found;

@@ -4,6 +4,7 @@
 
 #include "core/option_types.h"
 #include "core/require.h"
+#include "core/text.h"
 
 namespace palmette::tasks {
 namespace {
@@ -51,6 +52,7 @@ std::vector<OptionInfo> equation_options() {
           text_option("coarse_equation", "A cheaper one, for the hierarchy 'loss'."),
           text_option("boundary", "Conditions, each perhaps with 'on' and a place."),
           text_option("initial", "Conditions at the first time."),
+          text_option("final", "Conditions at the last."),
           text_option("periodic", "Coordinates."),
           text_option("region", "The part of the domain that counts."),
           text_option("fields", "By default the names that the equations differentiate."),
@@ -66,18 +68,36 @@ Equations::Equations(const Space& space, const Options& task)
     : space_(space),
       interior_(everywhere(task, "equation", space.scope, 1)),
       cheaper_(everywhere(task, "coarse_equation", space.scope, 1)),
-      initial_(everywhere(task, "initial", space.scope, task.real("boundary_weight"))) {
-  require(!initial_ || space.has_time(), "task.initial needs a coordinate t in task.domain");
+      initial_(everywhere(task, "initial", space.scope, task.real("boundary_weight"))),
+      final_(everywhere(task, "final", space.scope, task.real("boundary_weight"))) {
+  require(!has_time_conditions() || space.has_time(), "task.{} needs a coordinate t in task.domain",
+          initial_ ? "initial" : "final");
   for (const Item& item : read_items(task, "boundary", space.boundary_scope()))
     conditions_.push_back({term_of({item}, task.real("boundary_weight")), item.statement.place,
-                           fmt::format("{}: '{}'", item.origin, item.text)});
+                           fmt::format("{}: '{}'", item.origin, item.text),
+                           replaced(item.text.substr(0, item.text.find('=')), " ", "")});
+  refuse_overlaps();
   if (!has_conditions()) {
     for (const char* key : {"boundary_points", "boundary_weight"}) task.forbid(key, "there are no conditions");
   }
 }
 
+void Equations::refuse_overlaps() const {
+  const PointSet edge = space_.geometry().boundary(1024, 0, nullptr);
+  std::vector<at::Tensor> selected;
+  for (const Condition& condition : conditions_) {
+    selected.push_back(edge.values(condition.place ? condition.place : io::number(1)) != 0);
+    for (size_t i = 0; i + 1 < selected.size(); ++i) {
+      const at::Tensor both = (selected[i] & selected.back()).nonzero();
+      if (conditions_[i].subject != condition.subject || both.numel() == 0) continue;
+      refuse("{} and {} both set {} at {}. Give each its own place, after 'on'.", conditions_[i].text, condition.text,
+             condition.subject, space_.describe(edge.points.select(1, both[0].item<int64_t>())));
+    }
+  }
+}
+
 std::vector<TermPtr> Equations::terms() const {
-  std::vector<TermPtr> all = {interior_, cheaper_, initial_};
+  std::vector<TermPtr> all = {interior_, cheaper_, initial_, final_};
   for (const Condition& condition : conditions_) all.push_back(condition.term);
   std::erase(all, nullptr);
   return all;
@@ -100,12 +120,15 @@ std::set<io::Symbol> Equations::symbols() const {
 Equations::Sites Equations::sites(const PointSet& inside, int64_t count, uint64_t seed) const {
   Sites all;
   if (interior_) all.push_back({interior_, inside, cheaper_});
-  for (const auto& [term, place, text] : conditions_) {
+  for (const auto& [term, place, text, subject] : conditions_) {
     all.push_back({term, space_.geometry().boundary(count, seed + 1, place)});
-    require(all.back().set.size() > 0, "{} selects no points of the boundary{}", text,
-            space_.periodic.empty() ? "" : ". Periodic sides are no part of it.");
+    require(all.back().set.size() > 0, "{} selects no points of the boundary{}{}", text,
+            space_.periodic.empty() ? "" : ". Periodic sides are no part of it",
+            space_.has_time() ? ". Conditions at the ends of time go in task.initial and task.final." : "");
   }
-  if (initial_) all.push_back({initial_, space_.geometry().start(count, seed + 2)});
+  const Geometry& geometry = space_.geometry();
+  if (initial_) all.push_back({initial_, geometry.at_time(geometry.lower.back(), count, seed + 2)});
+  if (final_) all.push_back({final_, geometry.at_time(geometry.upper.back(), count, seed + 3)});
   return all;
 }
 

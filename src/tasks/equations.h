@@ -18,7 +18,8 @@ class Equations {
 
   [[nodiscard]] bool empty() const { return !interior_; }
   [[nodiscard]] const TermPtr& interior() const { return interior_; }
-  [[nodiscard]] bool has_conditions() const { return !conditions_.empty() || initial_; }
+  [[nodiscard]] bool has_conditions() const { return !conditions_.empty() || has_time_conditions(); }
+  [[nodiscard]] bool has_time_conditions() const { return initial_ || final_; }
   /// The highest of any derivative.
   [[nodiscard]] int order() const;
   [[nodiscard]] std::set<io::Symbol> symbols() const;
@@ -31,12 +32,14 @@ class Equations {
     TermPtr term;
     io::Expression place;
     std::string text;
+    std::string subject;  ///< Its left side.
   };
 
   [[nodiscard]] std::vector<TermPtr> terms() const;
+  void refuse_overlaps() const;
 
   const Space& space_;
-  TermPtr interior_, cheaper_, initial_;
+  TermPtr interior_, cheaper_, initial_, final_;
   std::vector<Condition> conditions_;
 };
 

@@ -25,13 +25,13 @@ std::vector<OptionInfo> operator_network_options() {
 FieldNetwork field_network(const Space& space, const Options& model, int order, const at::Tensor& sensed, uint64_t seed,
                            const at::TensorOptions& like) {
   require(model.text("kind") != "conv", "model.kind is conv, which only classifies images");
-  const at::Tensor lower = at::tensor(space.geometry().lower, at::kDouble),
-                   upper = at::tensor(space.geometry().upper, at::kDouble);
-  FieldNetwork network{.embedding = std::make_shared<models::Embedding>((lower + upper) / 2, (upper - lower) / 2,
-                                                                        space.periodic, model, seed),
-                       .fields = std::ssize(space.fields),
-                       .unknowns = space.unknowns,
-                       .like = like};
+
+  FieldNetwork network{
+      .embedding = std::make_shared<models::Embedding>(
+          space.geometry().centre().flatten(), space.geometry().half_sides().flatten(), space.periodic, model, seed),
+      .fields = std::ssize(space.fields),
+      .unknowns = space.unknowns,
+      .like = like};
   models::Architecture a = models::architecture_of(model, network.embedding->features(), network.fields, order);
   if (sensed.defined()) {
     const double spread = sensed.std(/*unbiased=*/false).item<double>();

@@ -4,6 +4,7 @@
 #include <ATen/CPUGeneratorImpl.h>
 
 #include "core/random.h"
+#include "core/text.h"
 
 namespace palmette::tasks {
 namespace {
@@ -12,6 +13,7 @@ using io::Symbol;
 
 constexpr uint64_t kFreshSeed = 0xF4E5;  // The same for every run, so that runs can be compared.
 constexpr int64_t kCandidates = 8;       // For each point that is kept.
+constexpr int64_t kTurns = 4;            // Adaptive draws that renew every point between them.
 constexpr double kLastDraw = 0.8;        // Of the budget. New points raise the error for a while.
 
 double norm_of(const at::Tensor& x) { return x.norm().item<double>(); }
@@ -56,10 +58,16 @@ void FieldTask::check_symbols() const {
       task.forbid(key, "there is no task.equation");
   }
   if (equations.empty() || task.integer("resample_every") == 0) task.forbid("adaptive", "task.resample_every is 0");
-  if (!equations.has_conditions() && measured_.empty() && std::ssize(space.periodic) < space.dimensions() &&
-      equations.order() > 0)
+  const Options method("optimizer", {text_option("hierarchy", "")}, setup_.settings, setup_.defaults);
+  if (lower_case(method.text("hierarchy")).find("loss") == std::string::npos)
+    task.forbid("coarse_equation", "optimizer.hierarchy does not have 'loss'");
+  const int64_t time = space.dimensions() - 1;
+  const bool evolves = space.has_time() && std::ranges::count(space.periodic, time) == 0 &&
+                       std::ranges::any_of(used, [&](const Symbol& s) { return s.derivative[time] > 0; });
+  const bool bounded = std::ssize(space.periodic) < space.dimensions() && equations.order() > 0;
+  if (measured_.empty() && (evolves ? !equations.has_time_conditions() : bounded && !equations.has_conditions()))
     emit(setup_.sink, Event::Kind::kWarning,
-         "there is no boundary or initial condition, so the solution may be one of many");
+         fmt::format("there is no task.{}, so the solution may be one of many", evolves ? "initial" : "boundary"));
 }
 
 void FieldTask::check_start(const Equations::Sites& all) const {
@@ -67,9 +75,11 @@ void FieldTask::check_start(const Equations::Sites& all) const {
   for (size_t s = 0; s < all.size(); ++s) {
     const at::Tensor bad = values[s].isfinite().logical_not().nonzero();
     if (bad.numel() == 0) continue;
-    refuse("'{}' is not finite at {}, before any training. At first every field is near 0, of either sign.",
-           all[s].term->names[bad[0][0].item<int64_t>()],
-           parts_->space.describe(all[s].set.points.select(1, bad[0][2].item<int64_t>())));
+    refuse(
+        "'{}' is not finite at {}, before any training. At first every field is near 0, of either sign; for one that "
+        "is positive, solve for w with constants.u = \"exp(w)\" and fields = \"w\".",
+        all[s].term->names[bad[0][0].item<int64_t>()],
+        parts_->space.describe(all[s].set.points.select(1, bad[0][2].item<int64_t>())));
   }
 }
 
@@ -122,7 +132,11 @@ void FieldTask::prepare(int64_t step, double spent) {
   if (every == 0 || step == 0 || step % every != 0) return;
   if (spent > kLastDraw) return;
   draw_.fill_(step / every);
-  points_.copy_(draw_points(draw_seed(), task.real("adaptive") > 0));
+  const bool adaptive = task.real("adaptive") > 0;
+  // Once a hard place is solved its residual no longer draws points, so most of those that it has drawn stay.
+  const int64_t turns = adaptive ? kTurns : 1;
+  const at::Tensor renewed = points_.slice(1, step / every % turns, points_.size(1), turns);
+  renewed.copy_(draw_points(draw_seed(), adaptive).narrow(1, 0, renewed.size(1)));
 }
 
 uint64_t FieldTask::draw_seed() const { return Random(setup_.seed).next() + 4 * draw_.item<int64_t>(); }

@@ -191,6 +191,12 @@ bool Geometry::within(const io::Expression& shape, const Point& p) const {
 
 bool Geometry::inside(const Point& p) const { return shapes_[0](p) && within(region_, p); }
 
+at::Tensor Geometry::centre() const { return at::tensor(lower, at::kDouble).unsqueeze(1) + half_sides(); }
+
+at::Tensor Geometry::half_sides() const {
+  return (at::tensor(upper, at::kDouble) - at::tensor(lower, at::kDouble)).unsqueeze(1) / 2;
+}
+
 at::Tensor Geometry::contains(const at::Tensor& points) const {
   at::Tensor found = at::zeros({points.size(1)}, at::kBool);
   const auto from = points.accessor<double, 2>();
@@ -215,9 +221,9 @@ PointSet Geometry::interior(int64_t count, uint64_t seed) const {
   return {as_columns(found, std::ssize(lower))};
 }
 
-PointSet Geometry::start(int64_t count, uint64_t seed) const {
+PointSet Geometry::at_time(double time, int64_t count, uint64_t seed) const {
   PointSet set = interior(space_ > 0 ? count : 1, seed);
-  set.points[space_].fill_(lower[space_]);
+  set.points[space_].fill_(time);
   return set;
 }
 
@@ -232,7 +238,7 @@ PointSet Geometry::surface_points(int64_t first, int64_t count, uint64_t seed) c
     auto [p, normal] = patch.at((u[0] * ends.back() - ends[which]) / patch.measure, u[2]);
     const bool behind = inside(moved(p, normal, -hair_));
     const auto wraps = [&, &place = p](int64_t axis) {
-      return place[axis] == lower[axis] || place[axis] == upper[axis];
+      return axis < space_ && (place[axis] == lower[axis] || place[axis] == upper[axis]);
     };
     if (behind == inside(moved(p, normal, hair_)) || std::ranges::any_of(periodic_, wraps)) continue;
     if (std::ssize(lower) > space_) p[space_] = std::lerp(lower[space_], upper[space_], u[1]);

@@ -33,12 +33,14 @@ class Geometry {
   /// A formula that is 1 on the shape's surface, for use after `on`.
   [[nodiscard]] static io::Expression on_surface_of(const io::Expression& shape);
 
+  /// Of the box, as columns [coordinates, 1].
+  [[nodiscard]] at::Tensor centre() const;
+  [[nodiscard]] at::Tensor half_sides() const;
   [[nodiscard]] at::Tensor contains(const at::Tensor& points) const;
   // Every leading part of these is evenly spread too. They give fewer
   // points than asked for if few can be found, or if there are no more.
   [[nodiscard]] PointSet interior(int64_t count, uint64_t seed) const;
-  /// At the first time.
-  [[nodiscard]] PointSet start(int64_t count, uint64_t seed) const;
+  [[nodiscard]] PointSet at_time(double time, int64_t count, uint64_t seed) const;
   /// `count` is for the whole boundary. `place` may be null.
   [[nodiscard]] PointSet boundary(int64_t count, uint64_t seed, const io::Expression& place) const;
   /// The last coordinate runs fastest.

@@ -26,10 +26,8 @@ Options task_section(TaskSetup setup) {
 
 /// Between the nodes, linearly along each axis.
 at::Tensor interpolated(const Space& space, const at::Tensor& nodes, const at::Tensor& points) {
-  const at::Tensor lower = at::tensor(space.geometry().lower, at::kDouble),
-                   upper = at::tensor(space.geometry().upper, at::kDouble);
-  const at::Tensor places =
-      at::constant_pad_nd(((points.t() - lower) / (upper - lower) * 2 - 1).flip(1), {2 - nodes.dim(), 0});
+  const at::Tensor places = at::constant_pad_nd(
+      ((points - space.geometry().centre()) / space.geometry().half_sides()).t().flip(1), {2 - nodes.dim(), 0});
   return at::grid_sampler_2d(nodes.view({1, 1, nodes.size(0), -1}), places.view({1, 1, -1, 2}), 0, 1,
                              /*align_corners=*/true)
       .flatten();
@@ -141,7 +139,10 @@ class GridTask final : public FlatTask {
       return view.picture(title, interpolated(space_, values.view(nodes_), view.set.points));
     };
     const Bounds bounds = problem_->bounds();
-    const at::Tensor touching = ((weights_ == bounds.lower) ^ (weights_ == bounds.upper)).to(at::kCPU, at::kDouble);
+    const at::Tensor touching =
+        ((at::minimum(weights_ - bounds.lower, bounds.upper - weights_) <= 1e-7 * weights_.abs().max()) &
+         (bounds.lower < bounds.upper))
+            .to(at::kCPU, at::kDouble);
     std::vector<Picture> all = {shown("u", solution())};
     if (exact_.defined()) all.push_back(shown("Error of u", solution() - exact_));
     if (touching.any().item<bool>()) all.push_back(shown("Contact with a bound", touching));

@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 
 #include "core/random.h"
+#include "core/text.h"
 #include "tasks/field_task.h"
 
 namespace palmette::tasks {
@@ -82,6 +83,7 @@ class OperatorTask final : public FieldTask {
     const auto coefficients = std::make_shared<int64_t>(0);
     const Space& space = read(task, input_scope(true, coefficients));
     const PointSet sensors = sensors_of(space, task.integer("sensors"));
+    facts_["v_on_a_line"] = (sensors.points.slice(0, 1).diff(1, 1) == 0).all().item<bool>();
     std::ignore = space.formulas_by_field(items_of(task, "exact"), "task.exact");  // It may name further coefficients.
     const auto draw = [&](int64_t count, uint64_t seed) {
       require(static_cast<double>(count) * static_cast<double>(sensors.size()) <= 5e8,
@@ -105,14 +107,28 @@ class OperatorTask final : public FieldTask {
     return inputs.has(name) ? inputs.array({name}).to(at::kDouble) : at::Tensor();
   }
 
+  /// It has no numbers if there are none.
+  io::Table locations_of(const Options& task, const io::ArrayFile& inputs) {
+    if (!task.text("locations").empty() && open(task, "locations").is_text()) return open(task, "locations").table();
+    const at::Tensor all = companion(task, inputs, "locations");
+    return {.origin = "task.locations",
+            .numbers = all.defined() ? all.reshape({at::atleast_1d(all).size(0), -1}) : all};
+  }
+
   /// Without a domain, it is the box around the locations.
-  Options with_domain(const Options& task, const at::Tensor& locations) {
-    if (!members_of(task, "domain").empty() || !locations.defined()) return task;
-    require(locations.size(1) <= 4, "task.locations has {} columns, and there are at most four coordinates",
-            locations.size(1));
-    for (int64_t axis = 0; axis < locations.size(1); ++axis) {
-      setup_.defaults[fmt::format("task.domain.{}", "xyzt"[axis])] = fmt::format(
-          "{}\n{}", locations.select(1, axis).min().item<double>(), locations.select(1, axis).max().item<double>());
+  Options with_domain(const Options& task, io::Table& locations) {
+    if (!members_of(task, "domain").empty() || !locations.numbers.defined()) return task;
+    const int64_t count = locations.numbers.size(1);
+    require(count <= 4, "task.locations has {} columns, and there are at most four coordinates", count);
+    const bool lettered = !locations.names.empty() && std::ranges::all_of(locations.names, [](const std::string& name) {
+      return name.size() == 1;
+    });
+    locations.names.resize(count);
+    for (int64_t axis = 0; axis < count; ++axis) {
+      locations.names[axis] = lettered ? lower_case(locations.names[axis]) : std::string(1, "xyzt"[axis]);
+      const auto [least, most] = at::aminmax(locations.column(axis));
+      setup_.defaults["task.domain." + locations.names[axis]] =
+          fmt::format("{}\n{}", least.item<double>(), most.item<double>());
     }
     return task_section(setup_);
   }
@@ -121,33 +137,34 @@ class OperatorTask final : public FieldTask {
     for (const char* key : {"functions", "sensors"}) task.forbid(key, "task.inputs has the functions");
     const io::ArrayFile file = open(task, "inputs");
     const at::Tensor sensed = file.array({"inputs"});
-    at::Tensor locations = companion(task, file, "locations"), outputs = companion(task, file, "outputs");
+    io::Table locations = locations_of(task, file);
+    const at::Tensor outputs = companion(task, file, "outputs");
     require(sensed.dim() >= 2, "task.inputs is {}, and must be [functions, sensors]", sensed.sizes().vec());
-    require(locations.defined() == outputs.defined(), "task.locations and task.outputs come together");
+    require(locations.numbers.defined() == outputs.defined(), "task.locations and task.outputs come together");
     require(outputs.defined() || !items_of(task, "equation").empty(),
             "[task] needs outputs and locations, or an equation");
     require(sensed.dim() == 2 || items_of(task, "equation").empty(),
             "an equation needs sensors along one coordinate, and task.inputs is {}", sensed.sizes().vec());
-    if (locations.defined()) locations = locations.reshape({locations.dim() > 0 ? locations.size(0) : 1, -1});
+
     const Space& space = read(with_domain(task, locations), input_scope(false, nullptr));
     Functions all = along_first_axis(space, sensed.flatten(1));
-    if (outputs.defined()) all.outputs = add_data(space, locations, outputs, all.size());
+    if (outputs.defined())
+      all.outputs = add_data(space, space.points_in(locations, space.dimensions()), outputs, all.size());
+    facts_["v_on_a_line"] = sensed.dim() == 2 && (space.dimensions() == 1 || !items_of(task, "equation").empty());
     const auto [kept, held] = split(all.size(), task.real("validation_fraction"));
     training_ = all.chosen(kept);
     held_out_ = all.chosen(held);
   }
 
   at::Tensor add_data(const Space& space, const at::Tensor& locations, const at::Tensor& outputs, int64_t functions) {
-    const std::array shape = {functions, locations.size(0), std::ssize(space.fields)};
-    require(locations.size(1) == space.dimensions(),
-            "task.locations has {} columns for the {} coordinates of task.domain", locations.size(1),
-            space.dimensions());
+    const std::array shape = {functions, locations.size(1), std::ssize(space.fields)};
+
     require(outputs.dim() >= 2 && outputs.size(0) == functions && outputs.numel() == c10::multiply_integers(shape) &&
                 (shape[2] == 1 || outputs.size(-1) == shape[2]),
             "task.outputs is {}, but task.inputs has {} functions, task.locations {} locations, and task.fields {}",
             outputs.sizes().vec(), shape[0], shape[1], shape[2]);
     const PointSet set =
-        PointSet{locations.t(), {}, at::arange(shape[1])}.chosen(at::tensor(Random(setup_.seed).permutation(shape[1])));
+        PointSet{locations, {}, at::arange(shape[1])}.chosen(at::tensor(Random(setup_.seed).permutation(shape[1])));
     Truth& truth = truth_.emplace(Truth{.set = set});
     std::vector<std::string> names;
     io::Expressions misfits;
@@ -170,7 +187,9 @@ Prediction predict(const StoredModel& stored, const Query& query) {
   require(sensed.size(1) == sensors, "--inputs is {}, and the operator has {} sensors", query.inputs.sizes().vec(),
           sensors);
   const Options task = stored.task();
-  const Space space(task, input_scope(!items_of(task, "input").empty(), std::make_shared<int64_t>()));
+  Space space(task, input_scope(!items_of(task, "input").empty(), std::make_shared<int64_t>()));
+  space.scope.names.erase("v");
+  if (io::value_or(stored.facts(), "v_on_a_line", false)) space.scope.names.merge(input_scope(false, nullptr).names);
   return predict_fields(space, stored, along_first_axis(space, sensed), query);
 }
 

@@ -19,9 +19,9 @@ Options task_section(const TaskSetup& setup) {
 }
 
 /// A table's points, with each field's values as a given row: NaN where it has none.
-PointSet samples_in(const io::Table& table, const Space& space, bool gaps) {
+PointSet samples_in(io::Table table, const Space& space, bool gaps) {
   const int64_t fields = std::ssize(space.fields);
-  PointSet set{table.columns(space.scope.coordinates, space.dimensions() + fields).t().contiguous()};
+  PointSet set{space.points_in(table, space.dimensions() + fields)};
   set.given = at::full({fields, set.size()}, NAN, at::kDouble);
   for (int64_t i = 0; i < fields; ++i) {
     const std::optional<int64_t> column = table.names.empty() ? space.dimensions() + i : table.find(space.fields[i]);
@@ -29,12 +29,6 @@ PointSet samples_in(const io::Table& table, const Space& space, bool gaps) {
   }
   require(!set.given.isnan().all().item<bool>(), "{} has no values of {}; its columns are {:.200}", table.origin,
           fmt::join(space.fields, " or "), fmt::to_string(fmt::join(table.names, ", ")));
-  const at::Tensor lower = at::tensor(space.geometry().lower, at::kDouble).unsqueeze(1);
-  const at::Tensor upper = at::tensor(space.geometry().upper, at::kDouble).unsqueeze(1);
-  const at::Tensor beyond = ((2 * set.points - lower - upper).abs() > 1.002 * (upper - lower)).any(0).nonzero();
-  if (beyond.numel() > 0)
-    refuse("{}: {} is outside task.domain", table.origin,
-           space.describe(set.points.select(1, beyond[0].item<int64_t>())));
   return set;
 }
 

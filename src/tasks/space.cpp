@@ -26,11 +26,12 @@ Definitions definitions_in(const Options& task, const std::string& table) {
 }
 
 /// Calls `define` on each after those that it names.
-void in_order(Definitions open, const std::function<void(const std::string&, const Definition&)>& define) {
+void in_order(Definitions open, const io::Scope& scope,
+              const std::function<void(const std::string&, const Definition&)>& define) {
   require(open.size() <= 500, "a table of [task] has more than 500 names");
   while (!open.empty()) {
     const auto is_open = [&](const std::string& name) {
-      return open.contains(name) || open.contains(name.substr(0, name.rfind('_')));
+      return open.contains(name) || (!scope.names.contains(name) && open.contains(name.substr(0, name.rfind('_'))));
     };
     const auto ready = std::ranges::find_if(
         open, [&](const auto& item) { return std::ranges::none_of(io::names_in(item.second.text), is_open); });
@@ -71,6 +72,12 @@ std::vector<std::string> fields_in(const std::vector<std::string>& equations, co
     if ((derived || name == "u") && !is_taken(name) && !is_taken(stem) && std::ranges::count(found, stem) == 0)
       found.push_back(stem);
   }
+  const std::vector<std::string> names = io::names_in(text);
+  for (size_t i = 1; i < names.size(); ++i) {
+    if ((names[i - 1] == "d" || names[i - 1] == "laplace") && io::is_free_name(names[i]) && !is_taken(names[i]) &&
+        names[i].find('_') == std::string::npos && std::ranges::count(found, names[i]) == 0)
+      found.push_back(names[i]);
+  }
   found.resize(std::min(found.size(), equations.size()));
   return found.empty() ? std::vector<std::string>{"u"} : found;
 }
@@ -105,7 +112,7 @@ Space::Space(const Options& task, io::Scope first) : scope(std::move(first)), fi
   require(fields.size() <= 100, "there are more than 100 fields");
   for (int64_t i = 0; i < std::ssize(fields); ++i)
     declare(fields[i], io::symbol({Symbol::Kind::kField, i}), "task.fields");
-  in_order(formulas, [&](const std::string& name, const Definition& d) {
+  in_order(formulas, scope, [&](const std::string& name, const Definition& d) {
     declare(name, io::parse_formula(d.text, scope, d.origin), d.origin);
   });
   for (const auto& [name, guess] : definitions_in(task, "unknowns"))
@@ -140,7 +147,7 @@ void Space::read_geometry(const Options& task) {
   io::Scope shapes = scope;
   geometry_->offer_shapes(shapes);
   places_["domain"] = Geometry::on_surface_of(shapes.names.at("domain"));
-  in_order(definitions_in(task, "shapes"), [&](const std::string& name, const Definition& d) {
+  in_order(definitions_in(task, "shapes"), shapes, [&](const std::string& name, const Definition& d) {
     const io::Expression shape = io::parse_formula(d.text, shapes, d.origin);
     require(io::is_free_name(name) && std::ranges::count(scope.coordinates, name) == 0 &&
                 shapes.names.emplace(name, shape).second,
@@ -151,7 +158,7 @@ void Space::read_geometry(const Options& task) {
     require(places_.size() == 1, "task.shapes would have no effect: use them in task.region, as in \"domain - hole\"");
     return;
   }
-  const io::Expression region = io::parse_formula(replaced(task.text("region"), "\n", " "), shapes, "task.region");
+  const io::Expression region = io::parse_formula(task.text("region"), shapes, "task.region");
   io::reading("task.region", [&] { geometry_->keep_only(region); });
   require(geometry_->interior(10, 0).size() == 10, "task.region is empty, or less than 1 / 5000 of task.domain");
 }
@@ -177,6 +184,16 @@ io::Expressions Space::formulas_by_field(const std::vector<std::string>& items, 
     require(!std::exchange(found[named->index], formula), "{} gives {} twice", origin, fields[named->index]);
   }
   return found;
+}
+
+at::Tensor Space::points_in(io::Table& table, int64_t width) const {
+  table.reserved = scope.coordinates;
+  table.reserved.insert(table.reserved.end(), fields.begin(), fields.end());
+  at::Tensor points = table.columns(scope.coordinates, width).t().contiguous();
+  const at::Tensor beyond = ((points - geometry_->centre()).abs() > 1.002 * geometry_->half_sides()).any(0).nonzero();
+  if (beyond.numel() > 0)
+    refuse("{}: {} is outside task.domain", table.origin, describe(points.select(1, beyond[0].item<int64_t>())));
+  return points;
 }
 
 std::string Space::describe(const at::Tensor& point) const {

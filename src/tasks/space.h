@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/registry.h"
+#include "io/table.h"
 #include "tasks/geometry.h"
 
 namespace palmette::tasks {
@@ -27,6 +28,9 @@ class Space {
   /// Of items such as "u = sin(x)", or a bare formula if there is one field. Null for a field that has none.
   [[nodiscard]] io::Expressions formulas_by_field(const std::vector<std::string>& items,
                                                   const std::string& origin) const;
+  /// A table's points, as [coordinates, count], which must lie in the domain. Without a header it has `width` columns.
+  /// Its names are then read with regard to this space's.
+  [[nodiscard]] at::Tensor points_in(io::Table& table, int64_t width) const;
   /// Such as "x = 0.5, t = 1".
   [[nodiscard]] std::string describe(const at::Tensor& point) const;
 

@@ -170,7 +170,7 @@ const std::vector<FuzzTarget>& fuzz_targets() {
        "[optimizer]\nname = 'shampoo'\nlr = 1e-3\n[train]\nschedule = \"steps\"\nmilestones = [0.5, 0.75]\nsteps = "
        "1_000\n"},
       {"formula", formula,
-       "d(u*u_x, y) + sum(k, 1, 2, sin(k*x)^-2) = where(0 < x <= 1 and not y = 2, laplace(u), 1e-3) on x > 0"},
+       "d(u*u_x, y) + sum(k, 1, 2, sin(k*x)^-2) = where(0 < y <= 1 and not y = 2, laplace(u), 1e-3) on x > 0"},
       {"shape", formula, "domain - ball(0.5, 0.5, 0.1) + box(0, 1, 0, 2)*polygon(0, 0, 1, 0, 0, 1)"},
       {"table", array, "Title\n# note\nx;\"y\"\n1,5;2\n\n-3e2;4\n"},
       {"npy", array, io::npy_bytes(at::ones({2, 2}))},

@@ -52,6 +52,33 @@ PROBLEMS = {
             "u = exp(x)*cos(y) on y = 0 or y = 1",
         ],
     },
+    "a final condition": {
+        "domain": {"t": [0, 1]},
+        "equation": "d(c, t)\n + c = 0",
+        "final": "c = 1",
+        "exact": "exp(1 - t)",
+    },
+    "periodic in time": {
+        "domain": STRIP,
+        "periodic": ["t"],
+        "equation": "u_xx = 0",
+        "boundary": "u = x*sin(2*pi*t)",
+        "exact": "x*sin(2*pi*t)",
+    },
+    "a positive field": {
+        "domain": {"x": [1, 2]},
+        "fields": "w",
+        "constants": {"u": "u_0*exp(w)", "u_0": 2},
+        "equation": "u_xx = 12*sqrt(u)",
+        "boundary": "u = x^4",
+        "exact": "log(x^4/2)",
+    },
+    "a guarded power": {
+        "domain": {"x": [-1, 1]},
+        "equation": "u_xx = where(u > 0, u^1.5, 0) - max(x, 0)^1.5",
+        "boundary": "u = x",
+        "exact": "x",
+    },
     "periodic": {
         "domain": STRIP,
         "periodic": ["x"],
@@ -129,14 +156,8 @@ def test_kinds_of_method(optimizer, steps, error, tmp_path):
 )
 def test_each_hierarchy_is_visited_and_its_work_counted(hierarchy, tmp_path):
     task = POISSON | ({"coarse_equation": "u_xx = 2"} if hierarchy == "loss" else {})
-    optimizer = {
-        "name": "ml-adagb2",
-        "smoother": "adamw",
-        "hierarchy": hierarchy,
-        "coarsening": 4,
-        "coarsest": 3,
-        "start_cycles": 5,
-    }
+    optimizer = {"name": "ml-adagb2", "smoother": "adamw", "hierarchy": hierarchy, "coarsest": 3, "start_cycles": 5}
+    optimizer |= {"coarsening": 4} if "points" in hierarchy else {}
     done = solve(tmp_path, task, 150, model={"kind": "resnet", "layers": 3}, optimizer=optimizer, smoother={"lr": 0.02})
     counts = done["metrics"]
     assert done["error"] < 0.1 and counts["admitted"] > 50 and counts["admitted"] + counts["refused"] == 145
@@ -163,7 +184,9 @@ def test_the_plate_agrees_with_finite_elements(tmp_path):
         "model.layers": 3,
         "train.steps": 80,
     }
-    assert palmette.train(EXAMPLES / "plate.toml", tmp_path / "run", settings=settings)["error"] < 0.02
+    assert (
+        palmette.train(EXAMPLES / "plate.toml", tmp_path / "run", settings=settings)["error"] < 0.03
+    )  # The reference has a coarse mesh.
 
 
 @pytest.mark.parametrize(
@@ -197,7 +220,7 @@ def test_new_points_gather_where_the_residual_is(tmp_path):
         "resample_every": 1,
     }
     for adaptive, share in ((1, 0.5), (0, 0.1)):
-        solve(tmp_path, task | {"adaptive": adaptive}, 3, optimizer={"name": "adamw"})
+        solve(tmp_path, task | {"adaptive": adaptive}, 8, optimizer={"name": "adamw"})
         points = load_file(max((tmp_path / "run" / "checkpoints").glob("step-*")))["optimizer/task.points"]
         assert ((points - 0.8).abs() < 0.05).double().mean() == pytest.approx(share, rel=0.4)
 
@@ -224,6 +247,10 @@ def test_every_run_names_what_stopped_it(tmp_path):
         ({"equation": "u_xx = log(x - 0.5)"}, {}, "'equation' is not finite at x = 0"),
         ({"boundary": ["u = 0", "u = 1 on x = 2"]}, {}, "item 2: 'u = 1 on x = 2' selects no points"),
         ({"boundary": "u(0, y) = 1"}, {}, "u = 0 on x = 1"),
+        ({"boundary": "u = 0 on x = 0 or 1"}, {}, "column 19: this is no test"),
+        ({"boundary": ["u = 0", "u = 1 on x = 1"]}, {}, "both set u at x = 1"),
+        ({"equation": "d(where(x < 0.5, 1, 10)*u_x, x)"}, {}, "would miss the jump"),
+        ({"coarse_equation": "u_xx"}, {}, "coarse_equation' would have no effect"),
         ({"initial": "u = 0"}, {}, "needs a coordinate t"),
         ({"domain": {"x": [1, 1], "y": [0, 1]}}, {}, "task.domain.x is empty"),
         ({"region": "ball(5, 5, 1)"}, {}, "task.region is empty"),
@@ -245,6 +272,17 @@ def test_bad_input_is_refused_before_training(task, sections, message, tmp_path)
     with pytest.raises(ValueError, match=message):
         solve(tmp_path, POISSON | task, **sections)
     assert not (tmp_path / "run").exists()
+
+
+def test_what_is_doubtful_is_said(tmp_path):
+    heat = {"domain": STRIP, "equation": "T_t = T_xx", "boundary": "T = 0"}
+    with pytest.warns(UserWarning, match="there is no task.initial"):
+        solve(tmp_path, heat, 1)
+    with pytest.warns(UserWarning, match="matrix-free"):
+        solve(tmp_path, POISSON, 1, optimizer={"memory": 1e-6})
+    (tmp_path / "m.csv").write_text("x,t,temperature\n0.5,0.5,1\n")
+    with pytest.raises(ValueError, match="no values of T"):
+        solve(tmp_path, heat | {"measurements": tmp_path / "m.csv"})
 
 
 @pytest.fixture(scope="module")
@@ -289,6 +327,7 @@ def test_the_three_formats_hold_the_same_grid(ring, tmp_path):
         ("# x y\n5e-1 -2.5e-01\n1 0", "utf-8"),
         ("Probes, 2024\r\n\r\nY;note;X\r\n-0,25;a;0,5\r\n;;\r\n0;;1\r\n", "utf-16"),
         ('"x"\t"y"\n"0,5"\t"\u22120,25"\n+1\t0\n', "utf-8-sig"),
+        ("# y x\n-0.25,0.5\n0,1\n", "utf-8"),
         (",x,y\n0,0.5,-0.25\n1,1,0\n", "utf-8"),
     ],
 )

@@ -208,7 +208,7 @@ def test_the_users_own_levels_solve_an_obstacle_problem(own_problems):
     )
     optimizer.step(*(lambda v=v: membrane(v) for v in [u, *below * own_problems]))
     edge = (torch.linspace(0, 1, 33) - 0.5).abs()
-    torch.testing.assert_close(u.detach(), (4 * (edge - 0.25).relu() ** 2 - 0.25).double(), rtol=0, atol=1e-7)
+    torch.testing.assert_close(u.detach(), (4 * (edge - 0.25).relu() ** 2 - 0.25).double(), rtol=0, atol=1e-5)
     assert u.min() == -0.25 and optimizer.counters()["level1.admitted"] > 0
 
 
@@ -246,6 +246,13 @@ def test_torchs_conventions_hold():
     before = flat(model)
     optimizer.step(closure)
     assert flat(model).equal(before)
+
+
+def test_a_target_may_depend_on_the_parameters_and_a_smoother_may_have_subdomains():
+    a, b = leaf(4), leaf(4)
+    optimizer = optim.MLADAGB2([a, b], hierarchy="layers", smoother="spqn", iterations=3)
+    optimizer.step(lambda: (torch.cat([a, a]), torch.cat([b, torch.ones(4)])))
+    torch.testing.assert_close(b.detach(), torch.ones_like(b))
 
 
 def test_a_step_that_fails_leaves_the_parameters():

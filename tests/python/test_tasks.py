@@ -90,6 +90,60 @@ def test_an_operator_from_drawn_functions(settings, tmp_path):
     assert run(tmp_path, "antiderivative.toml", **settings)["error"] < 0.25
 
 
+def test_an_operators_residual_can_be_evaluated(tmp_path):
+    run(tmp_path, "antiderivative.toml", train__steps=1)
+    found = palmette.predict(tmp_path / "run", grid=100, inputs=torch.arange(100), evaluate=["u_x", "u_x = v"])
+    torch.testing.assert_close(found["u_x"] - found["u_x = v"], torch.arange(100.0).double())
+
+
+def test_columns_count_by_their_names(tmp_path):
+    rows = np.random.default_rng(0).normal(size=(60, 2))
+    words = np.where(rows[:, 0] > rows[:, 1], "cat", "dog")
+    np.savetxt(tmp_path / "in.csv", rows, delimiter=",", header="a,b", comments="")
+    np.savetxt(tmp_path / "swapped.csv", rows[:, ::-1], delimiter=",", header="b,a", comments="")
+    np.savetxt(tmp_path / "labels.csv", words, "%s", header="animal", comments="")
+    np.savetxt(
+        tmp_path / "pandas.csv", np.column_stack([rows, words]), "%s", delimiter=",", header="0,1,label", comments=""
+    )
+    for task, asked in (
+        ({"inputs": "in.csv", "labels": "labels.csv"}, "swapped.csv"),
+        ({"inputs": "pandas.csv"}, "pandas.csv"),
+    ):
+        run(
+            tmp_path,
+            None,
+            task={"kind": "classify"} | {key: tmp_path / name for key, name in task.items()},
+            train__steps=100,
+        )
+        found = palmette.predict(tmp_path / "run", inputs=tmp_path / asked)
+        assert list(found) == ["p_cat", "p_dog", "label"] and np.mean(words == found["label"]) > 0.9
+    (tmp_path / "at.csv").write_text("t,x\n5,0\n0,1\n")
+    task = {
+        "kind": "operator",
+        "inputs": tmp_path / "in.csv",
+        "locations": tmp_path / "at.csv",
+        "outputs": tmp_path / "in.csv",
+    }
+    run(tmp_path, None, task=task, train__steps=1)
+    assert palmette.predict(tmp_path / "run", grid=2, inputs=rows[0])["t"].tolist() == [0, 5, 0, 5]
+    with pytest.raises(ValueError, match="x = 0, t = 5 is outside"):
+        run(tmp_path, None, task=task | {"domain": {"x": [0, 5], "t": [0, 1]}})
+
+
+def test_resuming_ends_where_the_run_has(tmp_path):
+    def resumed(config, **settings):
+        return palmette.train(EXAMPLES / config, tmp_path / "run", settings=settings, resume=True)
+
+    steps = run(tmp_path, "obstacle.toml", task__size=31)["step"]
+    assert resumed("obstacle.toml", task={"size": 31})["step"] == steps
+    with pytest.warns(UserWarning, match="will differ"):
+        assert resumed("obstacle.toml", task={"size": 31}, train={"tolerance": 1e-9})["step"] > steps
+    run(tmp_path, "spirals.toml", train__steps=10, train__checkpoint_every=7)
+    max((tmp_path / "run" / "checkpoints").glob("step-*")).unlink()
+    with pytest.warns(UserWarning, match="will differ"):
+        assert 0 < resumed("spirals.toml", train={"steps": 7})["loss"] < 2
+
+
 def test_an_obstacle_in_one_dimension_has_its_closed_form(tmp_path):
     task = {
         "kind": "grid",

@@ -49,7 +49,8 @@ TEST(Formulas, EveryFunctionsDerivativeIsAutograds) {
     const at::Tensor expected =
         torch::autograd::grad({(set.values(e) + 0 * set.points).mean(0).sum()}, {set.points})[0];
     for (int64_t i = 0; i < 3; ++i)
-      EXPECT_TRUE(set.values(io::differentiated(e, i)).allclose(expected[i], 1e-12)) << function.name;
+      EXPECT_TRUE(set.values(io::partial(e, {io::Symbol::Kind::kCoordinate, i})).allclose(expected[i], 1e-12))
+          << function.name;
   }
 }
 
