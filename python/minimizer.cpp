@@ -27,6 +27,7 @@ std::unique_ptr<Minimizer> make(const Tensors& parameters, const std::string& me
 auto step(Minimizer& self, const std::vector<py::handle>& functions, py::handle jacobian, int64_t iterations,
           double factor) {
   std::vector<Closure> closures;
+  closures.reserve(functions.size());
   for (const py::handle function : functions) {
     closures.emplace_back([=, with_jacobian = closures.empty() && !jacobian.is_none()] {
       const py::gil_scoped_acquire gil;

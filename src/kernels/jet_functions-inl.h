@@ -24,7 +24,10 @@ template <class D>
 HWY_INLINE Derivatives<D> tanh_derivatives(D d, hn::Vec<D> z) {
   const auto line = [&](hn::Vec<D> x, int slope, int offset)
                         HWY_ATTR { return hn::MulAdd(x, hn::Set(d, slope), hn::Set(d, offset)); };
-  const auto t = hn::Tanh(d, z), square = hn::Mul(t, t), first = line(square, -1, 1), odd = hn::Mul(t, first);
+  // With one division, where Highway's Tanh has two. Its error is a rounding of 1, not of the result.
+  const auto one = hn::Set(d, 1), decay = hn::Exp(d, hn::Mul(hn::Abs(z), hn::Set(d, -2)));
+  const auto t = hn::CopySignToAbs(hn::Div(hn::Sub(one, decay), hn::Add(one, decay)), z), square = hn::Mul(t, t),
+             first = line(square, -1, 1), odd = hn::Mul(t, first);
   return {t,
           first,
           line(odd, -2, 0),

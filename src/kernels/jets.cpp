@@ -81,7 +81,8 @@ void add_dots(const T* a, const T* b, int64_t columns, int64_t length, T* to) {
   int64_t j = 0;
   constexpr int kColumns = kVectors + 1;
   for (; j + kColumns <= columns; j += kColumns) add_dots<kRows, kColumns>(a, b + j * length, length, to + j, columns);
-  for (; j < columns; ++j) add_dots<kRows, 1>(a, b + j * length, length, to + j, columns);
+  for (; j + 2 <= columns; j += 2) add_dots<kRows, 2>(a, b + j * length, length, to + j, columns);
+  if (j < columns) add_dots<kRows, 1>(a, b + j * length, length, to + j, columns);
 }
 
 template <class T>
@@ -89,7 +90,8 @@ void add_gradient(const JetOp& op, int64_t length, const T* adjoint, const T* in
   const hn::ScalableTag<T> d;
   int64_t o = 0;
   for (; o + 3 <= op.outputs; o += 3) add_dots<3>(adjoint + o * length, in, op.inputs, length, to + o * op.inputs);
-  for (; o < op.outputs; ++o) add_dots<1>(adjoint + o * length, in, op.inputs, length, to + o * op.inputs);
+  for (; o + 2 <= op.outputs; o += 2) add_dots<2>(adjoint + o * length, in, op.inputs, length, to + o * op.inputs);
+  if (o < op.outputs) add_dots<1>(adjoint + o * length, in, op.inputs, length, to + o * op.inputs);
   for (o = 0; o < op.outputs; ++o) {
     auto sum = hn::Zero(d);
     for (int64_t p = 0; p < kBlock; p += kLanesOf<T>) sum = hn::Add(sum, hn::LoadU(d, adjoint + o * length + p));

@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 
 #include <map>
+#include <ranges>
 
 #include "ops/parallel.h"
 
@@ -115,6 +116,21 @@ Jet::Jet(const std::set<Derivative>& wanted) {
     }
     std::ranges::stable_sort(terms_.begin() + first, terms_.end(), {}, &kernels::JetTerm::order);
   }
+}
+
+Jet Jet::with_trace(std::set<Derivative> wanted, const std::array<double, 4>& weights) {
+  std::vector<std::pair<Derivative, double>> axes;
+  for (size_t i = 0; i < weights.size(); ++i) {
+    if (weights[i] == 0) continue;
+    Derivative along{};
+    along[i] = axes.empty() ? 2 : 1;
+    wanted.insert(along);
+    axes.emplace_back(along, weights[i]);
+  }
+  Jet jet(wanted);
+  for (const auto& [along, weight] : axes | std::views::drop(1))
+    jet.terms_.push_back({static_cast<int>(jet.size()) - 1, 2, weight, {jet.channel_of(along), jet.channel_of(along)}});
+  return jet;
 }
 
 const Jet& Jet::of_values() {

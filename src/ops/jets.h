@@ -22,11 +22,15 @@ inline int order_of(const Derivative& d) { return d[0] + d[1] + d[2] + d[3]; }
 class Jet {
  public:
   explicit Jet(const std::set<Derivative>& wanted = {});
+  /// Its one channel of order 2 holds the sum of weights[i] times the second derivative by coordinate i, and is known
+  /// by the first of those, whose weight is 1. `wanted` has none above order 1.
+  static Jet with_trace(std::set<Derivative> wanted, const std::array<double, 4>& weights);
   /// With no derivatives.
   static const Jet& of_values();
 
   [[nodiscard]] const std::vector<Derivative>& channels() const { return channels_; }
   [[nodiscard]] int64_t size() const { return std::ssize(channels_); }
+  /// size() if it has none.
   [[nodiscard]] int channel_of(const Derivative& derivative) const;
   [[nodiscard]] int order() const { return order_of(channels_.back()); }
   [[nodiscard]] const std::vector<kernels::JetTerm>& terms() const { return terms_; }

@@ -13,12 +13,30 @@ using io::Symbol;
 
 constexpr int64_t kFewestPoints = 16, kFewestFunctions = 4;
 
-ops::Jet jet_for(const io::Expressions& formulas) {
-  std::set<ops::Derivative> wanted;
-  for (const io::Expression& formula : formulas) {
-    for (const Symbol& symbol : io::symbols_in(formula)) wanted.insert(symbol.derivative);
+/// The weights of the one sum through which all second derivatives enter, such as the Laplacian; zeros if there is
+/// none.
+std::array<double, 4> common_trace(const std::vector<Term::Partial>& partials) {
+  std::map<std::pair<size_t, int64_t>, std::array<io::Expression, 4>> uses;  // By residual and field.
+  for (const Term::Partial& p : partials) {
+    const auto* axis = std::ranges::find(p.by.derivative, 2);
+    if (ops::order_of(p.by.derivative) < 2) continue;
+    if (ops::order_of(p.by.derivative) > 2 || axis == p.by.derivative.end()) return {};
+    uses[{p.residual, p.by.index}][axis - p.by.derivative.begin()] = p.value;
   }
-  return ops::Jet(wanted);
+  std::set<std::array<double, 4>> all;
+  for (const auto& [key, factors] : uses) {
+    const io::Expression first = *std::ranges::find_if(factors, [](const io::Expression& e) { return e != nullptr; });
+    std::array<double, 4> weights{};
+    for (size_t i = 0; i < factors.size(); ++i) {
+      if (!factors[i]) continue;
+      weights[i] = factors[i] == first
+                       ? 1
+                       : io::constant_value(factors[i]).value_or(NAN) / io::constant_value(first).value_or(NAN);
+      if (!std::isnormal(weights[i])) return {};
+    }
+    all.insert(weights);
+  }
+  return all.size() == 1 ? *all.begin() : std::array<double, 4>();
 }
 
 int64_t shrunk(int64_t size, int64_t factor, int64_t least) { return std::min(size, std::max(least, size / factor)); }
@@ -26,12 +44,20 @@ int64_t shrunk(int64_t size, int64_t factor, int64_t least) { return std::min(si
 }  // namespace
 
 Term::Term(std::vector<std::string> labels, io::Expressions formulas, double term_weight)
-    : names(std::move(labels)), residuals(std::move(formulas)), weight(term_weight), jet(jet_for(residuals)) {
+    : names(std::move(labels)), residuals(std::move(formulas)), weight(term_weight) {
   for (size_t i = 0; i < residuals.size(); ++i) {
     for (const Symbol& symbol : io::symbols_in(residuals[i])) {
       if (io::symbol(symbol)->fitted) partials.push_back({i, symbol, io::partial(residuals[i], symbol)});
     }
   }
+  const std::array<double, 4> trace = common_trace(partials);
+  const bool summed = trace != std::array<double, 4>();
+  std::set<ops::Derivative> wanted;
+  for (const Partial& p : partials) {
+    if (!summed || ops::order_of(p.by.derivative) < 2) wanted.insert(p.by.derivative);
+  }
+  jet = summed ? ops::Jet::with_trace(wanted, trace) : ops::Jet(wanted);
+  std::erase_if(partials, [&](const Partial& p) { return jet.channel_of(p.by.derivative) == jet.size(); });
 }
 
 Functions Functions::chosen(const at::Tensor& indices) const {
@@ -146,8 +172,11 @@ class Collocation::ChunkPass {
   }
 
   at::Tensor evaluate(const io::Expression& e) {
-    const at::Tensor value = evaluator_(
-        e, [&](const Symbol& s) { return s.kind == Symbol::Kind::kField ? channel(jets_, s) : x_[unknown(s)]; });
+    const at::Tensor value = evaluator_(e, [&](const Symbol& s) {
+      if (s.kind == Symbol::Kind::kUnknown) return x_[unknown(s)];
+      // A second derivative without a channel is counted in the one that holds their sum.
+      return term_.jet.channel_of(s.derivative) < term_.jet.size() ? channel(jets_, s) : x_.new_zeros({});
+    });
     return value.to(x_.device());
   }
 
@@ -181,7 +210,7 @@ Collocation::Collocation(FieldNetwork network, std::vector<Site> sites, Function
     const auto& [term, set, cheaper] = sites_[s];
     io::Expressions formulas = term->residuals;
     for (const Term::Partial& partial : term->partials) formulas.push_back(partial.value);
-    const int64_t blocks = std::clamp<int64_t>(ops::divide_up(set.size(), 6 * kernels::kJetBlock), 2, 8);
+    const int64_t blocks = std::clamp<int64_t>(ops::divide_up(set.size(), 4 * kernels::kJetBlock), 2, 8);
     const int64_t step = like.device().is_cpu() ? blocks * kernels::kJetBlock : 1 << 16;
     const double scale = std::sqrt(2 * term->weight / static_cast<double>(set.size() * functions_.size()));
     for (int64_t first = 0; first < set.size(); first += step) {

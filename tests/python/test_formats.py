@@ -5,11 +5,13 @@ import json
 import os
 import shutil
 
+import palmette
 import pytest
 from support import ROOT, result
 
 FIXTURE = ROOT / "tests" / "fixtures" / "prune-v1"
 PACKED = ROOT / "tests" / "fixtures" / "packed-v1"
+FLAT = ROOT / "tests" / "fixtures" / "flat-v1"
 
 
 def test_a_version_1_work_folder_resumes_to_a_record_with_the_version_1_fields(tmp_path):
@@ -32,3 +34,18 @@ def test_a_version_1_packed_model_generates_and_unpacks_as_it_did(kind, tmp_path
     assert result("generate", folder, "--prompt", "The", "--tokens", 8)["ids"] == expected["ids"]
     result("unpack", folder, "-o", tmp_path / "out")
     assert hashlib.sha256((tmp_path / "out" / "model.safetensors").read_bytes()).hexdigest() == expected["sha256"]
+
+
+@pytest.mark.parametrize("kind", ["pde", "operator", "grid", "classify"])
+def test_a_version_1_model_predicts_as_it_did(kind):
+    expected = json.loads((FLAT / "expected.json").read_text())[kind]
+    found = palmette.predict(FLAT / kind, **expected["query"])
+    assert list(found) == list(expected["answer"])
+    for name, values in expected["answer"].items():
+        assert (found[name] if name == "label" else found[name].tolist()) == pytest.approx(values, rel=1e-9)
+
+
+def test_a_version_1_checkpoint_of_a_solver_resumes(tmp_path):
+    run = shutil.copytree(FLAT / "pde", tmp_path / "run")
+    assert palmette.train(None, run, resume=True)["step"] == 4
+    assert palmette.predict(run, [0.3])["u"] == pytest.approx(palmette.predict(FLAT / "pde", [0.3])["u"], rel=1e-6)

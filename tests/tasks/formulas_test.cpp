@@ -97,6 +97,31 @@ TEST(Geometry, NormalsPointOutAndPointsAreEven) {
   }
 }
 
+TEST(Collocation, SecondDerivativesThatEnterAsOneSumShareAChannel) {
+  const Options task =
+      task_of({{"domain.x", "0\n1"}, {"domain.y", "-1\n1"}, {"domain.t", "0\n2"}, {"unknowns.k", "0.5"}});
+  const tasks::Space space(task);
+  const PointSet set = space.geometry().interior(50, 0);
+  const tasks::FieldNetwork network =
+      tasks::field_network(space, Options("model", models::network_options(), {}), 2, {}, 0, at::kDouble);
+  const at::Tensor x = at::randn({size_of(network.layout())}, at::kDouble) * 0.3;
+  const auto term = [&](const std::string& text) {
+    return std::make_shared<tasks::Term>(std::vector{text}, io::Expressions{io::parse_formula(text, space.scope, "")},
+                                         1);
+  };
+  for (const auto& [text, channels] : std::map<std::string, int>{{"3*u_tt - 2*laplace(u) + u*u_x", 5},
+                                                                 {"u_t - k*laplace(u)", 5},
+                                                                 {"u_xx + x*u_yy", 5},
+                                                                 {"u_xx*u_yy", 5},
+                                                                 {"laplace(u) + u_xy", 6}}) {
+    EXPECT_EQ(term(text)->jet.size(), channels) << text;
+    const tasks::Collocation shared(network, {{term(text), set}}),
+        apart(network, {{term(text + " + 1e-300*u_xt"), set}});
+    EXPECT_TRUE(close(shared.residuals(x), apart.residuals(x), 1e-12));
+    EXPECT_TRUE(close(shared.linearize(x).transposed, apart.linearize(x).transposed, 1e-12));
+  }
+}
+
 TEST(Collocation, GradientAndJacobianAreThoseOfTheResiduals) {
   const Options task = task_of({{"domain.x", "0\n1"},
                                 {"domain.y", "-1\n1"},
