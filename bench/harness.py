@@ -84,7 +84,7 @@ class Results:
         print(f"{case} ...", end=" ", file=sys.stderr, flush=True)
         measured = measure() | {"measured_at": time.time()}
         self.values = self._stored() | {case: measured}  # Another process may have added cases of its own.
-        print({key: float(f"{value:.4g}") for key, value in self.values[case].items()}, file=sys.stderr)
+        print({key: float(f"{value:.4g}") for key, value in measured.items() if key != "measured_at"}, file=sys.stderr)
         temporary = self.path.with_suffix(".tmp")
         temporary.write_text(json.dumps(self.values, indent=1))
         temporary.replace(self.path)

@@ -84,6 +84,11 @@ def solve(folder: Path, problem: str, seed: int, seconds: float) -> Measurement:
     }
 
 
+def in_ten_seconds(folder: Path, method: str) -> Measurement:
+    done = train(folder, "poisson", {"optimizer.name": method, "train.seconds": 10})
+    return {name: done[name] for name in ("error", "step", "train_seconds")}
+
+
 def gradient(folder: Path, dimensions: int, points: int, width: int) -> Measurement:
     """A whole step of SGD, against PyTorch's loss and gradient alone."""
     settings: dict[str, object] = {f"task.domain.{name}": [0, 1] for name in "xyz"[:dimensions]}
@@ -184,6 +189,8 @@ def cases(folder: Path, arguments: argparse.Namespace) -> Iterator[Case]:
             partial(obstacle, folder, 127, threads, name="dd-adagb2", subdomains=8),
         )
     yield "obstacle/127/subdomains-and-levels", partial(obstacle, folder, 127, name="dd-adagb2", subdomains=8, levels=0)
+    for name in ("levenberg-marquardt", "egn", "ssbroyden", "lbfgs", "spqn", "soap", "adamw"):
+        yield f"methods/{name}", partial(in_ten_seconds, folder, name)
     yield from network_cases(folder)
     for seed in SEEDS:
         for problem in TARGETS:

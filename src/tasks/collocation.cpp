@@ -13,6 +13,15 @@ using io::Symbol;
 
 constexpr int64_t kFewestPoints = 16, kFewestFunctions = 4;
 
+/// Whether they are built the same way, from parts that they share within a few levels.
+bool alike(const io::Expression& a, const io::Expression& b, int levels) {
+  if (a == b || a->function == nullptr)
+    return a == b || (io::constant_value(a) && io::constant_value(a) == io::constant_value(b));
+  return levels > 0 && a->function == b->function &&
+         std::ranges::equal(a->arguments, b->arguments,
+                            [&](const auto& x, const auto& y) { return alike(x, y, levels - 1); });
+}
+
 /// The weights of the one sum through which all second derivatives enter, such as the Laplacian; zeros if there is
 /// none.
 std::array<double, 4> common_trace(const std::vector<Term::Partial>& partials) {
@@ -29,7 +38,7 @@ std::array<double, 4> common_trace(const std::vector<Term::Partial>& partials) {
     std::array<double, 4> weights{};
     for (size_t i = 0; i < factors.size(); ++i) {
       if (!factors[i]) continue;
-      weights[i] = factors[i] == first
+      weights[i] = alike(factors[i], first, 4)
                        ? 1
                        : io::constant_value(factors[i]).value_or(NAN) / io::constant_value(first).value_or(NAN);
       if (!std::isnormal(weights[i])) return {};

@@ -180,12 +180,11 @@ def test_the_inverse_example_finds_its_coefficients(tmp_path):
 def test_the_plate_agrees_with_finite_elements(tmp_path):
     settings = {
         "task.reference": shared("data/pde/poisson1_cg_data.dat"),
-        "task.points": 600,
-        "model.layers": 3,
-        "train.steps": 80,
+        "task.points": 1200,
+        "train.steps": 100,
     }
     assert (
-        palmette.train(EXAMPLES / "plate.toml", tmp_path / "run", settings=settings)["error"] < 0.03
+        palmette.train(EXAMPLES / "plate.toml", tmp_path / "run", settings=settings)["error"] < 0.02
     )  # The reference has a coarse mesh.
 
 
