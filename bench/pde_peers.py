@@ -1,5 +1,6 @@
 """What PyTorch users would write, on one thread."""
 
+import itertools
 import math
 import time
 
@@ -12,7 +13,7 @@ from .harness import Measurement, serve
 def nested_autograd(dimensions: str, points: str, width: str) -> Measurement:
     """The loss and gradient of a Poisson equation's interior, on three tanh layers, in float64."""
     sizes = [int(dimensions), *[int(width)] * 3]
-    layers = [m for a, b in zip(sizes, sizes[1:], strict=False) for m in (torch.nn.Linear(a, b), torch.nn.Tanh())]
+    layers = [m for a, b in itertools.pairwise(sizes) for m in (torch.nn.Linear(a, b), torch.nn.Tanh())]
     model = torch.nn.Sequential(*layers, torch.nn.Linear(sizes[-1], 1)).double()
     x, times = torch.rand(int(points), sizes[0], dtype=torch.float64, requires_grad=True), []
     for _ in range(60):

@@ -20,14 +20,19 @@ namespace palmette::kernels::HWY_NAMESPACE {
 template <class D>
 using Derivatives = std::array<hn::Vec<D>, kMostOrder + 2>;
 
+/// With one division, where Highway's has two. Its error is a rounding of 1, not of the result.
 template <class D>
-HWY_INLINE Derivatives<D> tanh_derivatives(D d, hn::Vec<D> z) {
+HWY_INLINE hn::Vec<D> tanh_of(D d, hn::Vec<D> z) {
+  const auto one = hn::Set(d, 1), decay = hn::Exp(d, hn::Mul(hn::Abs(z), hn::Set(d, -2)));
+  return hn::CopySignToAbs(hn::Div(hn::Sub(one, decay), hn::Add(one, decay)), z);
+}
+
+/// From its value t.
+template <class D>
+HWY_INLINE Derivatives<D> tanh_derivatives(D d, hn::Vec<D> t) {
   const auto line = [&](hn::Vec<D> x, int slope, int offset)
                         HWY_ATTR { return hn::MulAdd(x, hn::Set(d, slope), hn::Set(d, offset)); };
-  // With one division, where Highway's Tanh has two. Its error is a rounding of 1, not of the result.
-  const auto one = hn::Set(d, 1), decay = hn::Exp(d, hn::Mul(hn::Abs(z), hn::Set(d, -2)));
-  const auto t = hn::CopySignToAbs(hn::Div(hn::Sub(one, decay), hn::Add(one, decay)), z), square = hn::Mul(t, t),
-             first = line(square, -1, 1), odd = hn::Mul(t, first);
+  const auto square = hn::Mul(t, t), first = line(square, -1, 1), odd = hn::Mul(t, first);
   return {t,
           first,
           line(odd, -2, 0),
@@ -39,7 +44,7 @@ HWY_INLINE Derivatives<D> tanh_derivatives(D d, hn::Vec<D> z) {
 /// z sigmoid(z), where sigmoid(z) = (1 + tanh(z / 2)) / 2.
 template <class D>
 HWY_INLINE Derivatives<D> silu_derivatives(D d, hn::Vec<D> z) {
-  Derivatives<D> sigmoid = tanh_derivatives(d, hn::Mul(z, hn::Set(d, 0.5))), silu;
+  Derivatives<D> sigmoid = tanh_derivatives(d, tanh_of(d, hn::Mul(z, hn::Set(d, 0.5)))), silu;
   sigmoid[0] = hn::Add(sigmoid[0], hn::Set(d, 1));
   for (int k = 0; k < kMostOrder + 2; ++k) {
     sigmoid[k] = hn::Mul(sigmoid[k], hn::Set(d, hn::TFromD<D>{1} / static_cast<hn::TFromD<D>>(2 << k)));
@@ -63,7 +68,7 @@ HWY_INLINE Derivatives<D> derivatives(D d, hn::Vec<D> z) {
   }
 }
 
-/// table[k][p] = f^(k)(z[p]), for k < count.
+/// table[k][p] = f^(k)(z[p]), for k < count. For tanh, z is already its value.
 template <JetOp::Kind kKind, class T>
 void tabulate(const T* z, int count, T* table) {
   const hn::ScalableTag<T> d;

@@ -18,9 +18,12 @@ namespace {
 using Kind = JetOp::Kind;
 constexpr int64_t kBlock = kJetBlock;
 
-// The tape holds the inputs and then, for each operation, its tables if it is an activation, and its outputs.
+// The tape holds the inputs and then, for each operation, its tables if it is an activation, and its outputs. Those of
+// tanh are cheaper to work out again from its value than to fetch.
 int64_t tables_size(const JetProgram& p, const JetOp& op) {
-  return op.kind == Kind::kLinear || op.kind == Kind::kSkip ? 0 : op.outputs * (p.order + 2) * kBlock;
+  return op.kind == Kind::kLinear || op.kind == Kind::kSkip || op.kind == Kind::kTanh
+             ? 0
+             : op.outputs * (p.order + 2) * kBlock;
 }
 
 int64_t record_size(const JetProgram& p, const JetOp& op) {
@@ -176,12 +179,36 @@ void activate(const JetProgram& p, const JetOp& op, const T* in, T* tables, T* o
   const SplineMatrix matrix = op.kind == Kind::kSpline ? spline_matrix(op.degree) : SplineMatrix();
   for (int64_t i = 0; i < op.inputs; ++i, in += length) {
     T* last = tables + (fan - 1) * count * kBlock;
-    if (op.kind == Kind::kTanh) tabulate<Kind::kTanh>(in, count, last);
+
     if (op.kind == Kind::kSin) tabulate<Kind::kSin>(in, count, last);
     if (op.kind == Kind::kRelu) tabulate<Kind::kRelu>(in, count, last);
     if (op.kind == Kind::kSilu || op.kind == Kind::kSpline) tabulate<Kind::kSilu>(in, count, last);
     if (op.kind == Kind::kSpline) tabulate_splines(op, matrix, in, count, tables);
     for (int64_t f = 0; f < fan; ++f, tables += count * kBlock, out += length) apply_terms<false>(p, tables, in, out);
+  }
+}
+
+template <class T>
+void activate_tanh(const JetProgram& p, int64_t neurons, const T* in, T* out) {
+  const hn::ScalableTag<T> d;
+  std::array<T, (kMostOrder + 2) * kBlock> table;
+  for (int64_t i = 0; i < neurons; ++i, in += p.channels * kBlock, out += p.channels * kBlock) {
+    HWY_UNROLL(4)
+    for (int64_t k = 0; k < kBlock; k += kLanesOf<T>) hn::StoreU(tanh_of(d, hn::LoadU(d, in + k)), d, out + k);
+    tabulate<Kind::kTanh>(out, p.order + 1, table.data());
+    apply_terms<false>(p, table.data(), in, out);
+  }
+}
+
+template <class T>
+void reverse_activation(const JetProgram& p, const JetOp& op, const T* in, const T* record, T* adjoint, T* next) {
+  const int64_t length = p.channels * kBlock, fan = op.outputs / op.inputs;
+  std::array<T, (kMostOrder + 2) * kBlock> again;
+  for (int64_t o = 0; o < op.outputs; ++o) {
+    if (op.kind == Kind::kTanh) tabulate<Kind::kTanh>(record + o * length, p.order + 2, again.data());
+    if (o % fan == 0) std::fill_n(next + o / fan * length, length, T{0});
+    apply_terms<true>(p, op.kind == Kind::kTanh ? again.data() : record + o * (p.order + 2) * kBlock,
+                      in + o / fan * length, adjoint + o * length, next + o / fan * length);
   }
 }
 
@@ -202,6 +229,8 @@ void forward_simd(const JetCall<T>& call, JetPoints<const T> inputs, JetPoints<T
     } else if (op.kind == Kind::kSkip) {
       std::transform(recent[0], recent[0] + op.outputs * length, recent[2], out,
                      [scale = static_cast<T>(op.scale)](T change, T before) { return before + scale * change; });
+    } else if (op.kind == Kind::kTanh) {
+      activate_tanh(p, op.outputs, recent[0], out);
     } else {
       activate(p, op, recent[0], record, out);
     }
@@ -234,11 +263,7 @@ void backward_simd(const JetCall<T>& call, JetPoints<const T> seeds, T* scratch,
                      [scale = static_cast<T>(op.scale)](T value) { return scale * value; });
       std::swap(adjoint, skipped);
     } else {
-      for (int64_t o = 0, fan = op.outputs / op.inputs; o < op.outputs; ++o) {
-        if (o % fan == 0) std::fill_n(next + o / fan * length, length, T{0});
-        apply_terms<true>(p, record + o * (p.order + 2) * kBlock, in + o / fan * length, adjoint + o * length,
-                          next + o / fan * length);
-      }
+      reverse_activation(p, op, in, record, adjoint, next);
     }
     if (i + 2 < std::ssize(p.ops) && p.ops[i + 2].kind == Kind::kSkip)
       std::transform(next, next + op.inputs * length, skipped, next, std::plus());

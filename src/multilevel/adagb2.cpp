@@ -21,10 +21,11 @@ class Adagb2 final : public Multilevel {
       for (const char* key : {"lr", "curvature"}) setup.options.forbid(key, "the smoother takes the steps");
     }
     if (!setup.options.values().contains("subdomains")) return;
-    schwarz_.emplace(setup, setup.options.text("variant"), counter("subdomains.work"), counter("subdomains.longest"));
+    const Schwarz& schwarz = schwarz_.emplace(setup, setup.options.text("variant"), counter("subdomains.work"),
+                                              counter("subdomains.longest"));
     admitted_ = &counter("subdomains.admitted");
     refused_ = &counter("subdomains.refused");
-    for (const Schwarz::Part& part : schwarz_->parts())
+    for (const Schwarz::Part& part : schwarz.parts())
       smoothers_.push_back(make_smoother(on_subdomain(setup.problem, setup.x, part.subdomain), part.of(setup.x)));
   }
 

@@ -116,6 +116,7 @@ Linearization ClosureProblem::linearize(const at::Tensor& x) const {
   if (!classifies(given)) return {value, residuals, (jacobian.reshape({rows, -1}) * scale).contiguous().t()};
   const ops::SoftmaxFactor factor = softmax_of(given);
   std::vector<at::Tensor> columns;
+  columns.reserve(given.output.size(1));
   for (int64_t j = 0; j < given.output.size(1); ++j) columns.push_back(factor.column(j).t().to(x));
   const at::Tensor mixed = at::stack(columns, 1).bmm(jacobian.reshape({given.output.size(0), -1, x.numel()}));
   return {value, factor.residuals().t().flatten().to(x), mixed.flatten(0, 1).t()};

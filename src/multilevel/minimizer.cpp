@@ -50,7 +50,7 @@ Bounds checked_bounds(const MinimizerOptions& options, const at::Tensor& x, cons
     require(given.numel() == 1 || given.numel() == x.numel(), "{} bounds for {} variables", given.numel(), x.numel());
     return given.detach().flatten().to(x).expand_as(x).clone(at::MemoryFormat::Contiguous);
   };
-  Bounds bounds{side(options.lower, -INFINITY), side(options.upper, INFINITY)};
+  Bounds bounds{side(options.lower, -HUGE_VAL), side(options.upper, HUGE_VAL)};
   for (const Parameter& p : parameters_in(bounds.lower <= bounds.upper, layout))
     require(p.value.all().item<bool>(), "the bounds of '{}' cross, or are NaN", p.name);
   return bounds;

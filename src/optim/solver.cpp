@@ -167,7 +167,7 @@ std::optional<Options> smoother_options(const Options& options, const Settings& 
   const MethodInfo& info = training_method(smoother_name(options));
   require(std::ranges::count(info.options, "smoother", &OptionInfo::name) == 0, "{} cannot be a smoother", info.name);
   require_declared(settings, "smoother", info.options);
-  const Options own("smoother", info.options, settings, defaults);
+  Options own("smoother", info.options, settings, defaults);
   own.forbid("averaging", "a smoother's average is not used");
   return own;
 }

@@ -70,6 +70,7 @@ class GridTask final : public FlatTask {
 
   [[nodiscard]] PointSet points_at(const std::vector<int64_t>& nodes) const {
     std::vector<at::Tensor> lines;
+    lines.reserve(nodes.size());
     for (size_t i = 0; i < nodes.size(); ++i)
       lines.push_back(at::linspace(space_.geometry().lower[i], space_.geometry().upper[i], nodes[i], at::kDouble));
     return {Geometry::grid(lines)};
