@@ -52,6 +52,7 @@ PointSet sensors_of(const Space& space, int64_t count) {
   const int64_t side =
       varying > 0 ? std::max<int64_t>(2, std::llround(std::pow(count, 1 / static_cast<double>(varying)))) : 1;
   std::vector<at::Tensor> lines;
+  lines.reserve(space.dimensions());
   for (int64_t axis = 0; axis < space.dimensions(); ++axis) {
     lines.push_back(at::linspace(space.geometry().lower[axis], space.geometry().upper[axis],
                                  used.contains({Symbol::Kind::kCoordinate, axis}) ? side : 1, at::kDouble));
