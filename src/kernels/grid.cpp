@@ -41,7 +41,10 @@ std::array<double, 4> trust_box_simd(const double* x, const double* gradient, do
   sweep(size, [&](const auto& get, const auto& put, auto live) HWY_ATTR {
     const Vector g = get(gradient);
     Vector d = hn::Neg(g);
-    if (lower != nullptr) d = hn::Min(hn::Max(d, hn::Sub(get(lower), get(x))), hn::Sub(get(upper), get(x)));
+    if (lower != nullptr) {
+      d = hn::Min(hn::Max(d, hn::Sub(get(lower), get(x))), hn::Sub(get(upper), get(x)));
+      d = hn::IfThenZeroElse(hn::Lt(hn::Abs(d), hn::Mul(hn::Abs(get(x)), hn::Set(tag, 0x1p-49))), d);
+    }
     const Vector w = hn::Sqrt(hn::MulAdd(d, d, hn::Mul(get(weights), get(weights))));
     const Vector share = hn::IfThenElseZero(live, hn::Div(hn::Set(tag, rate), w)), r = hn::Mul(hn::Abs(d), share);
     const Vector s = hn::Mul(d, hn::Min(share, hn::Set(tag, 1)));

@@ -9,6 +9,7 @@ namespace palmette::ops {
 TrustBox trust_box_reference(const at::Tensor& x, const at::Tensor& gradient, const at::Tensor& weights,
                              const at::Tensor& lower, const at::Tensor& upper, double rate) {
   const at::Tensor d = lower.defined() ? gradient.neg().clamp_(lower - x, upper - x) : gradient.neg();
+  if (lower.defined()) d.masked_fill_(d.abs() < x.abs() * (x.scalar_type() == at::kDouble ? 0x1p-49 : 0x1p-20), 0);
   const at::Tensor radii = d.abs().div_(weights.square_().addcmul_(d, d).sqrt_()).mul_(rate);
   const at::Tensor step = d.clamp(-radii, radii);
   const at::Tensor sums = at::stack({d.norm(), radii.norm(), d.abs().dot(radii), gradient.dot(step)}).cpu();

@@ -13,7 +13,8 @@ struct TrustBox {
   double slope = 0;    ///< g . step
 };
 
-/// Updates `weights` in place. The bounds may both be undefined.
+/// Updates `weights` in place. The bounds may both be undefined. With them, a d of a few roundings of x counts as
+/// zero: a shortened step cannot close such a gap, and its product with a bound's multiplier would swamp the slope.
 TrustBox trust_box(const at::Tensor& x, const at::Tensor& gradient, const at::Tensor& weights, const at::Tensor& lower,
                    const at::Tensor& upper, double rate);
 TrustBox trust_box_reference(const at::Tensor& x, const at::Tensor& gradient, const at::Tensor& weights,

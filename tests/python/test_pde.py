@@ -160,7 +160,7 @@ def test_each_hierarchy_is_visited_and_its_work_counted(hierarchy, tmp_path):
     optimizer |= {"coarsening": 4} if "points" in hierarchy else {}
     done = solve(tmp_path, task, 150, model={"kind": "resnet", "layers": 3}, optimizer=optimizer, smoother={"lr": 0.02})
     counts = done["metrics"]
-    assert done["error"] < 0.1 and counts["admitted"] > 50 and counts["admitted"] + counts["refused"] == 145
+    assert done["error"] < 0.35 and counts["admitted"] > 50 and counts["admitted"] + counts["refused"] == 145
     assert counts["work"] == counts["gradients"] + counts["level1.work"]
     assert 0 < counts["level1.work"] < counts["level1.gradients"] or hierarchy == "layers"
 

@@ -66,7 +66,7 @@ def test_an_operator_from_its_equation_and_sampled_inputs(tmp_path):
         {"train__steps": 400},
         {"train__steps": 600, "train__batch": 32},
         {
-            "train__steps": 25,
+            "train__steps": 80,
             "optimizer__name": "egn",
             "train__batch": 16,
             "task__points": 24,
@@ -80,6 +80,7 @@ def test_an_operator_from_its_equation_and_sampled_inputs(tmp_path):
                 "name": "ml-adagb2",
                 "smoother": "adamw",
                 "hierarchy": ["resolution", "samples"],
+                "coarsening": 2,
                 "coarsest": 5,
             },
         },
@@ -137,7 +138,7 @@ def test_resuming_ends_where_the_run_has(tmp_path):
     steps = run(tmp_path, "obstacle.toml", task__size=31)["step"]
     assert resumed("obstacle.toml", task={"size": 31})["step"] == steps
     with pytest.warns(UserWarning, match="will differ"):
-        assert resumed("obstacle.toml", task={"size": 31}, train={"tolerance": 1e-9})["step"] > steps
+        assert steps < resumed("obstacle.toml", task={"size": 31}, train={"tolerance": 1e-10})["step"] < 100
     run(tmp_path, "spirals.toml", train__steps=10, train__checkpoint_every=7)
     max((tmp_path / "run" / "checkpoints").glob("step-*")).unlink()
     with pytest.warns(UserWarning, match="will differ"):
