@@ -42,7 +42,7 @@ def test_a_version_1_model_predicts_as_it_did(kind):
     found = palmette.predict(FLAT / kind, **expected["query"])
     assert list(found) == list(expected["answer"])
     for name, values in expected["answer"].items():
-        assert (found[name] if name == "label" else found[name].tolist()) == pytest.approx(values, rel=1e-9)
+        assert found[name] == values if name == "label" else found[name].tolist() == pytest.approx(values, rel=1e-9)
 
 
 def test_a_version_1_checkpoint_of_a_solver_resumes(tmp_path):
