@@ -173,7 +173,7 @@ std::optional<Options> smoother_options(const Options& options, const Settings& 
 }
 
 std::unique_ptr<Solver> make_solver(const std::string& name, const SolverSetup& setup) {
-  if (training_method(name).family == kFamily) return std::make_unique<RuleSolver>(name, setup);
+  if (is_rule(name)) return std::make_unique<RuleSolver>(name, setup);
   return makers().at(name)(setup);
 }
 

@@ -110,8 +110,14 @@ class OperatorTask final : public FieldTask {
 
   /// It has no numbers if there are none.
   io::Table locations_of(const Options& task, const io::ArrayFile& inputs) {
-    if (!task.text("locations").empty() && open(task, "locations").is_text()) return open(task, "locations").table();
-    const at::Tensor all = companion(task, inputs, "locations");
+    at::Tensor all;
+    if (task.text("locations").empty()) {
+      all = companion(task, inputs, "locations");
+    } else {
+      const io::ArrayFile file = open(task, "locations");
+      if (file.is_text()) return file.table();
+      all = file.array({"locations"}).to(at::kDouble);
+    }
     return {.origin = "task.locations",
             .numbers = all.defined() ? all.reshape({at::atleast_1d(all).size(0), -1}) : all};
   }
