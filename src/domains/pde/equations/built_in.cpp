@@ -43,7 +43,7 @@ std::vector<GivenFace> given_faces(const Space& space, const Options& task, cons
 /// Whether the formula has finite derivatives of the second order, without kinks, and joins up along periodic axes.
 bool is_smooth(const Expression& e, const Space& space) {
   const PointSet some = space.geometry().interior(64, 0);
-  if (!kinks_in(e).empty() || !symbols_in_jumps(e).empty()) return false;
+  if (!switches_in({e}, /*jumps_too=*/false).empty() || !symbols_in_jumps(e).empty()) return false;
   if (std::ranges::any_of(symbols_in(e), [](const Symbol& s) { return s.kind != Symbol::Kind::kCoordinate; }))
     return false;
   for (int64_t a = 0; a < space.dimensions(); ++a) {

@@ -79,13 +79,36 @@ Equations::Equations(const Space& space, const Options& task)
                            fmt::format("{}: '{}'", item.origin, item.text),
                            replaced(item.text.substr(0, item.text.find('=')), " ", "")});
   refuse_overlaps();
-  find_breaks();
   if (!has_conditions()) {
     for (const char* key : {"boundary_points", "boundary_weight"}) task.forbid(key, "there are no conditions");
   }
 }
 
-void Equations::find_breaks() {
+std::vector<Spike> Equations::spikes_in(const TermPtr& term) const {
+  constexpr int64_t kPoints = 1 << 14;
+  const Geometry& geometry = space_.geometry();
+  std::vector<Spike> all;
+  for (const Expression& formula : data_in(term->residuals))
+    std::ranges::move(spikes_of(formula, geometry.lower, geometry.upper), std::back_inserter(all));
+  if (all.empty()) return all;
+  const Sites places = sites(geometry.interior(kPoints, 0), kPoints, 0);
+  const auto own = std::ranges::find(places, term, &Collocation::Site::term);
+  // A test such as y = 1 picks out a side of the box.
+  const auto is_a_side = [&](const Spike::Side& side) {
+    const double hair = 1e-8 * (geometry.upper[side.axis] - geometry.lower[side.axis]);
+    return term != interior_ && side.axis < space_.scope.space() &&
+           (side.high < geometry.lower[side.axis] + hair || side.low > geometry.upper[side.axis] - hair);
+  };
+  std::erase_if(all, [&](const Spike& spike) {
+    return own == places.end() || !spike.is_near(own->set.points).any().item<bool>() ||
+           std::ranges::any_of(spike.sides, is_a_side);
+  });
+  return all;
+}
+
+const Equations::Detail& Equations::detail() const {
+  if (detail_) return *detail_;
+  Detail found{.spikes = {{nullptr, {}}}};
   std::map<TermPtr, Expressions> formulas = {{nullptr, {}}};
   for (const TermPtr& term : terms()) formulas[term] = term->residuals;
   for (const Condition& condition : conditions_) {
@@ -95,8 +118,17 @@ void Equations::find_breaks() {
   for (const TermPtr& term : terms()) all.insert(all.end(), formulas[term].begin(), formulas[term].end());
   for (const auto& [term, own] : formulas) {
     for (int64_t axis = 0; axis < space_.dimensions(); ++axis)
-      breaks_[term].emplace_back(own, axis, space_.geometry().lower[axis], space_.geometry().upper[axis]);
+      found.breaks[term].emplace_back(own, axis, space_.geometry().lower[axis], space_.geometry().upper[axis]);
   }
+  for (const TermPtr& term : terms()) {
+    for (const Spike& spike : found.spikes[term] = spikes_in(term)) {
+      found.spikes[nullptr].push_back(spike);
+      for (const Spike::Side& side : spike.sides) {
+        if (side.is_narrow() && !spike.is_oblique) found.breaks[nullptr][side.axis].surround(side);
+      }
+    }
+  }
+  return detail_.emplace(std::move(found));
 }
 
 void Equations::refuse_overlaps() const {

@@ -38,9 +38,13 @@ class Equations {
   [[nodiscard]] int order() const;
   [[nodiscard]] std::set<Symbol> symbols() const;
 
-  /// Those of all terms and places along an axis, or of one term with its place.
+  /// Those of all terms and places along an axis, with more around each spike; or those of one term with its place.
   [[nodiscard]] const Breaks& breaks(int64_t axis, const TermPtr& term = nullptr) const {
-    return breaks_.at(term)[axis];
+    return detail().breaks.at(term)[axis];
+  }
+  /// Those of a term's formulas near where it holds, or of all terms.
+  [[nodiscard]] const std::vector<Spike>& spikes(const TermPtr& term = nullptr) const {
+    return detail().spikes.at(term);
   }
 
   /// The equations at `inside`, and each condition at points of its own, of which there are about `count` in all.
@@ -55,13 +59,20 @@ class Equations {
   void refuse_empty_places(bool alternatives) const;
 
  private:
+  /// What a solver must not step over. It is found when it is first asked for.
+  struct Detail {
+    std::map<TermPtr, std::vector<Breaks>> breaks;
+    std::map<TermPtr, std::vector<Spike>> spikes;
+  };
+
   void refuse_overlaps() const;
-  void find_breaks();
+  [[nodiscard]] const Detail& detail() const;
+  [[nodiscard]] std::vector<Spike> spikes_in(const TermPtr& term) const;
 
   const Space& space_;
   TermPtr interior_, cheaper_, initial_, final_;
   std::vector<Condition> conditions_;
-  std::map<TermPtr, std::vector<Breaks>> breaks_;
+  mutable std::optional<Detail> detail_;
 };
 
 }  // namespace palmette::pde

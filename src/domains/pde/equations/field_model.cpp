@@ -183,9 +183,7 @@ training::Prediction predict_fields(
       static_cast<double>(answer.values.size(0) * functions.size() * (space.dimensions() + std::ssize(texts))),
       "Lower --grid, or give fewer points or functions at a time.");
   const at::Tensor points = answer.values.t().contiguous(), values = evaluated(formulas, {points}, order);
-  const Geometry& box = space.geometry();
-  if (const auto beyond = ((points - box.centre()).abs() > 1.002 * box.half_sides()).any(0).sum().item<int64_t>();
-      beyond > 0)
+  if (const auto beyond = space.geometry().is_beyond(points).sum().item<int64_t>(); beyond > 0)
     answer.warning = fmt::format("the values at {} outside task.domain are extrapolated, and may be far off",
                                  counted(beyond, "point"));
   if (!answer.grid.empty()) values.masked_fill_(~space.geometry().contains(points), NAN);

@@ -96,7 +96,7 @@ NamedState FieldTask::stored_tensors() const {
 }
 
 const Space& FieldTask::read(const Options& task, Scope first) {
-  parts_ = std::make_unique<Parts>(task, std::move(first), attachments(task));
+  parts_ = std::make_shared<Parts>(task, std::move(first), attachments(task));
   equations().refuse_empty_places(!setup_.resumes);
   if (!setup_.resumes) {
     refuse_hidden_jumps(space());
@@ -168,17 +168,26 @@ void FieldTask::require_tables_cover(const at::Tensor& point, const std::string&
   }
 }
 
-void FieldTask::warn_of_wide_tables() const {
+void FieldTask::check_units_of_tables() const {
   for (const auto& [name, table] : tables_) {
     for (size_t i = 0; i < table.arguments.size(); ++i) {
       const int64_t axis =
           std::ranges::find(space().scope.coordinates, table.arguments[i]) - space().scope.coordinates.begin();
       const std::vector<double>& ends = table.spline.axes[i].breaks;
-      if (axis == space().dimensions() || 100 * space().geometry().lengths()[axis] > ends.back() - ends.front())
-        continue;
-      emit(setup_.sink, Event::Kind::kWarning,
-           fmt::format("task.tables.{} has {} from {:.6g} to {:.6g}, far beyond task.domain. Is it in other units?",
-                       name, table.arguments[i], ends.front(), ends.back()));
+      if (axis == space().dimensions()) continue;
+      const double low = space().geometry().lower[axis], high = space().geometry().upper[axis];
+      const double ratio = (ends.back() - ends.front()) / (high - low);
+      if (ratio < 9.5) continue;
+      const std::string text = fmt::format(
+          "task.tables.{} has {} from {:.6g} to {:.6g}, and task.domain only from {:.6g} to {:.6g}. Is it in other "
+          "units?",
+          name, table.arguments[i], ends.front(), ends.back(), low, high);
+      // A run may well take a day from a long record, but then that day has several values.
+      const bool is_a_record = axis >= space().scope.space() &&
+                               std::ranges::count_if(ends, [&](double x) { return x > low && x < high; }) > 3;
+      require(ratio < 20 || is_a_record || setup_.resumes,
+              "{} If so, convert that column. If not, leave out the rows far beyond the domain.", text);
+      emit(setup_.sink, Event::Kind::kWarning, text);
     }
   }
 }
@@ -201,7 +210,7 @@ void FieldTask::check_start(const Equations::Sites& all) const {
 void FieldTask::begin(const Options& model) {
   const auto& [task, space, equations] = *parts_;
   check_symbols();
-  warn_of_wide_tables();
+  check_units_of_tables();
   network_ = field_network(space, model, equations.order(), training_.sensed, setup_.seed, like());
   choose_scales();
   if (task.values().contains("build_in") && task.flag("build_in")) {

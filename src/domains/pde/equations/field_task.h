@@ -73,14 +73,14 @@ class FieldTask : public training::FlatTask {
   void check_symbols() const;
   void choose_scales();
   void require_tables_cover(const at::Tensor& point, const std::string& term) const;
-  void warn_of_wide_tables() const;
+  void check_units_of_tables() const;
   void check_start(const Equations::Sites& all) const;
   /// For each field with a truth, the network's value and then the true one.
   [[nodiscard]] at::Tensor compared(const Truth& truth, const PointSet& set, const Functions& functions) const;
 
   std::map<std::string, Tabulated> tables_;
   std::map<std::string, io::Surface> meshes_;
-  std::unique_ptr<Parts> parts_;
+  std::shared_ptr<const Parts> parts_;
   std::map<TermPtr, TermPtr> scaled_;
   at::Tensor points_, draw_;  // The interior's, and the number of its draw.
   at::Tensor built_for_;

@@ -33,7 +33,7 @@ std::vector<int64_t> coefficient_fields(const FieldProblem& problem) {
   std::vector<int64_t> all;
   for (int64_t field = 0; field < std::ssize(problem.space.fields); ++field) {
     const auto measures = [&](const Collocation::Site& site) {
-      return site.term->slopes[0].by.index == field && site.set.size() > 3;
+      return site.term->slopes[0].by.index == field && are_many(site);
     };
     if (problem.has_noise() && count < problem.space.fields.size() && std::ranges::none_of(problem.measured, measures))
       all.push_back(field);

@@ -39,6 +39,9 @@ class NetworkSolution final : public Solution {
   at::Tensor weights_;
 };
 
+/// Whether a field has more measurements than the few that only fix a value.
+inline bool are_many(const Collocation::Site& measurements) { return measurements.set.size() > 3; }
+
 /// All that a solution must satisfy.
 struct FieldProblem {
   const Space& space;
@@ -51,10 +54,7 @@ struct FieldProblem {
   /// The fields and their derivatives by time that make up the state at one time. There are none unless the problem is
   /// one of initial values, which can be solved a window of time after another.
   [[nodiscard]] std::vector<Symbol> state() const;
-  /// Whether it has more measurements than the few that only fix a value.
-  [[nodiscard]] bool has_noise() const {
-    return std::ranges::any_of(measured, [](const Collocation::Site& site) { return site.set.size() > 3; });
-  }
+  [[nodiscard]] bool has_noise() const { return std::ranges::any_of(measured, are_many); }
   /// With more equations than fields, they may contradict each other although their residuals average out.
   [[nodiscard]] bool has_spare_equations() const {
     return equations.interior()->residuals.size() > space.fields.size();

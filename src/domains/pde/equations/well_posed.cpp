@@ -4,6 +4,7 @@
 #include <ATen/CPUGeneratorImpl.h>
 
 #include "core/require.h"
+#include "domains/pde/formulas/intervals.h"
 
 namespace palmette::pde {
 namespace {
@@ -25,17 +26,14 @@ bool jumps_at(const Expression& formula, const Expression& kink, int64_t coordin
   const auto value = [&](const Expression& e, const at::Tensor& share) {
     return Evaluator()(e, [&](const Symbol& s) { return ends.at(s)[0].lerp(ends.at(s)[1], share); }).expand({kPairs});
   };
-  at::Tensor low = at::zeros({kPairs}, at::kDouble), high = at::ones_like(low);
-  const at::Tensor first = value(kink, low) < 0, crosses = first != (value(kink, high) < 0);
-  const at::Tensor usual = value(formula, low).abs().maximum(value(formula, high).abs());
-  for (int turn = 0; turn < 50; ++turn) {
-    const at::Tensor middle = (low + high) / 2, same = (value(kink, middle) < 0) == first;
-    low = at::where(same, middle, low);
-    high = at::where(same, high, middle);
-  }
+  const at::Tensor start = at::zeros({kPairs}, at::kDouble), end = at::ones_like(start);
+  const auto is_negative = [&](const at::Tensor& share) { return value(kink, share) < 0; };
+  const at::Tensor crosses = is_negative(start) != is_negative(end);
+  const at::Tensor usual = value(formula, start).abs().maximum(value(formula, end).abs());
+  const Intervals root = narrowed({start, end}, is_negative);
   // A ramp that no point would fall on is as bad as a jump.
   const auto differs = [&](double distance, double share) {
-    return (value(formula, high + distance) - value(formula, low - distance)).abs() > share * usual;
+    return (value(formula, root.high + distance) - value(formula, root.low - distance)).abs() > share * usual;
   };
   const at::Tensor jumps = crosses & (differs(1e-12, 1e-3) | differs(1e-7, 0.05));
   return 4 * jumps.sum().item<int64_t>() > crosses.sum().item<int64_t>();
@@ -80,7 +78,7 @@ at::Tensor needs_condition(const Space& space, const Slopes& terms, const PointS
 
 void refuse_hidden_jumps(const Space& space) {
   for (const auto& [formula, coordinate, origin] : *space.scope.differentiated) {
-    for (const Expression& kink : kinks_in(formula)) {
+    for (const Expression& kink : switches_in({formula}, /*jumps_too=*/false)) {
       require(
           !jumps_at(formula, kink, coordinate, space.geometry()),
           "{}: this differentiates by {} a formula that jumps, and would miss the jump. Give the flux a field of its "

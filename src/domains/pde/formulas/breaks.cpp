@@ -2,8 +2,13 @@
 
 #include <ATen/ATen.h>
 
+#include "domains/pde/formulas/intervals.h"
+
 namespace palmette::pde {
 namespace {
+
+constexpr int64_t kMostBreaks = 1000;
+constexpr double kHair = 1e-8;  // As a share of the whole length.
 
 /// Bisects each gap between the rising samples in which the formula changes its sign.
 at::Tensor roots_among(const Expression& formula, const at::Tensor& samples) {
@@ -11,21 +16,14 @@ at::Tensor roots_among(const Expression& formula, const at::Tensor& samples) {
     return Evaluator()(formula, [&](const Symbol&) { return x; }) < 0;
   };
   const at::Tensor gaps = is_negative(samples).diff().nonzero().flatten();
-  at::Tensor low = samples.index_select(0, gaps), high = samples.index_select(0, gaps + 1);
-  const at::Tensor first = is_negative(low);
-  for (int turn = 0; turn < 50 && gaps.numel() > 0; ++turn) {
-    const at::Tensor middle = (low + high) / 2, same = is_negative(middle) == first;
-    low = at::where(same, middle, low);
-    high = at::where(same, high, middle);
-  }
-  return high;
+  return narrowed({samples.index_select(0, gaps), samples.index_select(0, gaps + 1)}, is_negative).high;
 }
 
 }  // namespace
 
 Breaks::Breaks(const Expressions& formulas, int64_t axis, double low, double high) : ends{low} {
-  constexpr int64_t kSamples = 4097, kMost = 1000;
-  Expressions tests = switches_in(formulas);
+  constexpr int64_t kSamples = 4097;
+  Expressions tests = switches_in(formulas, /*jumps_too=*/true);
   std::erase_if(
       tests, [&](const Expression& e) { return symbols_in(e) != std::set{Symbol{Symbol::Kind::kCoordinate, axis}}; });
   // The two roots of abs(x - a) - w may lie between two samples, but then that of x - a lies between them.
@@ -34,14 +32,28 @@ Breaks::Breaks(const Expressions& formulas, int64_t axis, double low, double hig
   for (const Expression& test : tests) {
     const at::Tensor samples = std::get<0>(at::cat({at::linspace(low, high, kSamples, at::kDouble), roots}).sort());
     roots = std::get<0>(at::_unique(at::cat({roots, roots_among(test, samples)})));
-    if (roots.numel() > 4 * kMost) break;
+    if (roots.numel() > 4 * kMostBreaks) break;
   }
-  const double hair = 1e-8 * (high - low);
+  const double hair = kHair * (high - low);
   for (const double x : std::span(roots.const_data_ptr<double>(), roots.numel())) {
     if (x > ends.back() + hair && x < high - hair) ends.push_back(x);
   }
-  if (std::ssize(ends) > kMost) ends.resize(1);
+  if (std::ssize(ends) > kMostBreaks) ends.resize(1);
   ends.push_back(high);
+}
+
+void Breaks::surround(const Spike::Side& side) {
+  const auto has = [&](double x, double within) {
+    return *std::lower_bound(ends.begin(), ends.end() - 1, x - within) <= x + within;
+  };
+  const double half = (side.high - side.low) / 2;
+  if (has(side.low, half / 100) && has(side.high, half / 100)) return;
+  for (double step = std::max(half, kHair * (ends.back() - ends.front())); step < side.reach; step *= 3) {
+    for (const double x : {side.middle() - step, side.middle() + step}) {
+      if (x > ends.front() && x < ends.back() && !has(x, step / 3) && std::ssize(ends) < 8 * kMostBreaks)
+        ends.insert(std::ranges::upper_bound(ends, x), x);
+    }
+  }
 }
 
 bool Breaks::are_seen_by(const at::Tensor& values, double from, double to) const {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "domains/pde/formulas/expression.h"
+#include "domains/pde/formulas/spikes.h"
 
 namespace palmette::pde {
 
@@ -9,6 +9,9 @@ namespace palmette::pde {
 struct Breaks {
   /// Looks at the tests that depend on this coordinate alone. It keeps none if there are over a thousand.
   Breaks(const Expressions& formulas, int64_t axis, double low, double high);
+
+  /// Adds breaks at the ends of a spike, and ever further apart on its flanks, unless its ends are breaks already.
+  void surround(const Spike::Side& side);
 
   /// Whether each stretch that reaches into [from, to] has one of these values.
   [[nodiscard]] bool are_seen_by(const at::Tensor& values, double from, double to) const;

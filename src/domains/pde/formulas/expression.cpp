@@ -171,21 +171,11 @@ std::set<Symbol> symbols_in_jumps(const Expression& e) {
   return found;
 }
 
-Expressions kinks_in(const Expression& e) {
-  Expressions found;
-  visit({e}, [&](Self node) {
-    const std::string_view name = node->function != nullptr ? node->function->name : "";
-    if (name == "abs") found.push_back(first(node));
-    if (name == "min" || name == "max" || name == "<<") found.push_back(first(node) - second(node));
-    return true;
-  });
-  return found;
-}
-
-Expressions switches_in(const Expressions& all) {
+Expressions switches_in(const Expressions& all, bool jumps_too) {
   Expressions found;
   visit(all, [&](Self node) {
-    const std::string_view name = node->function != nullptr ? node->function->name : "";
+    if (node->function == nullptr || (node->function->jumps && !jumps_too)) return true;
+    const std::string_view name = node->function->name;
     if (name == "abs" || name == "sign") found.push_back(first(node));
     if (name == "min" || name == "max" || name == "=" || name.starts_with('<'))
       found.push_back(first(node) - second(node));

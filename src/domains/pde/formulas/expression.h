@@ -32,6 +32,11 @@ struct Symbol {
   auto operator<=>(const Symbol&) const = default;
 };
 
+/// A range of values at each of some places.
+struct Intervals {
+  at::Tensor low, high;
+};
+
 /// A function that formulas can call, with its derivatives.
 struct Function {
   std::string_view name;
@@ -40,6 +45,8 @@ struct Function {
   /// By argument i, where `self` is the call. It is empty for a function that is constant piece by piece.
   std::function<Expression(const Expression& self, size_t i)> partial;
   bool jumps = false;  ///< A derivative by a coordinate would miss that.
+  /// Bounds on its values, for one that is not among functions().
+  std::function<Intervals(const std::vector<Intervals>& arguments)> enclose;
 };
 
 /// A number, a symbol or a call. Nodes are shared, so every walk remembers where it has been.
@@ -65,10 +72,10 @@ std::optional<double> constant_value(const Expression& e);
 std::set<Symbol> symbols_in(const Expression& e);
 /// Returns the symbols within a test or a sign, which no partial derivative shows.
 std::set<Symbol> symbols_in_jumps(const Expression& e);
-/// Returns, for each abs, min and max in it, a formula that changes its sign at the kink.
-Expressions kinks_in(const Expression& e);
-/// The same for each test and sign too.
-Expressions switches_in(const Expressions& all);
+/// Returns, for each abs, min and max in them, a formula that changes its sign at the kink. With `jumps_too`, it does
+/// so for each test and sign as well.
+Expressions switches_in(const Expressions& all, bool jumps_too);
+
 /// Returns the largest parts that depend on nothing fitted, but for numbers.
 Expressions given_parts(const Expressions& all);
 Expression substituted(const Expression& e, const std::map<Symbol, Expression>& values);

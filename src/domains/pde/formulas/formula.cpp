@@ -194,7 +194,7 @@ class Parser {
   }
 
   [[nodiscard]] Expression along(const Expression& e, int64_t axis) const {
-    if (!kinks_in(e).empty()) scope_.differentiated->push_back({e, axis, origin_});
+    if (!switches_in({e}, /*jumps_too=*/false).empty()) scope_.differentiated->push_back({e, axis, origin_});
     return differentiated(e, axis);
   }
 

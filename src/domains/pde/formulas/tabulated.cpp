@@ -67,6 +67,32 @@ std::pair<double, double> range_of(const Knots& axis) {
   return {axis.breaks.front() - slack, axis.breaks.back() + slack};
 }
 
+/// Within each box, a spline lies between the coefficients of its products that are not zero there.
+Intervals coefficient_bounds(const Spline& spline, const std::vector<Intervals>& arguments) {
+  std::vector<at::Tensor> ends;
+  for (const auto& [low, high] : arguments) ends.insert(ends.end(), {low, high});
+  const at::Tensor boxes = at::stack(at::broadcast_tensors(ends)).view({std::ssize(ends), -1});
+  const auto end = boxes.accessor<double, 2>();
+  const at::Tensor coefficients = spline.coefficients.contiguous();
+  std::vector<double> least(boxes.size(1), INFINITY), most(boxes.size(1), -INFINITY);
+  for (int64_t box = 0; box < boxes.size(1); ++box) {
+    const std::function<void(int64_t, int64_t)> visit = [&](int64_t a, int64_t place) {
+      const Knots& axis = spline.axes[a];
+      for (int64_t i = axis.cell_of(end[2 * a][box]), last = axis.cell_of(end[2 * a + 1][box]) + axis.degree; i <= last;
+           ++i) {
+        if (a + 1 < std::ssize(spline.axes)) {
+          visit(a + 1, place * axis.size() + i);
+          continue;
+        }
+        const double value = coefficients.const_data_ptr<double>()[place * axis.size() + i];
+        std::tie(least[box], most[box]) = std::pair(std::min(least[box], value), std::max(most[box], value));
+      }
+    };
+    visit(0, 0);
+  }
+  return {at::tensor(least, at::kDouble), at::tensor(most, at::kDouble)};
+}
+
 Expression derivative_of(const std::shared_ptr<const Spline>& spline, const ops::Derivative& by,
                          const Expressions& arguments) {
   bool jumps = false;
@@ -91,7 +117,26 @@ Expression derivative_of(const std::shared_ptr<const Spline>& spline, const ops:
     ++next[i];
     return derivative_of(spline, next, self->arguments);
   };
-  return call(std::make_shared<Function>("table", arguments.size(), evaluate, slope, jumps), arguments);
+  // Within one cell, its values at the corners and the centre tell more. A derivative has only those.
+  const auto enclose = [=](const std::vector<Intervals>& ranges) {
+    std::vector<at::Tensor> values;
+    at::Tensor is_small = at::ones({}, at::kBool);
+    for (size_t corner = 0; corner <= size_t{1} << ranges.size(); ++corner) {
+      std::vector<at::Tensor> point;
+      for (size_t a = 0; const auto& [low, high] : ranges)
+        point.push_back(corner >> ranges.size() > 0 ? (low + high) / 2 : ((corner >> a++ & 1) != 0 ? high : low));
+      values.push_back(evaluate(point));
+    }
+    const auto [least, most] = at::aminmax(at::stack(values), 0);
+    if (ops::order_of(by) > 0) return Intervals{least, most};
+    for (size_t a = 0; const auto& [low, high] : ranges) {
+      const at::Tensor breaks = at::tensor(spline->axes[a++].breaks, at::kDouble);
+      is_small = is_small & (at::bucketize(low.contiguous(), breaks) == at::bucketize(high.contiguous(), breaks));
+    }
+    const Intervals wide = coefficient_bounds(*spline, ranges);
+    return Intervals{at::where(is_small, least, wide.low), at::where(is_small, most, wide.high)};
+  };
+  return call(std::make_shared<Function>("table", arguments.size(), evaluate, slope, jumps, enclose), arguments);
 }
 
 }  // namespace

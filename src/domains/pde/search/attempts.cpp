@@ -141,17 +141,18 @@ void enlarge(TaskSetup& setup, double width, double points) {
 
 }  // namespace
 
-std::shared_ptr<FittedFields> fields_for(Means means, TaskSetup setup) {
-  setup.sink = [](const Event&) {};  // The search has said it all once.
+std::shared_ptr<FittedFields> fields_for(Means means, const FittedFields& first, TaskSetup setup) {
+  if (means < kNetwork) return std::make_shared<FittedFields>(first);  // These leave its network alone.
+  setup.sink = [](const Event&) {};                                    // The search has said it all once.
   if (means == kWiderNetwork) enlarge(setup, 1.5, 2);
   if (means == kWidestNetwork) enlarge(setup, 2, 3);
   return std::make_shared<FittedFields>(setup);
 }
 
 // Two cores do about 4e10 multiplications a second.
-std::unique_ptr<Attempt> make_attempt(Means means, const TaskSetup& setup, const training::TrainPlan& plan,
-                                      double work) {
-  const std::shared_ptr<FittedFields> fields = fields_for(means, setup);
+std::unique_ptr<Attempt> make_attempt(Means means, const FittedFields& first, const TaskSetup& setup,
+                                      const training::TrainPlan& plan, double work) {
+  const std::shared_ptr<FittedFields> fields = fields_for(means, first, setup);
   const bool marches = !fields->posed().state().empty();
   const auto if_it_suits = [](auto attempt) -> std::unique_ptr<Attempt> {
     return attempt->suits() ? std::move(attempt) : nullptr;

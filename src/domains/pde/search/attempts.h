@@ -37,12 +37,12 @@ enum Means : uint8_t {
   kAllMeans
 };
 
-/// The task for some means, before any work on it.
-std::shared_ptr<FittedFields> fields_for(Means means, TaskSetup setup);
+/// The task for some means, before any work on it. `first` is that task as `setup` gives it.
+std::shared_ptr<FittedFields> fields_for(Means means, const FittedFields& first, TaskSetup setup);
 
 /// Makes an attempt, or null if the means do not suit the problem or need more than the `work` that is left. Each is a
 /// function of these arguments alone, so it can be begun again.
-std::unique_ptr<Attempt> make_attempt(Means means, const TaskSetup& setup, const training::TrainPlan& plan,
-                                      double work);
+std::unique_ptr<Attempt> make_attempt(Means means, const FittedFields& first, const TaskSetup& setup,
+                                      const training::TrainPlan& plan, double work);
 
 }  // namespace palmette::pde

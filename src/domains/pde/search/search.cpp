@@ -120,7 +120,7 @@ class Search final : public Task {
       const io::Json& own = io::member(record, key);
       const auto means = io::value_or<int64_t>(own, "means", -1);
       if (means < 0 || means >= kAllMeans) return {};
-      const std::shared_ptr<FittedFields> fields = fields_for(static_cast<Means>(means), setup_);
+      const std::shared_ptr<FittedFields> fields = fields_for(static_cast<Means>(means), *first_, setup_);
       const Space& space = fields->posed().space;
       if (means >= kNetwork) {
         fields->weights().copy_(numbers);
@@ -149,7 +149,7 @@ class Search final : public Task {
 
   bool begin_attempt(const training::TrainPlan& plan) {
     try {
-      attempt_ = make_attempt(static_cast<Means>(next_), setup_, plan, kWorkInAll - work_);
+      attempt_ = make_attempt(static_cast<Means>(next_), *first_, setup_, plan, kWorkInAll - work_);
       if (attempt_) emit(setup_.sink, Event::Kind::kNote, "trying " + attempt_->title);
     } catch (const InputError& error) {
       emit(setup_.sink, Event::Kind::kNote, fmt::format("leaving out a further attempt: {}", error.what()));

@@ -116,7 +116,7 @@ double SeriesEquations::bias(const at::Tensor& weighted) const {
   return largest;
 }
 
-bool SeriesEquations::sees_every_stretch(const Collocation::Site& site) const {
+bool SeriesEquations::sees_every_detail(const Collocation::Site& site) const {
   const bool is_edge = site.set.given.defined(), is_whole = !is_edge && problem_.space.geometry().is_box();
   for (int64_t a = 0; a < problem_.space.dimensions(); ++a) {
     const at::Tensor x = site.set.points[a];
@@ -127,7 +127,14 @@ bool SeriesEquations::sees_every_stretch(const Collocation::Site& site) const {
         is_whole || !in_space ? std::pair(basis_.axes()[a].low, basis_.axes()[a].high) : std::pair(least, most);
     if (!problem_.equations.breaks(a, site.term).are_seen_by(x, from, to)) return false;
   }
-  return true;
+  const auto is_in_window = [&](const Spike::Side& side) {
+    const SeriesBasis::Axis& axis = basis_.axes()[side.axis];
+    return side.is_narrow() ? side.middle() >= axis.low && side.middle() <= axis.high
+                            : side.high > axis.low && side.low < axis.high;
+  };
+  return std::ranges::all_of(problem_.equations.spikes(site.term), [&](const Spike& spike) {
+    return !std::ranges::all_of(spike.sides, is_in_window) || spike.is_seen_at(site.set.points);
+  });
 }
 
 double SeriesEquations::overlooked(const Solution& solution, const at::Tensor& row_weights) const {
@@ -135,7 +142,7 @@ double SeriesEquations::overlooked(const Solution& solution, const at::Tensor& r
   const double share = basis_.lengths().back() / problem_.space.geometry().lengths().back();
   const int64_t count = std::max<int64_t>(std::llround(kPointsInAll * share), sites_[0].set.size());
   for (size_t s = 0; s + (has_seam_ ? 1 : 0) < first_measured_; ++s) {
-    if (!sees_every_stretch(sites_[s])) return 1;
+    if (!sees_every_detail(sites_[s])) return 1;
   }
   const auto varies = [](const TermPtr& term) {
     return std::ranges::any_of(term->residuals, [](const Expression& residual) {
@@ -195,7 +202,7 @@ std::vector<double> SeriesEquations::deviations(const Solution& solution, const 
     } else if (const double given = problem_.noise[s - first_measured_]; given > 0) {
       all.push_back(given);
     } else {
-      all.push_back(set.size() > 3 ? std::max(found, kLeastNoise * size) : 0);
+      all.push_back(are_many(sites_[s]) ? std::max(found, kLeastNoise * size) : 0);
     }
   }
   return all;

@@ -69,7 +69,7 @@ class SeriesEquations {
   /// For each site from the first of measurements on, the standard deviation of its residuals; 0 if they are too few.
   [[nodiscard]] std::vector<double> deviations(const Solution& solution, const Scales& scales) const;
   /// Whether a site has points between each two breaks of its term.
-  [[nodiscard]] bool sees_every_stretch(const Collocation::Site& site) const;
+  [[nodiscard]] bool sees_every_detail(const Collocation::Site& site) const;
   [[nodiscard]] double weight_of(size_t site) const;
   [[nodiscard]] Geometry box(Geometry::Spread spread) const;
 

@@ -219,7 +219,7 @@ bool SeriesSolver::advance() {
 
 bool SeriesSolver::fit_next() {
   if (!marches_) done_.windows.clear();
-  if (!trial_) return false;
+
   const Fit fit = fitted(*trial_);
   if (!marches_ && latest_) done_.windows = {latest_->series};
   if (!marches_) return advance_steady(fit);

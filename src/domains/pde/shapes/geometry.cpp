@@ -288,8 +288,10 @@ std::vector<double> Geometry::lengths() const {
 
 at::Tensor Geometry::centre() const { return at::tensor(lower, at::kDouble).unsqueeze(1) + half_sides(); }
 
-at::Tensor Geometry::half_sides() const {
-  return (at::tensor(upper, at::kDouble) - at::tensor(lower, at::kDouble)).unsqueeze(1) / 2;
+at::Tensor Geometry::half_sides() const { return at::tensor(lengths(), at::kDouble).unsqueeze(1); }
+
+at::Tensor Geometry::is_beyond(const at::Tensor& points) const {
+  return ((points - centre()).abs() > 1.002 * half_sides()).any(0);
 }
 
 at::Tensor Geometry::contains(const at::Tensor& points) const {

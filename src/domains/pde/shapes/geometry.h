@@ -48,6 +48,8 @@ class Geometry {
   /// The box's centre and half sides, as columns [coordinates, 1].
   [[nodiscard]] at::Tensor centre() const;
   [[nodiscard]] at::Tensor half_sides() const;
+  /// Which points lie outside the box, by more than a table's rounding.
+  [[nodiscard]] at::Tensor is_beyond(const at::Tensor& points) const;
   [[nodiscard]] at::Tensor contains(const at::Tensor& points) const;
   // These three draw evenly spread points, of which every leading part is evenly spread too. They give fewer than asked
   // for if few can be found, or if there are no more.

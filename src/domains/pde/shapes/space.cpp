@@ -238,7 +238,7 @@ at::Tensor Space::points_in(io::Table& table, int64_t width) const {
   table.reserved = scope.coordinates;
   table.reserved.insert(table.reserved.end(), fields.begin(), fields.end());
   at::Tensor points = table.columns(scope.coordinates, width).t().contiguous();
-  const at::Tensor beyond = ((points - geometry_->centre()).abs() > 1.002 * geometry_->half_sides()).any(0).nonzero();
+  const at::Tensor beyond = geometry_->is_beyond(points).nonzero();
   if (beyond.numel() > 0)
     refuse("{}: {} is outside task.domain", table.origin, describe(points.select(1, beyond[0].item<int64_t>())));
   return points;

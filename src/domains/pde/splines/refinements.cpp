@@ -46,6 +46,13 @@ bool misses_something(const FieldProblem& problem, const std::vector<std::vector
                                                  geometry.upper[a]))
       return true;
   }
+  for (const Spike& spike : problem.equations.spikes()) {
+    const auto is_between_nodes = [&](const Spike::Side& side) {
+      const auto next = std::ranges::lower_bound(nodes[side.axis], side.low);
+      return next == nodes[side.axis].end() || *next > side.high;
+    };
+    if (std::ranges::any_of(spike.sides, is_between_nodes)) return true;
+  }
   constexpr int64_t kPoints = 1 << 16;
   const auto data_of = [](const TermPtr& term) {
     Expressions all = given_parts(term->residuals);

@@ -70,6 +70,8 @@ Knots Knots::through(std::vector<double> nodes, int most, bool periodic) {
   return {nodes, degree, periodic};
 }
 
+at::Tensor Knots::widths() const { return at::tensor(breaks, at::kDouble).diff(); }
+
 double Knots::wrapped(double x) const {
   const double period = breaks.back() - breaks.front();
   return periodic ? x - period * std::floor((x - breaks.front()) / period) : x;

@@ -23,6 +23,7 @@ struct Knots {
   [[nodiscard]] int64_t cells() const { return std::ssize(breaks) - 1; }
   [[nodiscard]] int64_t size() const { return cells() + (periodic ? 0 : degree); }
   [[nodiscard]] double width(int64_t cell) const { return breaks[cell + 1] - breaks[cell]; }
+  [[nodiscard]] at::Tensor widths() const;
   [[nodiscard]] double wrapped(double x) const;
   [[nodiscard]] int64_t cell_of(double x) const;
   /// A derivative of the splines `cell` to `cell + degree`, which are those that are not zero there.

@@ -11,8 +11,6 @@ constexpr uint64_t kSplineSeed = 0x5B11;
 // Beside the 1 of an equation of second order. One of first order often says that something is conserved.
 constexpr double kEdgeWeight = 0.5, kFirstOrderWeight = 3;
 
-at::Tensor widths_of(const Knots& axis) { return at::tensor(axis.breaks, at::kDouble).diff(); }
-
 /// The residuals, and then each slope followed by its symbol.
 at::Tensor terms_at(const Solution& solution, const Term& term, const PointSet& set) {
   Expressions formulas = term.residuals;
@@ -25,7 +23,7 @@ int64_t edge_points(const std::vector<Knots>& axes, int64_t space) {
   std::vector<double> finest;
   double all = 1, sum = 0;
   for (const Knots& axis : axes) {
-    const at::Tensor widths = widths_of(axis);
+    const at::Tensor widths = axis.widths();
     all *= finest.emplace_back((widths.sum() / widths.masked_select(widths > 0).min()).item<double>());
   }
   for (int64_t a = 0; a < space; ++a) sum += all / finest[a];
@@ -104,7 +102,7 @@ std::vector<at::Tensor> SplineEquations::steepness(const Site& site) const {
   std::vector<at::Tensor> shares;
   std::vector<double> widest;
   for (int64_t a = 0; a < cells.size(0); ++a) {
-    const at::Tensor widths = widths_of(axes_[a]);
+    const at::Tensor widths = axes_[a].widths();
     shares.push_back((widths / widest.emplace_back(widths.max().item<double>())).index_select(0, cells[a]));
   }
   const at::Tensor largest =
@@ -171,7 +169,7 @@ double SplineEquations::bias(const Solution& solution, const at::Tensor& sizes) 
     for (int64_t a = 0; a < cells.size(0); ++a) {
       const at::Tensor across =
           site.has_normals && a < problem_.space.scope.space() ? site.set.given[a].square() : at::zeros({});
-      measures.mul_(widths_of(axes_[a]).index_select(0, cells[a]).pow(1 - across));
+      measures.mul_(axes_[a].widths().index_select(0, cells[a]).pow(1 - across));
     }
     const at::Tensor terms = at::zeros({count}, at::kDouble);
     for (int64_t i = count; const Term::Partial& p : site.term->slopes) {

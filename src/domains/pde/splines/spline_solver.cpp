@@ -65,7 +65,7 @@ at::Tensor roughness(const Spline& spline, int64_t axis, const at::Tensor& point
   const at::Tensor squares = (spline.at(highest, points) / sizes.unsqueeze(1)).square().sum(0);
   const at::Tensor sums =
       at::zeros({knots.cells()}, at::kDouble).index_add_(0, cells_of(spline.axes, points)[axis], squares);
-  const at::Tensor widths = at::tensor(knots.breaks, at::kDouble).diff();
+  const at::Tensor widths = knots.widths();
   return (sums.sqrt() * widths.pow(knots.degree)).nan_to_num(0, 0).masked_select(widths > 0);
 }
 
