@@ -4,6 +4,7 @@
 
 #include "domains/pde/equations/equations.h"
 #include "domains/pde/equations/field_model.h"
+#include "domains/pde/formulas/intervals.h"
 #include "palmette/core/options.h"
 #include "support/support.h"
 
@@ -37,6 +38,47 @@ TEST(Formulas, FollowTheUsualPrecedence) {
                                                                  {"d(x^3*y, x, x, x, y)", 6},
                                                                  {"laplace(x^2 + 2*y^2)", 6}})
     EXPECT_DOUBLE_EQ(pde::parse_constant(text, kPlane, "test"), value) << text;
+}
+
+TEST(Formulas, EveryFunctionStaysWithinItsBounds) {
+  at::manual_seed(0);
+  const at::Tensor ends = std::get<0>((at::randn({2, 3, 200}, at::kDouble) * 3).sort(0));
+  const at::Tensor points = ends[0].lerp(ends[1], at::rand({300, 3, 200}, at::kDouble));
+  for (const pde::Function& function : pde::functions()) {
+    pde::Expressions arguments;
+    for (int64_t i = 0; std::cmp_less(i, function.arity); ++i)
+      arguments.push_back(pde::symbol({pde::Symbol::Kind::kCoordinate, i}));
+    const auto [low, high] = pde::enclosure(pde::call(function.name, arguments), {ends[0], ends[1]});
+    const at::Tensor values = function.evaluate(points.slice(1, 0, std::ssize(arguments)).unbind(1));
+    EXPECT_TRUE((values.isnan() | ((values >= low) & (values <= high))).all().item<bool>()) << function.name;
+  }
+}
+
+std::vector<pde::Spike> spikes_in(const std::string& text) {
+  return pde::spikes_of(pde::parse_formula(text, kPlane, "test"), {0, 0}, {1, 1});
+}
+
+TEST(Spikes, AreFoundWithTheirPlacesAndWidths) {
+  const std::string square = "((x - 0.43)^2 + (y - 0.57)^2)";
+  for (const std::string& text : {"sin(x) + where(" + square + " < 1e-12, 1, 0)", "1 - 2^(-" + square + "/1e-12)",
+                                  "1/(1e-12 + " + square + ")"}) {
+    const std::vector<pde::Spike> all = spikes_in(text);
+    ASSERT_EQ(all.size(), 1) << text;
+    for (const pde::Spike::Side& side : all[0].sides) {
+      EXPECT_NEAR(side.middle(), side.axis == 0 ? 0.43 : 0.57, 1e-7) << text;
+      EXPECT_NEAR(side.high - side.low, 2e-6, 2e-7) << text;
+    }
+    EXPECT_FALSE(all[0].is_oblique);
+  }
+  EXPECT_EQ(spikes_in("exp(-1e6*sin(1000*pi*x + 1)^2)").size(), 1000);
+  EXPECT_TRUE(spikes_in("(abs(x - y) < 1e-6)").at(0).is_oblique);
+}
+
+TEST(Spikes, AreNotJumpsPolesOrWaves) {
+  for (const char* text :
+       {"((x - 0.4)^2 + (y - 0.5)^2 < 0.1)", "(x > 0.3 and y > 0.4)", "sign(sin(20*x)*sin(20*y))", "1/x",
+        "log(abs(x - 0.3))", "(x^2 + y^2)^(-1/3)", "sin(900*x)*y", "x^2", "exp(-200*(x - y)^2)"})
+    EXPECT_TRUE(spikes_in(text).empty()) << text;
 }
 
 TEST(Formulas, EveryFunctionsDerivativeIsAutograds) {

@@ -87,9 +87,21 @@ def test_two_tables_are_joined_at_a_jump(tmp_path):
     assert train(tmp_path, task | {"exact": "where(t < 0.5, t^2/2, 0.25 - t^2/2)"})["error"] < 1e-9
 
 
-def test_a_table_in_other_units_and_a_point_beyond_the_domain_are_warned_of(tmp_path):
-    with pytest.warns(UserWarning, match="other units"):
+def test_a_table_in_other_units_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="other units"):
         train(tmp_path, ROD | {"tables": {"k": table(tmp_path / "k.csv", "x [mm],k", [0, 1000], [1, 2])}})
+
+
+def test_a_pulse_in_a_long_record_counts(tmp_path):
+    t = np.linspace(0, 30, 300_001)
+    record = table(tmp_path / "f.csv", "t,f", t, 1e4 * (np.arange(t.size) == 3731))
+    with pytest.warns(UserWarning, match="other units"):
+        train(tmp_path, {"domain": {"t": [0, 1]}, "tables": {"f": record}, "equation": "u_t = f", "initial": "u = 1"})
+    assert palmette.predict(tmp_path / "run", [[1]])["u"].item() == pytest.approx(2, rel=1e-3)
+
+
+def test_a_point_beyond_the_domain_is_warned_of(tmp_path):
+    train(tmp_path, ROD | {"tables": {"k": table(tmp_path / "k.csv", "x,k", [0, 1], [1, 2])}})
     with pytest.warns(UserWarning, match="1 point outside task.domain"):
         palmette.predict(tmp_path / "run", [[0.5], [3]])
 

@@ -264,9 +264,59 @@ def test_an_ill_posed_problem_is_refused_before_training(task, message, tmp_path
     assert not (tmp_path / "run").exists()
 
 
-def test_a_source_between_the_points_is_not_missed(tmp_path):
-    task = PLATE | {"equation": "laplace(u) = -where((x - 0.43)^2 + (y - 0.57)^2 < 0.004^2, 1, 0)", "search": True}
-    assert train(tmp_path, task, train={"steps": 1})["solved"] is False
+DISC = "(x - 0.43)^2 + (y - 0.57)^2"
+SPIKES = {
+    "a disc": f"where({DISC} < 1e-6, 1e5, 0)",
+    "a peak": f"1e6*exp(-({DISC})/1e-7)",
+    "a crossing": "where(0.429 < x < 0.431, 1e5, 0)*where(0.569 < y < 0.571, pi/4, 0)",
+    "a ridge": "where(abs(x - y - 0.1) < 1e-6, 1e6, 0)",
+}
+
+
+@pytest.mark.parametrize("name", SPIKES)
+def test_a_series_that_misses_a_spike_is_not_called_solved(name, tmp_path):
+    task = PLATE | {"equation": f"-laplace(u) = 1 + {SPIKES[name]}", "boundary": "u = (x*(1 - x) + y*(1 - y))/4"}
+    assert train(tmp_path, task | {"search": True}, train={"steps": 1})["solved"] is False
+
+
+@pytest.mark.slow
+def test_a_small_heater_is_solved_as_greens_function_has_it(tmp_path):
+    """Its power is pi/10. The sum over n is the square's Green's function at (0.5, 0.3)."""
+    assert train(tmp_path, PLATE | {"equation": f"-laplace(u) = {SPIKES['a peak']}"})["solved"]
+    k = math.pi * np.arange(1, 60)
+    green = (2 * np.sin(0.43 * k) * np.sin(0.5 * k) * np.sinh(0.3 * k) * np.sinh(0.43 * k) / (k * np.sinh(k))).sum()
+    assert palmette.predict(tmp_path / "run", [[0.5, 0.3]])["u"].item() == pytest.approx(green * math.pi / 10, rel=1e-3)
+
+
+def test_each_of_many_short_pulses_counts(tmp_path):
+    task = {"domain": {"t": [0, 30]}, "equation": "u_t = 1e6*exp(-1e12*sin(t + 0.3)^2)", "initial": "u = 1"}
+    assert train(tmp_path, task)["solved"]
+    assert palmette.predict(tmp_path / "run", [[30]])["u"].item() == pytest.approx(1 + 9 * math.pi**0.5, rel=1e-6)
+
+
+def test_a_thin_fin_cools_as_its_mean_temperature_does(tmp_path):
+    task = {
+        "domain": {"x": [0, 0.5], "y": [0, 5e-4]},
+        "equation": "laplace(T) = 0",
+        "boundary": ["T = 100 on x = 0", "T_n = 0 on x = 0.5", "-200*T_n = 5*T on 0 < x < 0.5"],
+        "exact": "100*cosh(10*(0.5 - x))/cosh(5)",
+    }
+    done = train(tmp_path, task | {"search": True}, train={"steps": 1})
+    assert done["solved"] and done["error"] < 1e-4
+
+
+@pytest.mark.slow
+def test_what_leaks_from_a_slender_part_counts(tmp_path):
+    task = {
+        "domain": PLATE["domain"],
+        "region": "box(0, 1, 0, 0.005) + box(0, 0.005, 0, 1)",
+        "equation": "laplace(u) = 0",
+        "boundary": ["u = 1 on x = 1", "u = 0 on y = 1", "u_n = 0 on x < 1 and y < 1"],
+        "exact": "(1 + x - y)/2",
+        "search": True,
+    }
+    done = train(tmp_path, task, train={"steps": 3})
+    assert done["error_estimate"] > done["error"] / 5 > 0.01
 
 
 def test_a_search_that_its_budget_ended_keeps_its_model_on_resuming(tmp_path):

@@ -28,7 +28,7 @@ Expression arc_slope(Self e) { return number(1) / call("sqrt", {number(1) - firs
 at::Tensor as_number(const at::Tensor& truth, Values v) { return truth.to(at::result_type(v[0], v[1])); }
 
 at::Tensor nearly_equal(Values v) {
-  const double tolerance = at::result_type(v[0], v[1]) == at::kDouble ? 1e-9 : 1e-6;
+  const double tolerance = at::result_type(v[0], v[1]) == at::kDouble ? kEqualWithin : 1e-6;
   return as_number((v[0] - v[1]).abs() <= (v[0].abs() + v[1].abs() + 1e-3) * tolerance, v);
 }
 

@@ -59,6 +59,9 @@ struct Node {
   bool fitted = false;  ///< It depends on a field or an unknown.
 };
 
+/// The test a = b holds if they differ by less than this share of |a| + |b| + 0.001.
+inline constexpr double kEqualWithin = 1e-9;
+
 /// Lists the functions that formulas can call. Operators are among them, by their signs.
 const std::vector<Function>& functions();
 

@@ -132,8 +132,8 @@ class Cells {
     constexpr int64_t kMostBoxes = 8192;
     if (const at::Tensor counts = owners.masked_select(open).bincount({}, size());
         counts.sum().item<int64_t>() > kMostBoxes) {
-      const at::Tensor share = (kMostBoxes / counts.gt(0).sum()).clamp_min(4) / counts.index_select(0, owners);
-      open &= at::rand({owners.numel()}, random_, at::kDouble) < share;
+      const int64_t share = std::max<int64_t>(4, kMostBoxes / counts.gt(0).sum().item<int64_t>());
+      open &= at::rand({owners.numel()}, random_, at::kDouble) * counts.index_select(0, owners) < share;
     }
     return open.nonzero().flatten();
   }

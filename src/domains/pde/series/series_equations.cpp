@@ -105,13 +105,45 @@ double SeriesEquations::weight_of(size_t site) const {
   return site > 0 ? kConditionWeight : 1;
 }
 
+bool SeriesEquations::is_a_flux(size_t site) const {
+  const auto is_derivative = [](const Term::Partial& p) { return ops::order_of(p.by.derivative) > 0; };
+  return site + (has_seam_ ? 1 : 0) < first_measured_ && site > 0 && sites_[site].set.given.defined() &&
+         std::ranges::any_of(sites_[site].term->slopes, is_derivative);
+}
+
+// In a thin plate whose faces give fluxes, diffusion along it decides the solution, and is far the smaller term.
+std::vector<double> SeriesEquations::gains_of_thinness(const Solution& solution, const Scales& scales) const {
+  std::vector<double> gains(sites_.size(), 1);
+  const int64_t space = problem_.space.scope.space();
+  if (space < 2) return gains;
+  std::vector<double> diffusion(space);
+  for (const Term::Partial& p : sites_[0].term->slopes) {
+    const int64_t axis = std::ranges::find(p.by.derivative, 2) - p.by.derivative.begin();
+    if (axis >= space || ops::order_of(p.by.derivative) != 2) continue;
+    diffusion[axis] += solution.values({p.value}, sites_[0].set.slice(0, 64)).abs().nanmedian().item<double>() *
+                       scales.size_of(p.by, basis_.lengths());
+  }
+  const auto [least, most] = std::ranges::minmax_element(diffusion);
+  if (!(*least > 0 && *most > 1e3 * *least)) return gains;
+  for (size_t s = 1; s < first_measured_; ++s) {
+    if (is_a_flux(s) && sites_[s].set.given[most - diffusion.begin()].abs().max().item<double>() > 0.5)
+      gains[s] = (gains[0] = *most / *least) / kConditionWeight;
+  }
+  return gains;
+}
+
 double SeriesEquations::bias(const at::Tensor& weighted) const {
   double largest = 0;
   for (size_t s = 0; first_rows_[s] < first_measured_row(); ++s) {
     const int64_t count = sites_[s].set.size();
     const at::Tensor own = weighted.slice(0, first_rows_[s], first_rows_[s + 1]).view({-1, count});
     const at::Tensor means = (s == 0 && problem_.has_spare_equations() ? own.abs() : own).mean(1);
-    largest = std::max(largest, means.abs().max().item<double>() * std::sqrt(count) / weight_of(s));
+    // A flux through the sides of a slender part acts as a source in its small volume, whatever its mean is.
+    const Geometry& geometry = problem_.space.geometry();
+    const bool leaks = !geometry.is_box() && is_a_flux(s);
+    const at::Tensor all =
+        leaks ? means.abs() + (own.abs() * geometry.slenderness(sites_[s].set) / 2).mean(1) : means.abs();
+    largest = std::max(largest, all.max().item<double>() * std::sqrt(count) / weight_of(s));
   }
   return largest;
 }
@@ -224,6 +256,7 @@ Linearized SeriesEquations::linearize(const Solution& solution, const Scales& sc
       noise =
           std::min(noise, kMeasurementWeight * own / scales.sizes[term->slopes[0].by.index] / std::sqrt(set.size()));
   }
+  const std::vector<double> gains = gains_of_thinness(solution, scales);
   for (size_t s = 0; s < sites_.size(); ++s) {
     const auto& [term, set, cheaper] = sites_[s];
     Expressions formulas;
@@ -237,7 +270,8 @@ Linearized SeriesEquations::linearize(const Solution& solution, const Scales& sc
       return x.narrow(-1, first_rows_[s] + static_cast<int64_t>(residual) * set.size(), set.size());
     };
     for (size_t i = 0; i < factors.size(); ++i) {
-      factors[i] = weight_of(s) / std::sqrt(set.size()) / (std::isnormal(factors[i]) ? factors[i] : 1);
+      factors[i] = gains[s] * weight_of(s) / std::sqrt(set.size()) / (std::isnormal(factors[i]) ? factors[i] : 1);
+
       if (s >= first_measured_ && deviation[s - first_measured_] > 0)
         factors[i] = noise / deviation[s - first_measured_];
       rows(weights, i).fill_(factors[i]);

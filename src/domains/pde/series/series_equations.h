@@ -71,6 +71,10 @@ class SeriesEquations {
   /// Whether a site has points between each two breaks of its term.
   [[nodiscard]] bool sees_every_detail(const Collocation::Site& site) const;
   [[nodiscard]] double weight_of(size_t site) const;
+  /// Whether a site is a boundary condition on derivatives.
+  [[nodiscard]] bool is_a_flux(size_t site) const;
+  /// A factor on each site's weight. In a thin box, it is diffusion across that over diffusion along it.
+  [[nodiscard]] std::vector<double> gains_of_thinness(const Solution& solution, const Scales& scales) const;
   [[nodiscard]] Geometry box(Geometry::Spread spread) const;
 
   const FieldProblem& problem_;

@@ -68,6 +68,14 @@ void check_shape(const Expression& e, int64_t& parts) {
   for (const Expression& argument : e->arguments) check_shape(argument, parts);
 }
 
+std::pair<Geometry::Point, Geometry::Point> point_and_normal(const PointSet& edge, int64_t i, int64_t space) {
+  const auto points = edge.points.accessor<double, 2>(), normals = edge.given.accessor<double, 2>();
+  Geometry::Point p{}, normal{};
+  for (int64_t axis = 0; axis < space; ++axis)
+    std::tie(p[axis], normal[axis]) = std::pair(points[axis][i], normals[axis][i]);
+  return {p, normal};
+}
+
 }  // namespace
 
 PointSet PointSet::slice(int64_t first, int64_t end) const {
@@ -248,11 +256,8 @@ at::Tensor Geometry::selects(const Expression& place, const PointSet& edge) cons
   const auto lookup = [&](const Symbol& symbol) {
     if (symbol.index < kFirstShape) return edge.lookup(symbol);
     const at::Tensor found = at::empty({edge.size()}, at::kDouble);
-    const auto points = edge.points.accessor<double, 2>(), normals = edge.given.accessor<double, 2>();
     for (int64_t i = 0; i < edge.size(); ++i) {
-      Point p{}, normal{};
-      for (int64_t axis = 0; axis < space_; ++axis)
-        std::tie(p[axis], normal[axis]) = std::pair(points[axis][i], normals[axis][i]);
+      const auto [p, normal] = point_and_normal(edge, i, space_);
       found.data_ptr<double>()[i] = on_surface(symbol.index - kFirstShape, p, normal) ? 1 : 0;
     }
     return found;
@@ -340,6 +345,12 @@ PointSet Geometry::surface_points(int64_t first, int64_t count, uint64_t seed) c
     for (int64_t axis = 0; axis < space_ && patch.shape == 0 && spread_ != Spread::kEven; ++axis) {
       if (normal[axis] == 0) p[axis] = placed(axis, (p[axis] - lower[axis]) / (upper[axis] - lower[axis]));
     }
+    // A place such as x = 1 would take this point for one of the next side, although it has the normal of its own.
+    const auto is_at_next_side = [&, &place = p, &across = normal](int64_t axis) {
+      return across[axis] == 0 && std::min(place[axis] - lower[axis], upper[axis] - place[axis]) <
+                                      kEqualWithin * (4 * std::abs(place[axis]) + 2e-3);
+    };
+    if (patch.shape == 0 && std::ranges::any_of(std::views::iota(int64_t{0}, space_), is_at_next_side)) continue;
     const bool behind = inside(moved(p, normal, -hair_));
     const auto wraps = [&, &place = p](int64_t axis) {
       return axis < space_ && (place[axis] == lower[axis] || place[axis] == upper[axis]);
@@ -369,6 +380,18 @@ PointSet Geometry::boundary(int64_t count, uint64_t seed, const Expression& plac
     return all.slice(0, std::max(least, all.size() * count / std::max(anywhere, count)));
   const at::Tensor ends = std::get<0>(at::unique_dim(at::cat({all.points, all.given}), 1));
   return {ends.slice(0, 0, 1), ends.slice(0, 1)};
+}
+
+at::Tensor Geometry::slenderness(const PointSet& edge) const {
+  const std::vector<double> halves = lengths();
+  const double longest = 2 * *std::max_element(halves.begin(), halves.begin() + space_);
+  std::vector<double> all(edge.size());
+  for (int64_t i = 0; i < edge.size(); ++i) {
+    const auto [p, normal] = point_and_normal(edge, i, space_);
+    for (int ratio = 1 << 14; ratio >= 8 && all[i] == 0; ratio /= 2)
+      all[i] = inside(moved(p, normal, -longest / ratio)) ? 0 : ratio;
+  }
+  return at::tensor(all, at::kDouble);
 }
 
 at::Tensor Geometry::grid(const std::vector<at::Tensor>& axes) {

@@ -59,6 +59,9 @@ class Geometry {
   [[nodiscard]] PointSet boundary(int64_t count, uint64_t seed, const Expression& place) const;
   /// True at those points of the boundary that lie in the place, which may be null.
   [[nodiscard]] at::Tensor selects(const Expression& place, const PointSet& edge) const;
+  /// At each point of the boundary, the longest side of the box over the region's thickness there, to a factor of two.
+  /// It is 0 where that is below 8.
+  [[nodiscard]] at::Tensor slenderness(const PointSet& edge) const;
   /// Returns the points of a grid with these axes. The last coordinate runs fastest.
   [[nodiscard]] static at::Tensor grid(const std::vector<at::Tensor>& axes);
 
