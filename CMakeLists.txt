@@ -9,6 +9,8 @@ option(PALMETTE_TESTS "Build the tests" OFF)
 option(PALMETTE_UNITY "Compile each folder as one file: a quicker first build, a slower one after an edit" ON)
 option(PALMETTE_FUZZ "Build the fuzzers, and everything under the sanitizers (Clang)" OFF)
 
+set(PALMETTE_DOMAINS all CACHE STRING "The domains in the library, the command and the Python module")
+
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
@@ -64,11 +66,16 @@ foreach(domain IN LISTS domains)
   add_subdirectory(src/domains/${domain})
 endforeach()
 
+set(library_domains ${PALMETTE_DOMAINS})
+if("all" IN_LIST library_domains)
+  set(library_domains ${domains})
+endif()
+
 # The build tree is laid out like an installed one. CMake would otherwise pad the run path with empty entries, which make
 # the loader take libraries from the working folder.
 add_library(palmette SHARED)
 add_library(palmette::palmette ALIAS palmette)
-link_subjects(palmette ${domains})
+link_subjects(palmette ${library_domains})
 target_link_libraries(palmette PUBLIC LibTorch::LibTorch)
 target_include_directories(palmette PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)

@@ -55,11 +55,13 @@ def select(words: list[str], quick: bool) -> Selection:
 
 
 def needs(selection: Selection) -> list[str]:
-    """The CMake targets, and VARIABLE=FILE for each environment."""
+    """The CMake targets, the domains if it needs only some, and VARIABLE=FILE for each environment."""
     subjects = selection.subjects.values()
     found = [subject.program for subject in subjects if subject.program]
     if any(subject.has_python for subject in subjects):
         found.append("for_python_tests")
+    if all(subject.folder.parent.name == "domains" for subject in subjects):
+        found.append("domains:" + ";".join(selection.subjects))
     if not selection.quick:
         found += [setting for setting, subject in ENVIRONMENTS.items() if subject in selection.subjects]
     return found

@@ -8,8 +8,7 @@
 #include "bindings/compress/sparsifier.h"
 #include "bindings/distributed/distributed.h"
 #include "bindings/distributed/pipeline.h"
-#include "bindings/domains/caching.h"
-#include "bindings/domains/pde.h"
+#include "bindings/domain_bindings.h"
 #include "bindings/errors.h"
 #include "bindings/methods.h"
 #include "bindings/ops/layers.h"
@@ -42,7 +41,7 @@ PYBIND11_MODULE(_core, module) {
   py::register_local_exception_translator(palmette::translate_input_error);
   module.def("version", palmette::version);
   module.def("prune_layer", palmette::prune_layer_parts, without_gil);
-  palmette::bind_cache(module);
+
   palmette::bind_distributed(module);
   palmette::bind_pipeline(module);
   palmette::bind_verbs(module);
@@ -51,7 +50,8 @@ PYBIND11_MODULE(_core, module) {
   palmette::bind_minimizer(module);
   palmette::bind_network(module);
   palmette::bind_optimizer(module);
-  palmette::bind_solution(module);
+
   palmette::bind_sparsifier(module);
   palmette::bind_tuning(module);
+  for (const palmette::Binder bind : palmette::domain_bindings()) bind(module);
 }

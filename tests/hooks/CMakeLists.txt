@@ -1,5 +1,5 @@
 # The extension module palmette_hooks, beside the package in the build tree. python/CMakeLists.txt adds this folder.
-file(GLOB hook_sources CONFIGURE_DEPENDS *.cpp)
+file(GLOB_RECURSE hook_sources CONFIGURE_DEPENDS *.cpp)
 add_binding_objects(palmette_hook_bindings ${hook_sources})
 target_include_directories(palmette_hook_bindings PRIVATE ..)
 target_precompile_headers(palmette_hook_bindings REUSE_FROM palmette_bindings)

@@ -12,7 +12,7 @@ namespace py = pybind11;
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
 void bind_kernels(py::module_& module);
-void bind_language(py::module_& module);
+
 void bind_optim(py::module_& module);
 
 }  // namespace palmette::hooks

@@ -22,7 +22,8 @@ def named(*families):
 
 
 def agree(folder, example, settings, *flags, tolerance=1e-3, device=DEVICE, env=TWINS):
-    words = ["train", EXAMPLES / f"{example}.toml", *sets({"train.steps": 4} | settings), *flags, "--threads", 1]
+    config = (EXAMPLES / example).with_suffix(".toml")
+    words = ["train", config, *sets({"train.steps": 4} | settings), *flags, "--threads", 1]
     expected = result(*words, "-o", folder / "cpu")
     found, counts = counted(*words, "-o", folder / "device", device=device, env=env)
     for key in ("loss", "validation_loss", "step"):
@@ -59,6 +60,20 @@ def test_a_task_trains_and_predicts_as_on_the_cpu(task, tmp_path):
 @pytest.mark.parametrize("example", ["allen-cahn", "burgers", "inverse", "klein-gordon", "plate"])
 def test_other_kinds_of_equation(example, tmp_path):
     agree(tmp_path, example, SMALL_FIELD | {"train.steps": 2})
+
+
+def test_a_fourier_operator_trains_and_predicts_without_waits_in_its_steps(tmp_path):
+    inputs = np.random.default_rng(0).normal(size=(40, 8, 8))
+    np.savez(tmp_path / "f.npz", inputs=inputs, outputs=inputs.cumsum(1))
+    np.save(tmp_path / "new.npy", inputs[:2])
+    config = tmp_path / "fno.toml"
+    config.write_text('task = {kind = "operator", inputs = "f.npz"}\nmodel = {kind = "fno", width = 4, modes = 3}')
+    waits = [agree(tmp_path / str(n), config, QUIET | {"train.steps": n})["waits"] for n in (3, 5)]
+    assert waits[0] == waits[1]
+    words = ["predict", tmp_path / "3" / "cpu", "--inputs", tmp_path / "new.npy"]
+    result(*words, "-o", tmp_path / "cpu.npy")
+    counted(*words, "-o", tmp_path / "device.npy")
+    assert np.load(tmp_path / "device.npy") == pytest.approx(np.load(tmp_path / "cpu.npy"), abs=1e-4)
 
 
 def test_a_convolutional_network_pools_as_on_the_cpu(tmp_path):
@@ -198,8 +213,14 @@ def test_a_step_is_replayed_and_never_waits(optimizer, tmp_path):
 
 WITHOUT_WAITS = {
     "classify": TASKS["classify"],
-    "regress": ("springs", SMALL_NETWORK | {"task.early_stopping": 0}),
+    "regress": TASKS["regress"],
     "pde": TASKS["pde"],
+    "new points": ("poisson", SMALL_FIELD | {"task.resample_every": 1, "task.adaptive": 0}),
+    "fixed masks": (
+        "lm",
+        SMALL_LM | {"sparse.sparsity": 0.5, "sparse.start": 0, "sparse.end": 0, "model.init": "normal"},
+    ),
+    "autosparse": ("lm", SMALL_LM | {"sparse.method": "autosparse", "sparse.sparsity": 0.5, "sparse.end": 1}),
     "operator": TASKS["operator"],
     "sft": ("screens", SMALL_SCREENS | {"optimizer.name": "muon", "task.new_tokens": 1}),
     "dpo": ("screens", SMALL_SCREENS | {"optimizer.name": "muon", "task.new_tokens": 1, "task.stage": "dpo"}),

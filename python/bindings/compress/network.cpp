@@ -5,10 +5,10 @@
 
 #include "bindings/events.h"
 #include "compress/blocks/prune_network.h"
+#include "compress/blocks/prune_verdict.h"
 #include "core/device.h"
 #include "core/plain_tensors.h"
 #include "core/require.h"
-#include "domains/language/compress/prune_verdict.h"
 #include "ops/nn/attention.h"
 #include "ops/nn/layers.h"
 #include "ops/nn/patches.h"
@@ -162,11 +162,11 @@ void bind_network(py::module_& module) {
   module.def(
       "tanh_gelu", [](const at::Tensor& x) { return ops::activate(x.clone(), ops::Activation::kGeluTanh); },
       without_gil);
-  py::class_<language::Verdict>(module, "Verdict")
-      .def_readonly("passed", &language::Verdict::passed)
-      .def_readonly("text", &language::Verdict::text);
-  module.def("perplexity_verdict", language::perplexity_verdict);
-  module.def("output_verdict", language::output_verdict);
+  py::class_<compress::PruneVerdict>(module, "Verdict")
+      .def_readonly("passed", &compress::PruneVerdict::passed)
+      .def_readonly("text", &compress::PruneVerdict::text);
+  module.def("perplexity_verdict", compress::perplexity_verdict);
+  module.def("output_verdict", compress::output_verdict);
   module.def("check_recipe", check_recipe);
   module.def("chosen_layers", compress::chosen_layers);
   module.def("prune_network", prune_network_json, without_gil);

@@ -1,13 +1,14 @@
-#include "bindings/domains/caching.h"
-
+// Binds the cache policies, for palmette.Cache.
 #include <pybind11/functional.h>
 #include <pybind11/stl.h>
 
+#include "bindings/domain_bindings.h"
 #include "domains/caching/policies/policy.h"
 
 namespace py = pybind11;
 
 namespace palmette {
+namespace {
 
 void bind_cache(py::module_& module) {
   py::class_<CacheIndex>(module, "CacheIndex")
@@ -29,4 +30,7 @@ void bind_cache(py::module_& module) {
   });
 }
 
+const bool kCachingBound = register_bindings(bind_cache);
+
+}  // namespace
 }  // namespace palmette

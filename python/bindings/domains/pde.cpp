@@ -1,13 +1,14 @@
-#include "bindings/domains/pde.h"
-
+// Binds a PDE's stored solution, for palmette.Solution.
 #include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include "bindings/domain_bindings.h"
 #include "domains/pde/search/stored_fields.h"
 
 namespace py = pybind11;
 
 namespace palmette {
+namespace {
 
 void bind_solution(py::module_& module) {
   py::class_<pde::StoredFields>(module, "StoredFields")
@@ -18,4 +19,7 @@ void bind_solution(py::module_& module) {
       .def_property_readonly("fields", [](const pde::StoredFields& own) { return own.space().fields; });
 }
 
+const bool kPdeBound = register_bindings(bind_solution);
+
+}  // namespace
 }  // namespace palmette

@@ -3,9 +3,7 @@
 #include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include "bindings/events.h"
 #include "core/require.h"
-#include "domains/language/compress/packing.h"
 #include "ops/dense/linear.h"
 #include "ops/packed/panel_product.h"
 #include "ops/parallel.h"
@@ -19,30 +17,11 @@ namespace {
 using Optional = std::optional<at::Tensor>;
 using ops::PanelMatrix;
 
-struct PackedModel {
-  PackedModel(const std::string& name, py::handle listener)
-      : source(name, python_sink(listener)), model(source, at::kCPU, python_sink(listener)) {
-    require(model.weights().packed() != nullptr, "{} is not a packed model. Load it as usual, then call to_sparse.",
-            name);
-    source.companions();  // Fetches them.
-  }
-
-  /// By its name in transformers, if it is packed.
-  [[nodiscard]] std::optional<PanelMatrix> matrix(const std::string& name) const {
-    const auto& matrices = model.weights().packed()->matrices();
-    const auto found = matrices.find(model.stored_name(name));
-    return found == matrices.end() ? std::nullopt : std::optional(found->second.panels.for_decoding());
-  }
-
-  io::ModelSource source;
-  language::LanguageModel model;
-};
-
 PanelMatrix pack(const at::Tensor& weight, const std::string& type) {
   require(weight.dim() == 2 && weight.numel() > 0 && weight.is_cpu() && weight.is_floating_point() &&
               weight.scalar_type() != at::kDouble && weight.isfinite().all().item<bool>(),
           "only a finite float32, float16 or bfloat16 matrix on the CPU can be packed");
-  return PanelMatrix::pack(weight.detach(), language::weight_type(type).value_or(weight.scalar_type())).for_decoding();
+  return PanelMatrix::pack(weight.detach(), ops::weight_type(type).value_or(weight.scalar_type())).for_decoding();
 }
 
 at::Tensor multiply(const PanelMatrix& weight, const at::Tensor& x, const Optional& bias) {
@@ -110,12 +89,6 @@ void bind_layers(py::module_& module) {
     return ops::linear(x, weight, bias.value_or(at::Tensor()));
   });
   bind_panels(module);
-  py::class_<PackedModel>(module, "PackedModel")
-      .def(py::init<const std::string&, py::handle>(), without_gil)
-      .def("folder", [](const PackedModel& self) { return self.source.folder().string(); })
-      .def(
-          "tensor", [](const PackedModel& self, const std::string& name) { return self.model.load(name); }, without_gil)
-      .def("matrix", &PackedModel::matrix, without_gil);
 }
 
 }  // namespace palmette

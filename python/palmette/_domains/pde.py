@@ -13,7 +13,7 @@ class _Derivative(torch.autograd.Function):  # type: ignore[misc]
     """One derivative of the fields. Its own derivatives are further ones, so it can be differentiated again."""
 
     @staticmethod
-    def forward(ctx: Any, points: Tensor, stored: _core.StoredFields, orders: tuple[int, ...]) -> Tensor:
+    def forward(ctx: Any, points: Tensor, stored: "_core.StoredFields", orders: tuple[int, ...]) -> Tensor:
         ctx.save_for_backward(points)
         ctx.stored, ctx.orders = stored, orders
         return stored.derivatives(points, list(orders)).to(points, copy=True)
@@ -25,7 +25,7 @@ class _Derivative(torch.autograd.Function):  # type: ignore[misc]
         return torch.stack([(_derivative(points, ctx.stored, o) * grads[0]).sum(1) for o in higher], 1), None, None
 
 
-def _derivative(points: Tensor, stored: _core.StoredFields, orders: tuple[int, ...]) -> Tensor:
+def _derivative(points: Tensor, stored: "_core.StoredFields", orders: tuple[int, ...]) -> Tensor:
     found: Tensor = _Derivative.apply(points, stored, orders)
     return found
 

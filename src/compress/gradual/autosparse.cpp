@@ -38,8 +38,8 @@ const bool kAutoSparse = register_method(
 Thresholds::Thresholds(Options options, Tensors weights)
     : o_(std::move(options)),
       weights_(std::move(weights)),
-      logits_(at::full({std::ssize(weights_)}, o_.real("first_logit"), at::kDouble)),
-      slope_sq_(at::zeros({}, at::kDouble)) {
+      logits_(at::full({std::ssize(weights_)}, o_.real("first_logit"), weights_[0].options().dtype(at::kDouble))),
+      slope_sq_(logits_.new_zeros({})) {
   require(o_.real("start") < o_.real("end"),
           "autosparse learns between sparse.start and sparse.end, which must differ");
   if (o_.real("decay") > 0) {
@@ -49,28 +49,30 @@ Thresholds::Thresholds(Options options, Tensors weights)
   close();
 }
 
-void Thresholds::open(const Tensors& gradients, double spent, double surplus) {
+void Thresholds::open(const Tensors& gradients, double spent, const at::Tensor& surplus) {
   const double alpha = o_.real("alpha") * annealed(spent);
-  const at::Tensor slopes = at::zeros_like(logits_);
+  const at::Tensor slopes = at::zeros_like(logits_), thresholds = logits_.sigmoid();
   for (int64_t i = 0; i < std::ssize(weights_); ++i) {
     if (const at::Tensor& g = gradients[i]; g.defined()) {
       g.mul_(weights_[i].sign().abs_().clamp_min_(alpha));
-      const double threshold = logistic(logits_[i].item<double>());
-      slopes[i].fill_(-threshold * (1 - threshold) * latent_[i].sign().mul_(g).sum().item<double>());
+      slopes[i].copy_(latent_[i].sign().mul_(g).sum());
     }
     weights_[i].copy_(latent_[i]);
   }
   // All the logits share one scale, so that the loss decides which matrices stay denser.
-  const at::Tensor squares = slopes.square().mean();
-  slope_sq_.lerp_(squares, slope_sq_.item<double>() > 0 ? 0.01 : 1);
-  const double steered = std::clamp(0.05 * std::log(std::max(surplus, 1e-9)), -0.01, 0.02);
-  logits_.mul_(1 - (o_.real("decay") > 0 ? o_.real("decay") : steered));
+  const at::Tensor squares = slopes.mul_(-thresholds * (1 - thresholds)).square().mean();
+  slope_sq_.copy_(slope_sq_.lerp(squares, 0.01).where(slope_sq_ > 0, squares));
+  const at::Tensor steered = (0.05 * surplus.clamp_min(1e-9).log()).clamp(-0.01, 0.02);
+  o_.real("decay") > 0 ? logits_.mul_(1 - o_.real("decay")) : logits_.mul_(1 - steered);
   logits_.addcdiv_(slopes, slope_sq_.sqrt() + 1e-300, -o_.real("lr")).clamp_(-100, -1e-3);
 }
 
 void Thresholds::close() {
-  for (int64_t i = 0; i < std::ssize(weights_); ++i)
-    weights_[i].copy_(at::softshrink(latent_[i].copy_(weights_[i]), logistic(logits_[i].item<double>())));
+  const at::Tensor thresholds = logits_.sigmoid();
+  for (int64_t i = 0; i < std::ssize(weights_); ++i) {
+    const at::Tensor threshold = thresholds[i].to(weights_[i].options());
+    weights_[i].sub_(latent_[i].copy_(weights_[i]).clamp(-threshold, threshold));
+  }
 }
 
 NamedState Thresholds::state(const std::vector<std::string>& names) const {

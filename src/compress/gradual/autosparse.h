@@ -19,7 +19,7 @@ class Thresholds {
 
   /// Puts w in the weights, turns the gradients into those of w, and moves s. `surplus` is the weights that are left
   /// over those that should be.
-  void open(const Tensors& gradients, double spent, double surplus);
+  void open(const Tensors& gradients, double spent, const at::Tensor& surplus);
   void close();
 
   [[nodiscard]] NamedState state(const std::vector<std::string>& names) const;

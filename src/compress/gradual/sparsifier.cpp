@@ -11,11 +11,14 @@
 namespace palmette::compress {
 namespace {
 
-int64_t count_true(const Tensors& tensors) {
-  int64_t count = 0;
-  for (const at::Tensor& x : tensors) count += x.count_nonzero().item<int64_t>();
+/// As a float64 number on the first tensor's device, for which nothing waits.
+at::Tensor unread_count(const Tensors& tensors) {
+  at::Tensor count = tensors[0].new_zeros({}, at::kDouble);
+  for (const at::Tensor& x : tensors) count += x.count_nonzero().to(count.options());
   return count;
 }
+
+int64_t count_true(const Tensors& tensors) { return unread_count(tensors).item<int64_t>(); }
 
 int64_t share_of(int64_t size, double density) {
   return std::max<int64_t>(1, static_cast<int64_t>(density * static_cast<double>(size) + 1e-6));
@@ -154,7 +157,7 @@ void Sparsifier::before_update(const Tensors& gradients, double spent) {
   }
   if (!learns_thresholds()) return;
   const double start = o_.real("start"), progress = std::clamp((spent - start) / (o_.real("end") - start), 0.0, 1.0);
-  if (thresholds_) thresholds_->open(gradients, spent, (1 - sparsity()) / density_at(progress));
+  if (thresholds_) thresholds_->open(gradients, spent, unread_count(weights_) / size_ / density_at(progress));
 }
 
 void Sparsifier::after_update(const std::vector<bool>& resting) {

@@ -46,7 +46,7 @@ class RegressTask final : public training::FlatTask {
     start({task_, model}, regressor_->network->layout(), regressor_->weights.clone());
     set_aside(rows);
     best_weights_ = weights_.clone();
-    best_loss_ = at::full({}, stopping_loss(), at::kDouble);
+    best_loss_ = stopping_loss();
     buffers_ = regressor_->state();
     facts_ = regressor_->facts;
     emit(setup.sink, Event::Kind::kNote,
@@ -66,10 +66,9 @@ class RegressTask final : public training::FlatTask {
   /// Keeps the weights that have done best so far on the rows that are set aside for that.
   void prepare(int64_t step, double /*spent*/) override {
     if (!stopping_ || step % check_every_ != 0) return;
-    if (const double loss = stopping_loss(); loss < best_loss_.item<double>()) {
-      best_loss_.fill_(loss);
-      best_weights_.copy_(weights_);
-    }
+    const at::Tensor loss = stopping_loss(), is_best = loss < best_loss_;
+    best_loss_.copy_(loss.where(is_best, best_loss_));
+    best_weights_.copy_(weights_.where(is_best, best_weights_));
   }
 
   [[nodiscard]] NamedState state() const override {
@@ -78,7 +77,7 @@ class RegressTask final : public training::FlatTask {
 
   /// Measures the model that would be stored now: the present weights, unless earlier ones stop better.
   [[nodiscard]] Metrics validate(const std::function<void()>& heartbeat) const override {
-    regressor_->weights.copy_(stopping_ && stopping_loss() >= best_loss_.item<double>() ? best_weights_ : weights_);
+    regressor_->weights.copy_(stopping_ && (stopping_loss() >= best_loss_).item<bool>() ? best_weights_ : weights_);
     const at::Tensor misses = misses_of_model(heartbeat);
     const double error = error_of(misses);
     Metrics all = {{"validation_loss", error * error}, {"error", error}, {"linear_error", linear_error_}};
@@ -89,7 +88,9 @@ class RegressTask final : public training::FlatTask {
 
  private:
   [[nodiscard]] int64_t size() const { return inputs_.size(0); }
-  [[nodiscard]] double stopping_loss() const { return stopping_ ? stopping_->value(weights_) : 0; }
+  [[nodiscard]] at::Tensor stopping_loss() const {
+    return stopping_ ? stopping_->unread_value(weights_) : weights_.new_zeros({}, at::kDouble);
+  }
 
   [[nodiscard]] at::Tensor misses_of_model(const std::function<void()>& heartbeat) const {
     return regressor_->answers(regressor_->weights.to(like()), held_.inputs, heartbeat) - held_.targets;
@@ -135,7 +136,8 @@ class RegressTask final : public training::FlatTask {
             "task.inputs has numbers whose squares are too large for float64. Scale them.");
   }
 
-  [[nodiscard]] ProblemPtr problem_of(const at::Tensor& inputs, const at::Tensor& targets) const {
+  [[nodiscard]] std::shared_ptr<const SquaredErrorProblem> problem_of(const at::Tensor& inputs,
+                                                                      const at::Tensor& targets) const {
     return std::make_shared<SquaredErrorProblem>(regressor_->network, regressor_->network_inputs(inputs, like()),
                                                  ops::upload(targets, like()), [this] { return whole_; });
   }
@@ -183,7 +185,7 @@ class RegressTask final : public training::FlatTask {
   at::Tensor inputs_, targets_;  // Of the rows that give gradients. The targets are the network's.
   at::Tensor deviations_;
   double linear_error_ = 0;
-  ProblemPtr whole_, stopping_;
+  std::shared_ptr<const SquaredErrorProblem> whole_, stopping_;
   int64_t check_every_ = 1;
   at::Tensor best_weights_, best_loss_;
 };

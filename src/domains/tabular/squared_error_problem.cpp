@@ -4,12 +4,12 @@
 
 namespace palmette::tabular {
 
-double SquaredErrorProblem::value(const at::Tensor& x) const {
-  double sum = 0;
+at::Tensor SquaredErrorProblem::unread_value(const at::Tensor& x) const {
+  at::Tensor sum = x.new_zeros({}, at::kDouble);
   for (int64_t first = 0; first < samples(); first += piece_size()) {
     const auto pass =
         network_->run(x, ops::Jet::of_values(), inputs_.slice(2, first, first + piece_size()).contiguous(), false);
-    sum += (pass->outputs - targets_.slice(2, first, first + piece_size())).square().sum(at::kDouble).item<double>();
+    sum += (pass->outputs - targets_.slice(2, first, first + piece_size())).square().sum(at::kDouble);
   }
   return weight() * sum;
 }

@@ -20,7 +20,9 @@ class SquaredErrorProblem final : public Problem {
   [[nodiscard]] double cost() const override { return network_->cost() * static_cast<double>(samples()); }
   [[nodiscard]] Slope slope(const at::Tensor& x) const override;
   [[nodiscard]] at::Tensor gradient(const at::Tensor& x) const override;
-  [[nodiscard]] double value(const at::Tensor& x) const override;
+  [[nodiscard]] double value(const at::Tensor& x) const override { return unread_value(x).item<double>(); }
+  /// The same as a float64 number on the device, for which nothing waits.
+  [[nodiscard]] at::Tensor unread_value(const at::Tensor& x) const;
   [[nodiscard]] ProblemPtr population() const override { return whole_(); }
   [[nodiscard]] Form form() const override { return Form::kLeastSquares; }
   [[nodiscard]] int64_t rows() const override { return targets_.numel(); }

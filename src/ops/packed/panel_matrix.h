@@ -5,6 +5,8 @@
 
 #include <cstdint>
 
+#include <optional>
+#include <string>
 #include "backend/cpu/panels.h"
 
 namespace palmette::ops {
@@ -59,5 +61,8 @@ class PanelMatrix {
 
 /// Whether a contiguous CPU tensor of a type that a PanelMatrix stores has no NaN or infinity.
 bool all_finite(const at::Tensor& values);
+
+/// The type that --weights names; nothing if it is empty.
+std::optional<at::ScalarType> weight_type(const std::string& name);
 
 }  // namespace palmette::ops

@@ -4,7 +4,9 @@
 #include <bit>
 #include <numeric>
 
+#include <map>
 #include "core/require.h"
+#include "core/text.h"
 #include "ops/packed/bits.h"
 #include "ops/packed/panel_matrix.h"
 #include "ops/parallel.h"
@@ -178,6 +180,16 @@ PanelMatrix PanelMatrix::pack(const at::Tensor& weight, at::ScalarType type, con
   }
   if (sparse) compress(parts, offsets, keep_signs);
   return PanelMatrix(std::move(parts));
+}
+
+std::optional<at::ScalarType> weight_type(const std::string& name) {
+  static const std::map<std::string, at::ScalarType> kTypes = {
+      {"float32", at::kFloat}, {"float16", at::kHalf}, {"bfloat16", at::kBFloat16}, {"int8", at::kChar}};
+  if (name.empty()) return std::nullopt;
+  const auto found = kTypes.find(lower_case(name));
+  require(found != kTypes.end(), "unknown --weights '{}'.{} The types are float32, float16, bfloat16 and int8.", name,
+          suggestion(name, {"bfloat16", "float16", "float32", "int8"}));
+  return found->second;
 }
 
 }  // namespace palmette::ops

@@ -53,16 +53,6 @@ std::vector<std::string> unread_masks(const LanguageModel& model) {
 
 }  // namespace
 
-std::optional<at::ScalarType> weight_type(const std::string& name) {
-  static const std::map<std::string, at::ScalarType> kTypes = {
-      {"float32", at::kFloat}, {"float16", at::kHalf}, {"bfloat16", at::kBFloat16}, {"int8", at::kChar}};
-  if (name.empty()) return std::nullopt;
-  const auto found = kTypes.find(lower_case(name));
-  require(found != kTypes.end(), "unknown --weights '{}'.{} The types are float32, float16, bfloat16 and int8.", name,
-          suggestion(name, {"bfloat16", "float16", "float32", "int8"}));
-  return found->second;
-}
-
 int64_t weight_file_bytes(const io::Weights& weights) {
   int64_t bytes = 0;
   for (const File& shard : weights.shards()) bytes += shard.size();
@@ -110,7 +100,7 @@ PackResult write_packed(io::ModelSource& source, const LanguageModel& model, con
 PackResult pack_model(const PackOptions& options, const EventSink& sink) {
   const Stopwatch clock;
   const PlainTensors plain;
-  const std::optional<at::ScalarType> type = language::weight_type(options.weights);
+  const std::optional<at::ScalarType> type = ops::weight_type(options.weights);
   outputs::checked_output(options.output, {options.model}, options.force);
   io::ModelSource source(options.model, sink);
   const fs::path output = outputs::checked_output(options.output, {source.folder()}, options.force);

@@ -9,9 +9,6 @@
 
 namespace palmette::language {
 
-/// The type that --weights names; nothing if it is empty.
-std::optional<at::ScalarType> weight_type(const std::string& name);
-
 /// The size of the model's safetensors files.
 int64_t weight_file_bytes(const io::Weights& weights);
 

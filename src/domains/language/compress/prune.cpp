@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 #include <ATen/Parallel.h>
 
+#include "compress/blocks/prune_verdict.h"
 #include "core/device.h"
 #include "core/plain_tensors.h"
 #include "core/text.h"
@@ -11,7 +12,6 @@
 #include "domains/language/compress/narrowing.h"
 #include "domains/language/compress/packing.h"
 #include "domains/language/compress/prune_report.h"
-#include "domains/language/compress/prune_verdict.h"
 #include "domains/language/inference/generation.h"
 #include "domains/language/inference/perplexity.h"
 #include "domains/language/text/windows.h"
@@ -249,7 +249,7 @@ class PruneRun {
     pruned.show(texts_.images);
     PruneResult result{.dense_perplexity = perplexity(model_, windows, sink_, "scoring the dense model"),
                        .perplexity = perplexity(pruned, windows, sink_, "scoring the pruned model")};
-    const Verdict verdict = perplexity_verdict(result.dense_perplexity, result.perplexity);
+    const compress::PruneVerdict verdict = compress::perplexity_verdict(result.dense_perplexity, result.perplexity);
     result.passed = verdict.passed;
     result.verdict = verdict.text;
     io::Json record = size_and_speed(written, pruned);

@@ -30,7 +30,7 @@ PrunePlan::PrunePlan(const PruneOptions& options)
       samples(options.samples),
       held_out(options.held_out.value_or(std::min<int64_t>(4, options.samples))),
       memory_bytes(memory_for_writing(options)),
-      packed_type(weight_type(options.weights)) {
+      packed_type(ops::weight_type(options.weights)) {
   require(options.pack || !packed_type, "--weights would have no effect without --pack");
   require(!removes_channels() || (options.include.empty() && options.skip.empty() && options.allocation != "owl"),
           "--pattern channels gives every block the same width, so it takes no --include, --skip or --allocation");

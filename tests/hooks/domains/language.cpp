@@ -2,6 +2,7 @@
 #include <ATen/ATen.h>
 #include <pybind11/stl/filesystem.h>
 
+#include "bindings/domain_bindings.h"
 #include "domains/language/model/decoder.h"
 #include "domains/language/model/fresh.h"
 #include "domains/language/text/windows.h"
@@ -69,8 +70,6 @@ std::vector<at::Tensor> fresh_gradients(const std::string& device, at::ScalarTyp
   return gradients;
 }
 
-}  // namespace
-
 void bind_language(py::module_& module) {
   module.def("tokenize", tokenize, WithoutGil());
   module.def("detokenize", detokenize, WithoutGil());
@@ -79,4 +78,7 @@ void bind_language(py::module_& module) {
   module.def("fresh_gradients", fresh_gradients, WithoutGil());
 }
 
+const bool kLanguageHooked = register_bindings(bind_language);
+
+}  // namespace
 }  // namespace palmette::hooks

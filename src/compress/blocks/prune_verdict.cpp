@@ -1,9 +1,10 @@
-#include "domains/language/compress/prune_verdict.h"
+#include "compress/blocks/prune_verdict.h"
+#include <fmt/format.h>
 
-namespace palmette::language {
+namespace palmette::compress {
 namespace {
 
-Verdict verdict_on(bool passed, const std::string& finding) {
+PruneVerdict verdict_on(bool passed, const std::string& finding) {
   if (passed) return {true, fmt::format("After pruning, {}.", finding)};
   return {false, fmt::format("The pruned model is badly damaged: {}. Remove fewer weights, or prune by the default "
                              "method with block recovery, on data like those that the model will get.",
@@ -12,17 +13,17 @@ Verdict verdict_on(bool passed, const std::string& finding) {
 
 }  // namespace
 
-Verdict perplexity_verdict(double dense, double pruned) {
+PruneVerdict perplexity_verdict(double dense, double pruned) {
   constexpr double kWorstRatio = 3;
   return verdict_on(pruned <= kWorstRatio * dense,
                     fmt::format("the perplexity is {:.2f} times the dense model's ({:.2f} for {:.2f})", pruned / dense,
                                 pruned, dense));
 }
 
-Verdict output_verdict(double error) {
+PruneVerdict output_verdict(double error) {
   constexpr double kWorstError = 0.5;  // A constant output scores 1.
   return verdict_on(error <= kWorstError,
                     fmt::format("the outputs' squared error is {:.1f}% of the dense outputs' variance", 100 * error));
 }
 
-}  // namespace palmette::language
+}  // namespace palmette::compress

@@ -3,18 +3,16 @@
 
 #include <string>
 
-#include "io/json.h"
+namespace palmette::compress {
 
-namespace palmette::language {
-
-struct Verdict {
+struct PruneVerdict {
   bool passed;       ///< False if the model is badly damaged.
   std::string text;  ///< Whole sentences, with the remedy if it is.
 };
 
-Verdict perplexity_verdict(double dense, double pruned);
+PruneVerdict perplexity_verdict(double dense, double pruned);
 
 /// The verdict on a network whose outputs have this squared error, as a share of the dense outputs' variance.
-Verdict output_verdict(double error);
+PruneVerdict output_verdict(double error);
 
-}  // namespace palmette::language
+}  // namespace palmette::compress
