@@ -52,12 +52,9 @@ PUBLISHED = {
     "megatron-310b": (96, 16384, 128, 1920, 2160, 8, 16, "interleaved", 2),
     "megatron-530b": (105, 20480, 128, 2520, 2520, 8, 35, "interleaved", 3),
     "megatron-1t": (128, 25600, 160, 3072, 3072, 8, 64, "1f1b", 1),
-    "frontier-175b": (96, 12288, 96, 1024, 10240, 4, 16, "1f1b", 1),
-    "frontier-1t": (128, 25600, 128, 3072, 9600, 8, 64, "1f1b", 1),
 }
 DEVICES = {
     "megatron": "memory_gb = 80\ntflops = 170\nnode_gbit = 2400\nnetwork_gbit = 200",
-    "frontier": "memory_gb = 64\ntflops = 100\nnode_gbit = 400\nnetwork_gbit = 100",
 }
 
 
@@ -164,7 +161,7 @@ def published(folder: Path, name: str) -> Measurement:
         f"[devices.gpu]\ncount = {devices}\nper_node = 8\n{DEVICES[name.split('-')[0]]}"
     )
     usual = {"train.batch": batch, "task.window": 2048, "optimizer.name": "adamw", "train.recompute": True}
-    usual["parallel.shard"] = 1 if name.startswith("frontier") else 0
+    usual["parallel.shard"] = 0
     words = ["plan", folder / "gpt", "--cluster", folder / "cluster.toml", "--precision", "mixed", *flags_of(usual)]
     pins = {"parallel.tensor": tensor, "parallel.stages": stages, "parallel.schedule": schedule}
     own = command(*words, *flags_of(pins | ({"parallel.chunks": chunks} if chunks > 1 else {})))["plans"][0]

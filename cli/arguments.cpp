@@ -22,7 +22,7 @@ using Forms = std::vector<const verbs::Verb*>;
 bool is_required(const Field& field) {
   return field.need != verbs::Need::kOptional && field.need != verbs::Need::kLeading;
 }
-bool is_in_command(const Field& field) { return field.door != verbs::Door::kPython; }
+bool is_in_command(const Field& field) { return field.front_end != verbs::FrontEnd::kPython; }
 bool has_field(const verbs::Verb& verb, const std::string& name) {
   return std::ranges::count(verb.fields, name, &Field::name) > 0;
 }

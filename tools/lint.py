@@ -56,6 +56,9 @@ def layer_faults(path: Path, text: str) -> list[str]:
     included = INCLUDE.findall(text)
     if path.parts[0] == "include":  # Internal headers are not installed.
         return [f"{path}: may not include {name}" for name in included if (Path("src") / name).exists()]
+    if path.parts[0] in ("cli", "python"):  # Only a domain's own binding may include it.
+        allowed = path.stem if path.parent.name == "domains" else ""
+        return [f"{path}: may not include {name}" for name in included if subject_of(name) in {*DOMAINS} - {allowed}]
     if path.parts[0] != "src":
         return []
     own = subject_of(path.relative_to("src").as_posix())

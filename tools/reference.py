@@ -128,7 +128,7 @@ def verb_parts(verb: Verb) -> list[str]:
         return f"`{field['flag']} {field['placeholder']}".rstrip() + f"`{negation}" if field["flag"] else ""
 
     def keyword(field: dict[str, str]) -> str:
-        return f"`{field['name']}`" if verb.function and field["door"] != "command" else ""
+        return f"`{field['name']}`" if verb.function and field["front_end"] != "command" else ""
 
     def meaning(field: dict[str, str]) -> str:
         return field["help"] + ("" if field["need"] in ("optional", "leading") else " (required)")

@@ -110,6 +110,12 @@ def try_out(wheel: Path, environment: Path, folder: Path) -> None:
             if f"{PREFIX}/lib/" in loaded:
                 raise RuntimeError(f"{binary.name} loads a library from outside the wheel:\n{loaded}")
         folder.mkdir()
+        site = next(environment.glob("lib/python*/site-packages"))
+        for_cuda = next(site.rglob("libpalmette_cuda.so"))
+        output_of(environment / "bin" / "python", "-I", "-c", f"import ctypes, torch; ctypes.CDLL({str(for_cuda)!r})")
+        if b"ProcessGroupNCCL" not in for_cuda.read_bytes():
+            raise RuntimeError("the CUDA library was built without NCCL")
+        output_of(environment / "bin" / "palmette", "check", "--quick", cwd=folder, env={"HOME": str(folder)})
         use(environment, folder, ranks=shutil.which("mpirun", path=os.defpath) is not None)
     finally:
         output_of(*pip, "uninstall", "--yes", "palmette")

@@ -56,13 +56,13 @@ py::dict described(const verbs::Verb& verb) {
   constexpr std::array kTypes = {"",     "flag",     "switch", "integer", "seed",  "real",     "text",  "name",
                                  "path", "integers", "texts",  "names",   "paths", "settings", "array", "reward"};
   constexpr std::array kNeeds = {"optional", "leading", "required", "in_command", "each"};
-  constexpr std::array kDoors = {"both", "command", "python"}, kReturns = {"json", "columns", "report"};
+  constexpr std::array kFrontEnds = {"both", "command", "python"}, kReturns = {"json", "columns", "report"};
   const auto name_in = [](const auto& names, auto value) { return names.at(static_cast<size_t>(value)); };
   py::list fields, results;
   for (const verbs::Field& f : verb.fields) {
     fields.append(py::dict("name"_a = f.name, "flag"_a = f.flag, "placeholder"_a = f.placeholder, "help"_a = f.help,
                            "type"_a = name_in(kTypes, f.type), "need"_a = name_in(kNeeds, f.need),
-                           "door"_a = name_in(kDoors, f.door)));
+                           "front_end"_a = name_in(kFrontEnds, f.front_end)));
   }
   for (const verbs::ResultInfo& r : verb.results) results.append(py::make_tuple(r.name, r.type, r.always));
   return py::dict("name"_a = verb.name, "function"_a = verb.function, "summary"_a = verb.summary,
@@ -76,7 +76,7 @@ auto run_verb(const std::string& function, const py::dict& given, py::handle lis
               const std::optional<std::shared_ptr<distributed::Transport>>& ranks) {
   const verbs::Verb& verb = *std::ranges::find(verbs::all_verbs(), function, &verbs::Verb::function);
   verbs::Call call{.sink = python_sink(listener),
-                   .door = verbs::Door::kPython,
+                   .front_end = verbs::FrontEnd::kPython,
                    .streams = streams,
                    .ranks = ranks.value_or(nullptr)};
   for (const verbs::Field& field : verb.fields) {

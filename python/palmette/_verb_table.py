@@ -64,7 +64,7 @@ class Verb:
 
     @property
     def python_fields(self) -> list[dict[str, str]]:
-        return [field for field in self.fields if field["door"] != "command"]
+        return [field for field in self.fields if field["front_end"] != "command"]
 
     @property
     def common(self) -> dict[str, tuple[str, str]]:

@@ -97,7 +97,7 @@ CheckResult run_checks(const CheckOptions& options, const EventSink& sink) {
          "this Palmette was built without nvcc, so it has no kernels or graphs for the device");
   Progress progress(sink, "checking", static_cast<double>(ops::tuned_operations().size() + job_checks().size()));
   for (const ops::TunedOperation& operation : ops::tuned_operations()) {
-    if (host ? operation.on_cpu : (operation.kernel ? result.own_kernels : !operation.on_cpu)) {
+    if (host ? operation.on_cpu : operation.on_devices && (result.own_kernels || !operation.kernel)) {
       result.checks.push_back(judged({.name = operation.name, .kind = "operation", .tolerance = operation.tolerance},
                                      [&](Comparison& row) { return compare(operation, device, options.quick, row); }));
     }

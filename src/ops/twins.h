@@ -38,8 +38,9 @@ struct TunedOperation {
   std::string name;
   double tolerance;
   std::function<Twins(c10::Device, Extent)> prepare;
-  std::optional<DeviceKernel> kernel;  ///< What runs it on a device, unless ATen does.
-  bool on_cpu = true;                  ///< The CPU has a tuned form of it.
+  std::optional<DeviceKernel> kernel;   ///< What runs it on a device, unless ATen does.
+  bool on_cpu = true;                   ///< The CPU has a tuned form of it.
+  bool on_devices = kernel || !on_cpu;  ///< So has a GPU.
 };
 
 std::span<const TunedOperation> tuned_operations();

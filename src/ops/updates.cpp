@@ -9,7 +9,7 @@ namespace palmette::ops {
 
 bool fused_adamw(const AdamWStep& step, const at::Tensor& gradient, const at::Tensor& first, const at::Tensor& second,
                  const at::Tensor& target) {
-  if (target.scalar_type() != at::kFloat || !target.is_contiguous()) return false;
+  if (target.scalar_type() != at::kFloat || !target.is_contiguous() || target.numel() == 0) return false;
   if (!target.is_cpu() && !has_kernel(DeviceKernel::kAdamW, target.device())) return false;
   const at::Tensor g = gradient.contiguous();
   if (target.is_cpu()) {

@@ -165,7 +165,7 @@ std::string column_chart(const Chart& chart) {
   double largest = 1e-9;
   for (size_t i = 0; i < chart.categories.size(); ++i) {
     double top = 0;
-    for (const Series& series : chart.series)
+    for (const ChartSeries& series : chart.series)
       largest = std::max(largest, top = (chart.stacked ? top : 0) + series.values[i].value_or(0));
   }
   const double step = tick_step(largest);

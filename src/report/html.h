@@ -11,7 +11,7 @@ namespace palmette::report {
 
 std::string escape(std::string_view text);
 
-struct Series {
+struct ChartSeries {
   std::string name;
   std::vector<std::optional<double>> values;  ///< One for each category.
   bool muted = false;                         ///< A baseline, drawn in grey.
@@ -21,7 +21,7 @@ struct Chart {
   std::string title;
   std::string axis;  ///< What the categories are.
   std::vector<std::string> categories;
-  std::vector<Series> series;
+  std::vector<ChartSeries> series;
   std::string unit;  ///< Follows each value.
   bool wide = false;
   bool stacked = false;

@@ -49,7 +49,7 @@ enum class Need : uint8_t {
   kEach        ///< Required, with each of its values as a positional argument.
 };
 
-enum class Door : uint8_t { kBoth, kCommand, kPython };
+enum class FrontEnd : uint8_t { kBoth, kCommand, kPython };
 
 /// One of a verb's inputs.
 struct Field {
@@ -59,7 +59,7 @@ struct Field {
   std::string help;         ///< It ends with the default in square brackets.
   Need need = Need::kOptional;
   Type type = Type::kOfMember;
-  Door door = Door::kBoth;
+  FrontEnd front_end = FrontEnd::kBoth;
   bool splits = false;        ///< On the command line, commas separate its values.
   bool allows_empty = false;  ///< An empty text is a value, and no mistake.
   std::string group;          ///< Its heading in the help.
@@ -76,7 +76,7 @@ struct ResultInfo {
 struct Call {
   std::map<std::string, Value> values;  ///< Those that were given, by their fields' names.
   EventSink sink;
-  Door door = Door::kCommand;
+  FrontEnd front_end = FrontEnd::kCommand;
   bool streams = false;                           ///< The caller shows generated text as it comes.
   std::shared_ptr<distributed::Transport> ranks;  ///< For a verb that can run on several.
 };

@@ -1,4 +1,4 @@
-"""The Python door, and each solver against its published formulas, written plainly in float64."""
+"""The Python module, and each solver against its published formulas, written plainly in float64."""
 
 import palmette
 import pytest

@@ -46,3 +46,20 @@ def test_a_back_end_of_c10d_gives_what_messages_do(hooked, options, gloo):
     expected = gloo(3, train, False, hooked, options)[0]
     for weights in gloo(3, train, True, hooked, options):
         assert torch.allclose(weights, expected, atol=1e-10)
+
+
+def train_one_matrix(rank, size, through_backend):
+    torch.manual_seed(0)
+    model = torch.nn.Linear(64, 64, bias=False)
+    optimizer = palmette.optim.Shampoo([model.weight], lr=0.01)
+    with patch("palmette.distributed._ranks.backend_for", gloo_for if through_backend else lambda *_: None):
+        optimizer = palmette.distributed.DistributedOptimizer(model, optimizer, group=group(), shard=1)
+    before = optimizer.bytes_sent
+    descend(optimizer, model(torch.eye(64)[rank::size]).square().sum())
+    return model.weight.detach(), optimizer.bytes_sent - before
+
+
+def test_a_matrix_with_one_owner_is_not_padded_for_every_rank(gloo):
+    expected = gloo(4, train_one_matrix, False)[0][0]
+    for weight, sent in gloo(4, train_one_matrix, True):
+        assert torch.allclose(weight, expected, atol=1e-5) and sent < 2 * weight.nbytes

@@ -80,8 +80,10 @@ def test_a_method_lists_its_options_by_the_keys_that_set_takes(method, key):
     assert f"\n{key} " in run("methods", method).stdout
 
 
-def test_a_task_lists_no_key_that_is_for_language_models():
-    assert "train.recompute" in run("tasks", "lm").stdout and "train.recompute" not in run("tasks", "regress").stdout
+def test_a_task_lists_no_key_that_it_refuses():
+    lm, pde = (run("tasks", kind).stdout for kind in ("lm", "pde"))
+    assert "train.recompute" in lm and "train.batch" in lm and "train.tolerance" not in lm
+    assert "train.recompute" not in pde and "train.batch" not in pde and "train.tolerance" in pde
 
 
 def test_run_says_what_to_install(tmp_path):

@@ -1,6 +1,7 @@
 #include "simulated/flash_attention.h"
 
 #include <ATen/ATen.h>
+#include "simulated/simulated.h"
 
 namespace palmette::simulated {
 
@@ -15,6 +16,7 @@ void flash_attention(const c10::OperatorHandle& operation, torch::jit::Stack& st
               "FlashAttention does not take these tensors");
   const double scale = given["scale"].toDouble();
   const bool backward = given.contains("grad_out");
+  if (!backward) count(kPackedAttention);
   const int64_t sharing = q.size(1) / k.size(1);
   const at::Tensor out = at::empty_like(q), of_k = at::empty_like(k), of_v = at::empty_like(v);
   for (int64_t i = 0; i + 1 < query_bounds.numel(); ++i) {

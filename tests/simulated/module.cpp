@@ -52,6 +52,10 @@ class StoreBackend final : public c10d::Backend {
     return finished(x[0], gathered(x[0]).sum(0));
   }
 
+  c10::intrusive_ptr<c10d::Work> reduce(std::vector<at::Tensor>& x, const c10d::ReduceOptions& /*options*/) override {
+    return allreduce(x, {});
+  }
+
   c10::intrusive_ptr<c10d::Work> broadcast(std::vector<at::Tensor>& x, const c10d::BroadcastOptions& options) override {
     return finished(x[0], gathered(x[0])[options.rootRank]);
   }

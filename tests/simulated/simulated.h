@@ -23,6 +23,7 @@ enum Counter : uint8_t {
   kOwnKernels,
   kFloat32Products,
   kUnfusedAttention,  ///< Calls that FlashAttention would not take.
+  kPackedAttention,   ///< Forward calls of FlashAttention on packed sequences.
   kCollectives,
   kOnFirstDevice,
   kOnSecondDevice,

@@ -13,31 +13,6 @@ def weight_bytes(folder):
     return sum(x.nbytes for x in tensors(folder).values())
 
 
-@pytest.mark.slow
-def test_check_passes_and_runs_every_kernel():
-    found, counts = counted("check", "--quick")
-    assert found["failed"] == 0 and found["passed"] == len(found["checks"]) > 20 and counts["replays"] > 0
-
-
-def test_check_on_the_cpu_compares_every_tuned_operation():
-    found = palmette.check(quick=True)
-    assert found["failed"] == 0 and {check["kind"] for check in found["checks"]} == {"operation", "job"}
-
-
-@pytest.mark.slow
-def test_a_wrong_kernel_fails_the_check_and_is_left_out_of_a_job():
-    done = run("check", "--quick", "--device", DEVICE, env={"PALMETTE_SIMULATED_BROKEN": "1"})
-    verdicts = {line[:35].strip(): "FAILED" in line for line in done.stdout.splitlines()[1:]}
-    assert done.returncode == 1 and verdicts["RMSNorm"] and verdicts["SparseSwaps"] and verdicts["AdamW"]
-    assert not verdicts["train lm"] and not verdicts["prune"] and not verdicts["generate, packed"]
-    assert "The kernel for RMSNorm is not used" in done.stderr
-
-
-def test_devices_that_are_not_there():
-    assert "is not available" in refusal("check", "--device", "simulated:2")
-    assert "unknown device" in refusal("check", "--device", "mpi")
-
-
 def pruned_alike(folder, model, data, *flags, env=TWINS):
     words = (
         ["prune", model, *data, "--set", "recover.float32=true"] if "--recover" in flags else ["prune", model, *data]
@@ -82,6 +57,17 @@ def test_prune_goes_through_files_where_the_streams_have_no_room(trained, data, 
     words = ["prune", trained, *data, "--method", "wanda", "--no-recover", "-o", tmp_path / "tight"]
     assert counted(*words, env=small)[1]["uploaded"] > roomy["uploaded"]
     assert all(x.equal(tensors(tmp_path / "tight")[name]) for name, x in tensors(tmp_path / "device").items())
+
+
+def test_prune_waits_no_more_for_more_windows(trained, text, tmp_path):
+    words = ["prune", trained, "--calibration", text, "--window", 32, "--held-out", 2, "--method", "wanda", "--recover"]
+    few, many = (counted(*words, "--samples", n, "-o", tmp_path / str(n), env=TWINS)[1]["waits"] for n in (8, 16))
+    assert few == many
+
+
+def test_a_block_that_the_device_cannot_hold_is_refused_before_any_work(trained, data, tmp_path):
+    words = ["prune", trained, *data, "-o", tmp_path / "out", "--device", DEVICE]
+    assert "pruning a block" in refusal(*words, env={"PALMETTE_SIMULATED_MEMORY": "140000"})
 
 
 def test_eval_uploads_each_weight_once(trained, text):

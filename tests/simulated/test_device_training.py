@@ -1,5 +1,6 @@
 """Every task, optimizer and way of sharing the work trains on the simulated device as it does on the CPU."""
 
+import json
 import shutil
 
 import numpy as np
@@ -90,6 +91,7 @@ def test_a_convolutional_network_pools_as_on_the_cpu(tmp_path):
         {"train.micro_batch": 2},
         {"train.micro_batch": 2, "train.batch": 5},
         {"train.recompute": "true"},
+        {"train.memory": 8},
         {"train.dtype": "bfloat16"},
     ],
     ids=str,
@@ -133,6 +135,12 @@ def test_pruning_during_training(name, tmp_path):
     agree(tmp_path, "lm", SMALL_LM | {"sparse.method": name, "sparse.sparsity": 0.9, "train.steps": 8} | own)
 
 
+def test_sparse_layers_and_pruning_by_gradients_are_deterministic_operations(tmp_path):
+    settings = {"sparse.method": "mfac-prune", "sparse.rounds": 1, "sparse.gradients": 2, "sparse.sparsity": 0.95}
+    words = ["train", EXAMPLES / "spirals.toml", "-o", tmp_path, "--deterministic", "--set=train.steps=8"]
+    assert result(*words, *sets(settings))["metrics"]["sparsity"] == pytest.approx(0.95, abs=0.01)
+
+
 def on_ranks(settings):
     own = {key if "." in key else f"parallel.{key}": value for key, value in settings.items()}
     return SMALL_LM | {"model.layers": 2, "optimizer.name": "adamw"} | own
@@ -173,6 +181,7 @@ def test_ranks_take_a_device_each_and_their_gradients_stay_there(settings, tmp_p
         {"stages": 2, "cuts": 2, "train.dtype": "bfloat16"},
         {"stages": 2, "cuts": 3, "schedule": "swarm"},
         {"tensor": 2, "model.heads": 2},
+        {"tensor": 2, "model.heads": 2, "sparse.sparsity": 0.5, "model.init": "normal"},
     ],
     ids=str,
 )
@@ -240,6 +249,12 @@ def test_no_task_or_update_rule_waits_in_a_step(case, tmp_path):
     assert waits[0] == waits[1]
 
 
+def test_a_step_under_a_memory_budget_does_not_wait(tmp_path):
+    """Timing the layers takes any number of waits, so this counts what is read: each step's loss and norm, at the end."""
+    few, many = (counts_of_steps(tmp_path, n, TWINS, train__memory=8, optimizer__name="adamw") for n in (3, 6))
+    assert many["downloaded"] - few["downloaded"] == 3 * 2 * 8
+
+
 @pytest.mark.slow
 def test_local_steps_wait_only_at_the_end_of_a_round(tmp_path):
     def waits(period):
@@ -267,8 +282,12 @@ def test_bfloat16_passes_take_flash_attention_and_no_float32_product(tmp_path):
 
 
 def test_packed_conversations_in_bfloat16_take_one_launch_of_attention(tmp_path):
-    counts = agree(tmp_path, "screens", SMALL_SCREENS | {"train.dtype": "bfloat16"}, env={}, tolerance=5e-3)
-    assert counts["own_kernels"] > 0
+    def calls(steps):
+        settings = SMALL_SCREENS | QUIET | {"train.dtype": "bfloat16", "train.steps": steps, "task.new_tokens": 1}
+        return agree(tmp_path / str(steps), "screens", settings, env={}, tolerance=5e-3)["packed_attention"]
+
+    more = calls(2) - calls(1)
+    assert more == json.loads((tmp_path / "1" / "cpu" / "config.json").read_text())["text_config"]["num_hidden_layers"]
 
 
 def test_a_step_that_diverges_unseen_is_still_named(tmp_path, text):

@@ -16,6 +16,7 @@ COUNTERS = [
     "own_kernels",
     "float32_products",
     "unfused_attention",
+    "packed_attention",
     "collectives",
     "on_first",
     "on_second",

@@ -1,4 +1,4 @@
-"""The parts of a step combine freely: masks with shards and with codecs."""
+"""The parts of a step combine freely: masks with shards, codecs, stages and slices."""
 
 import pytest
 from support import refusal, result, tensors
@@ -18,11 +18,24 @@ def assert_sparse(folder, share=0.7):
     )
 
 
-@pytest.mark.parametrize(("shard", "optimizer"), [(3, "adamw"), (1, "adamw"), (2, "muon"), (3, "muon")])
-def test_shards_prune_as_one_process_does(tmp_path, text, shard, optimizer):
-    settings = PRUNING | {"optimizer__name": optimizer}
+@pytest.mark.parametrize(
+    ("ranks", "layout", "changes"),
+    [
+        (2, parallel(shard=3), {}),
+        (2, parallel(shard=1), {}),
+        (2, parallel(shard=2), {"optimizer__name": "muon"}),
+        (2, parallel(shard=3), {"optimizer__name": "muon"}),
+        (2, parallel(stages=2), {"sparse__scope": "model"}),
+        (2, parallel(tensor=2), {"optimizer__name": "muon", "model__heads": 2}),
+        (4, parallel(stages=2, shard=3), {}),
+        (1, {"train__memory": 8}, {}),
+    ],
+    ids=str,
+)
+def test_any_layout_prunes_as_one_process_does(tmp_path, text, ranks, layout, changes):
+    settings = PRUNING | changes
     train(tmp_path / "one", text, **settings, sparse__kernels=False)
-    train(tmp_path / "two", text, "--ranks", 2, **settings, **parallel(shard=shard))
+    train(tmp_path / "two", text, "--ranks", ranks, **settings, **layout)
     assert_sparse(tmp_path / "two")
     one, two = zeros(tmp_path / "one"), zeros(tmp_path / "two")
     assert min((one[name] == two[name]).float().mean() for name in one) > 0.99
@@ -56,6 +69,24 @@ def test_a_sharded_run_resumes_between_rounds_to_the_same_bits(tmp_path, text):
     assert same_bits(tmp_path / "whole", tmp_path / "again")
 
 
+def test_masks_move_between_layouts(tmp_path, text):
+    settings = PRUNING | {"train__checkpoint_every": 10, "sparse__end": 0.9, "model__heads": 2}
+    train(tmp_path / "whole", text, "--ranks", 2, **settings, **parallel(tensor=2))
+    again = rewound(tmp_path / "whole", tmp_path / "again")
+    train(again, text, "--ranks", 2, "--resume", **settings, **parallel(tensor=1, stages=2))
+    assert_sparse(again)
+    assert distance(again, tmp_path / "whole") < 0.02
+
+
+def test_stages_with_a_codec_keep_the_zeros_of_a_pruned_model(tmp_path, text):
+    train(tmp_path / "pruned", text, **PRUNING)
+    start = {"model__from": str(tmp_path / "pruned"), "model__width": None, "model__context": None}
+    train(tmp_path / "tuned", text, "--ranks", 4, **start, **parallel("top-k", stages=2))
+    before, after = zeros(tmp_path / "pruned"), zeros(tmp_path / "tuned")
+    assert all(before[name].equal(after[name]) for name in before)
+    assert distance(tmp_path / "tuned", tmp_path / "pruned") > 0
+
+
 def test_a_run_with_sparse_layers_goes_on_under_shards_and_back(tmp_path, text):
     settings = {"sparse__sparsity": 0.95, "model__init": "normal", "model__width": 128}
     assert train(tmp_path / "run", text, **settings)["metrics"]["sparse_layers"] > 0
@@ -85,7 +116,8 @@ def test_a_classifier_prunes_under_shards(tmp_path):
     ("changes", "complaint"),
     [
         (parallel("diloco"), "at every step"),
-        (parallel(stages=2), "not cut"),
+        (parallel(stages=2, schedule="2bw"), "empties at each step"),
+        ({"train__memory": 8, "sparse__method": "mfac-prune"}, "rules out train.memory"),
         (parallel(shard=1) | {"sparse__kernels": True}, "plain ddp"),
     ],
 )

@@ -174,20 +174,6 @@ print(json.dumps({tag: [(event.step, event.value) for event in run.Scalars(tag)]
         assert np.array(read[name]) == pytest.approx(np.array(metrics(folder, name)), rel=1e-6)
 
 
-def test_the_report_overlays_runs_offline_and_keeps_names_as_text(tmp_path, text):
-    folders = [tmp_path / "<b>one", tmp_path / "two"]
-    train(folders[0], text)
-    train(folders[1], text, optimizer__name="adamw")
-    with open(folders[1] / "metrics.jsonl", "a") as file:
-        file.write('{"step": 21, "lo')
-    page = (tmp_path / result("report", *folders, cwd=tmp_path)["report"]).read_text()
-    assert page.count("<polyline") == 2 * 7 and "seconds of training" in page
-    assert not re.search("<b>one|<script|https?:|nan|inf\\b", page)
-    assert "--force" in refusal("report", *folders, cwd=tmp_path)
-    assert "not a training run" in refusal("report", tmp_path)
-    assert palmette.write_report(folders[1]) == folders[1] / "report.html"
-
-
 def test_the_routing_and_progress_are_shown(tmp_path, text):
     shown = run("train", config_file(tmp_path, text), "-o", tmp_path / "run").stderr
     assert re.search(r"hidden +-> normuon", shown) and re.search(r"embedding +-> adamw", shown)

@@ -16,8 +16,8 @@ def test_every_field_is_a_flag_and_a_keyword(verb):
     shown = run(verb.name, "--help").stdout
     keywords = inspect.signature(getattr(palmette, verb.function)).parameters if verb.function else None
     for field in verb.fields:
-        assert field["door"] == "python" or field["flag"].split(",")[-1] in shown
-        assert keywords is None or (field["name"] in keywords) == (field["door"] != "command")
+        assert field["front_end"] == "python" or field["flag"].split(",")[-1] in shown
+        assert keywords is None or (field["name"] in keywords) == (field["front_end"] != "command")
 
 
 def test_the_results_have_the_declared_fields(trained, text, tmp_path):

@@ -110,7 +110,11 @@ void prune_by_fisher(const Options& o, std::span<const at::Tensor> weights, std:
   const at::Tensor pull = (w / diagonal).masked_fill_(in_blocks(stay), 0);
   for_blocks([&](const InverseFisher& inverse, const auto& own) { own(w).sub_(inverse.times(own(pull))); });
   for (int64_t i = 0, first = 0; i < std::ssize(weights); first += places[i++].numel())
-    weights[i].put_(places[i], w.flatten().narrow(0, first, places[i].numel()).to(weights[i].scalar_type()));
+    weights[i].copy_(
+        weights[i]
+            .flatten()
+            .index_copy(0, places[i], w.flatten().narrow(0, first, places[i].numel()).to(weights[i].scalar_type()))
+            .view_as(weights[i]));
   narrow_masks(masks, stay);
 }
 

@@ -12,33 +12,14 @@ namespace palmette::compress {
 namespace {
 
 /// As a float64 number on the first tensor's device, for which nothing waits.
-at::Tensor unread_count(const Tensors& tensors) {
+at::Tensor unread_count(std::span<const at::Tensor> tensors) {
   at::Tensor count = tensors[0].new_zeros({}, at::kDouble);
   for (const at::Tensor& x : tensors) count += x.count_nonzero().to(count.options());
   return count;
 }
 
-int64_t count_true(const Tensors& tensors) { return unread_count(tensors).item<int64_t>(); }
-
 int64_t share_of(int64_t size, double density) {
   return std::max<int64_t>(1, static_cast<int64_t>(density * static_cast<double>(size) + 1e-6));
-}
-
-/// The density to which the denser masks must fall, for all of them to keep so many weights.
-double common_density(const Tensors& masks, double keep) {
-  std::multimap<double, double> sizes;  // By density.
-  double rest = 0;
-  for (const at::Tensor& mask : masks) {
-    const auto size = static_cast<double>(mask.numel());
-    sizes.emplace(mask.count_nonzero().item<double>() / size, size);
-    rest += size;
-  }
-  for (const auto& [density, size] : sizes) {
-    if (density * rest >= keep) return keep / rest;
-    keep -= density * size;
-    rest -= size;
-  }
-  return 1;
 }
 
 const bool kGradualMagnitude = register_method(
@@ -84,14 +65,15 @@ Options sparse_options(const Settings& settings, const Settings& earlier) {
   return options;
 }
 
-Sparsifier::Sparsifier(Options options, std::vector<Parameter> weights)
-    : o_(std::move(options)), rounds_done_(at::zeros({}, at::kLong)) {
+Sparsifier::Sparsifier(Options options, std::vector<Parameter> weights, Holders holders)
+    : o_(std::move(options)), holders_(std::move(holders)), rounds_done_(at::zeros({}, at::kLong)) {
   require(!weights.empty(), "there is no hidden matrix to keep sparse");
   for (Parameter& p : weights) {
     const at::Tensor& w = weights_.emplace_back(p.value.detach());
-    masks_.push_back((ops::is_pruned(w, ops::kBeyondChance) ? w != 0 : at::ones_like(w, at::kBool)).contiguous());
+    const bool is_pruned = holders_.sum(ops::is_pruned(w, ops::kBeyondChance) ? 1 : 0) > 0;
+    masks_.push_back((is_pruned ? w != 0 : at::ones_like(w, at::kBool)).contiguous());
     names_.push_back(std::move(p.name));
-    size_ += w.numel();
+    size_ += sizes_.emplace_back(holders_.sum(w.numel()));
   }
   const int64_t kept = count_true(masks_);
   first_density_ = at::full({}, static_cast<double>(kept) / static_cast<double>(size_), at::kDouble);
@@ -118,20 +100,39 @@ double Sparsifier::density_at(double progress) const {
   return last + (first - last) * std::pow(1 - progress, 3);
 }
 
+int64_t Sparsifier::count_true(std::span<const at::Tensor> tensors) const {
+  return holders_.sum(unread_count(tensors).item<int64_t>());
+}
+
+double Sparsifier::common_density(double keep) const {
+  std::multimap<double, double> sizes;  // By density.
+  for (size_t i = 0; i < masks_.size(); ++i) {
+    const auto size = static_cast<double>(sizes_[i]);
+    sizes.emplace(static_cast<double>(count_true({&masks_[i], 1})) / size, size);
+  }
+  auto rest = static_cast<double>(size_);
+  for (const auto& [density, size] : sizes) {
+    if (density * rest >= keep) return keep / rest;
+    keep -= density * size;
+    rest -= size;
+  }
+  return 1;
+}
+
 void Sparsifier::keep_largest(double density) {
   const bool apart = !thresholds_ && o_.text("scope") == "layer";
-  if (apart) density = common_density(masks_, density * static_cast<double>(size_));
+  if (apart) density = common_density(density * static_cast<double>(size_));
   for (size_t first = 0; first < weights_.size(); first += apart ? 1 : weights_.size()) {
     const std::span own(masks_.data() + first, apart ? 1 : weights_.size());
     const at::Tensor values = kept_entries({weights_.data() + first, own.size()}, own);
-    const int64_t keep = share_of(apart ? own[0].numel() : size_, density);
-    if (keep < values.numel()) narrow_masks(own, largest_entries(values.abs(), keep));
+    const int64_t keep = share_of(apart ? sizes_[first] : size_, density);
+    if (keep < holders_.sum(values.numel())) narrow_masks(own, holders_.largest(values.abs(), keep));
   }
 }
 
 void Sparsifier::prune(double spent, const Sampler& sample) {
   for (size_t i = 0; i < weights_.size() && due(spent) && rounds_done() == 0 && !thresholds_; ++i) {
-    if (weights_[i].any().item<bool>()) continue;
+    if (count_true({&weights_[i], 1}) > 0) continue;
     require(spent < o_.real("end"),
             "'{}' is still all zeros, so nothing tells which of its weights matter. Prune later, or set model.init = "
             "\"normal\".",
@@ -172,7 +173,7 @@ double Sparsifier::sparsity() const {
 }
 
 std::string Sparsifier::warning() const {
-  const auto empty = std::ranges::find_if(masks_, [](const at::Tensor& mask) { return !mask.any().item<bool>(); });
+  const auto empty = std::ranges::find_if(masks_, [&](const at::Tensor& mask) { return count_true({&mask, 1}) == 0; });
   if (!finished() || empty == masks_.end()) return "";
   return fmt::format("pruning has left no weight in '{}'. Lower the sparsity, or prune each layer by magnitude.",
                      names_[empty - masks_.begin()]);

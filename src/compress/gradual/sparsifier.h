@@ -4,7 +4,9 @@
 #include <functional>
 #include <optional>
 
+#include <span>
 #include "compress/gradual/autosparse.h"
+#include "compress/gradual/holders.h"
 #include "core/registry.h"
 #include "palmette/core/parameter.h"
 
@@ -25,7 +27,8 @@ class Sparsifier {
   using Sampler = std::function<Tensors(int64_t number)>;
 
   /// It changes the weights in place. The zeros of those that are pruned already stay.
-  Sparsifier(Options options, std::vector<Parameter> weights);
+  /// With several `holders`, it prunes only by magnitude, and they call each function together.
+  Sparsifier(Options options, std::vector<Parameter> weights, Holders holders = {});
 
   /// Whether a round of pruning is due, once this share of the run is spent.
   [[nodiscard]] bool due(double spent) const;
@@ -53,9 +56,15 @@ class Sparsifier {
   /// Returns the density to reach when this share of the pruning is done.
   [[nodiscard]] double density_at(double progress) const;
   void keep_largest(double density);
+  /// The entries of some tensors that are not zero, on all the holders.
+  [[nodiscard]] int64_t count_true(std::span<const at::Tensor> tensors) const;
+  /// The density to which the denser masks must fall, for all of them to keep so many weights.
+  [[nodiscard]] double common_density(double keep) const;
 
   Options o_;
+  Holders holders_;
   std::vector<std::string> names_;
+  std::vector<int64_t> sizes_;  // Of the whole matrices.
   Tensors weights_, masks_;
   int64_t size_ = 0;
   at::Tensor first_density_, rounds_done_;

@@ -29,6 +29,7 @@ class BackendCollectives final : public Collectives {
 
   [[nodiscard]] at::Tensor reduce_scatter(const Tensors& parts) override {
     const at::Tensor& own = parts[group_.rank()];
+    if (are_uneven(parts)) return reduce_one_by_one(parts);
     at::Tensor table = own.new_zeros({group_.size(), longest(parts)}), sum = own.new_empty({table.size(1)});
     for (int r = 0; r < group_.size(); ++r) start_of(table[r], parts[r]).copy_(parts[r].detach());
     at::Tensor flat = table.view({-1});
@@ -37,6 +38,10 @@ class BackendCollectives final : public Collectives {
   }
 
   void all_gather_into(const Tensors& parts) override {
+    if (are_uneven(parts)) {
+      for (int r = 0; r < group_.size(); ++r) broadcast_from(r, parts[r]);
+      return;
+    }
     const at::Tensor& own = parts[group_.rank()];
     at::Tensor table = own.new_empty({group_.size(), longest(parts)}), padded = own.new_zeros({table.size(1)});
     start_of(padded, own).copy_(own.detach());
@@ -47,13 +52,32 @@ class BackendCollectives final : public Collectives {
     }
   }
 
-  void broadcast(const at::Tensor& x) override {
+  void broadcast(const at::Tensor& x) override { broadcast_from(0, x); }
+
+ private:
+  void broadcast_from(int root, const at::Tensor& x) {
     Tensors one = {x.detach().contiguous()};
-    finish(backend_->broadcast(one), x.nbytes());
+    if (x.numel() > 0) finish(backend_->broadcast(one, {.rootRank = root}), x.nbytes());
     if (!x.is_contiguous()) x.detach().copy_(one[0]);
   }
 
- private:
+  at::Tensor reduce_one_by_one(const Tensors& parts) {
+    at::Tensor own;
+    for (int r = 0; r < group_.size(); ++r) {
+      Tensors one = {parts[r].detach().clone(at::MemoryFormat::Contiguous)};
+      if (one[0].numel() > 0) finish(backend_->reduce(one, {.rootRank = r}), one[0].nbytes());
+      if (r == group_.rank()) own = one[0];
+    }
+    return own;
+  }
+
+  /// Whether padding would add half as much again, as when one rank owns a whole matrix.
+  static bool are_uneven(const Tensors& parts) {
+    int64_t all = 0;
+    for (const at::Tensor& part : parts) all += part.numel();
+    return 2 * std::ssize(parts) * longest(parts) > 3 * all;
+  }
+
   /// The library takes parts of one length, so shorter ones are padded.
   static int64_t longest(const Tensors& parts) { return std::ranges::max(parts, {}, &at::Tensor::numel).numel(); }
   static at::Tensor start_of(const at::Tensor& row, const at::Tensor& like) {

@@ -61,7 +61,7 @@ void DrivenPipeline::run_delayed(const Actions& actions) {
     executor_->run({&action, 1});
     if (action.kind != Action::Kind::kClose) continue;
     executor_->give_sums(action.micro / shape_.micro_batches,
-                         {executor_->take_loss(), optim::gradient_squares(setup_.trained)});
+                         {executor_->take_loss().item<double>(), optim::gradient_squares(setup_.trained)});
     versions_->put_aside();
   }
   versions_->swap_unfinished();
@@ -78,7 +78,8 @@ double DrivenPipeline::step(const Calls& calls) {
     executor_->run(schedule_.lists[group_.rank()]);
     executor_->close();
     const at::Tensor sums =
-        group_.all_gather(std::vector{executor_->take_loss(), optim::gradient_squares(setup_.trained)}).sum(0);
+        group_.all_gather(std::vector{executor_->take_loss().item<double>(), optim::gradient_squares(setup_.trained)})
+            .sum(0);
     executor_.reset();
     loss_ = sums[0].item<double>();
     norm = std::sqrt(sums[1].item<double>());

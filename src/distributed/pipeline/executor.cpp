@@ -79,7 +79,7 @@ void Executor::compute(const Action& action, const Tensors& received) {
     if (stage + 1 < routes_.stages()) {
       channel_.send(routes_.rank_of(stage + 1, micro), {kInput, stage + 1, micro}, outputs);
     } else if (!outputs.empty()) {
-      loss_ += outputs[0].item<double>();
+      losses_.push_back(outputs[0].detach().squeeze());
     }
   } else if (kind == Kind::kWeightGradient) {
     pass.finish(reduces);
@@ -110,6 +110,12 @@ void Executor::run(std::span<const Action> actions) {
     log.push_back({action, start, clock_.seconds()});
   }
   if (stage_work_.versions != nullptr) stage_work_.versions->select_latest();
+}
+
+at::Tensor Executor::take_loss() {
+  at::Tensor sum = at::zeros({}, at::device(stage_work_.device).dtype(at::kDouble));
+  for (const at::Tensor& loss : std::exchange(losses_, {})) sum += loss.to(sum.options());
+  return sum;
 }
 
 // The last rank closes first, so the sums follow the gradients to the first rank, and the totals follow the inputs.

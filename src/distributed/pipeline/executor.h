@@ -35,8 +35,8 @@ class Executor {
   void run(std::span<const Action> actions);
   void close() { channel_.close(); }
 
-  /// The sum of the last stage's losses since the last call.
-  double take_loss() { return std::exchange(loss_, 0); }
+  /// The sum of the last stage's losses since the last call, as a float64 scalar on the device.
+  at::Tensor take_loss();
   /// Under 2bw, these sum over the ranks without a synchronisation point: each rank gives its numbers on closing a
   /// batch, and takes the totals at that batch's update.
   void give_sums(int batch, const std::vector<double>& numbers);
@@ -58,7 +58,7 @@ class Executor {
   Stopwatch clock_;
   std::map<std::pair<int, int>, StagePass> passes_;
   int begun_ = -1;
-  double loss_ = 0;
+  std::vector<at::Tensor> losses_;
 };
 
 }  // namespace palmette::distributed

@@ -227,7 +227,7 @@ std::string Divisible::fault_of_slices(int slices) const {
                      slices, int64_t{2} * slices, narrowest);
 }
 
-Mesh::Mesh(const Options& cutting, int ranks, const Divisible& model)
+RankMesh::RankMesh(const Options& cutting, int ranks, const Divisible& model)
     : lengths_(counts_in(cutting, "stages", 1)),
       slices_(static_cast<int>(cutting.integer("tensor"))),
       listed_(lengths_.size() > 1) {
@@ -244,13 +244,13 @@ Mesh::Mesh(const Options& cutting, int ranks, const Divisible& model)
   if (!listed_) lengths_.assign(ranks / needed, longest);
 }
 
-int Mesh::rank_at(const Coordinates& coordinates) const {
+int RankMesh::rank_at(const Coordinates& coordinates) const {
   const int before = listed_ ? std::reduce(lengths_.begin(), lengths_.begin() + coordinates.replica) + coordinates.place
                              : coordinates.place * replicas() + coordinates.replica;
   return before * slices_ + coordinates.slice;
 }
 
-Mesh::Coordinates Mesh::coordinates_of(int rank) const {
+RankMesh::Coordinates RankMesh::coordinates_of(int rank) const {
   Coordinates coordinates{0, rank / slices_, rank % slices_};
   if (!listed_) return {coordinates.place % replicas(), coordinates.place / replicas(), coordinates.slice};
   while (coordinates.place >= lengths_[coordinates.replica]) coordinates.place -= lengths_[coordinates.replica++];

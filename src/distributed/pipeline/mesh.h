@@ -39,14 +39,14 @@ struct Divisible {
 };
 
 /// The arrangement of the ranks into replicas, pipeline stages and tensor-parallel slices.
-class Mesh {
+class RankMesh {
  public:
   struct Coordinates {
     int replica, place, slice;  ///< `place` is along the pipeline.
   };
 
   /// Refuses a mesh that does not fit, with the nearest that do.
-  Mesh(const Options& cutting, int ranks, const Divisible& model);
+  RankMesh(const Options& cutting, int ranks, const Divisible& model);
 
   [[nodiscard]] int replicas() const { return static_cast<int>(lengths_.size()); }
   /// The ranks along a replica's pipeline.

@@ -15,11 +15,14 @@ std::vector<at::Tensor> gradients_of(const std::vector<at::Tensor>& weights) {
 
 }  // namespace
 
-double gradient_squares(const std::vector<at::Tensor>& weights) {
+at::Tensor gradient_squares(const std::vector<at::Tensor>& weights, at::Device device) {
   const std::vector<at::Tensor> gradients = gradients_of(weights);
-  return gradients.empty()
-             ? 0
-             : at::stack(at::_foreach_norm(gradients)).cpu().to(at::kDouble).square().sum().item<double>();
+  const at::TensorOptions like = at::device(device).dtype(at::kDouble);
+  return gradients.empty() ? at::zeros({}, like) : at::stack(at::_foreach_norm(gradients)).to(like).square().sum();
+}
+
+double gradient_squares(const std::vector<at::Tensor>& weights) {
+  return gradient_squares(weights, at::kCPU).item<double>();
 }
 
 double scale_gradients(const std::vector<at::Tensor>& weights, double squares, int64_t terms, double clip) {
@@ -37,11 +40,15 @@ double average_and_clip(const std::vector<at::Tensor>& weights, int64_t terms, d
 
 at::Tensor average_and_clip_in_queue(const std::vector<at::Tensor>& weights, int64_t terms, double clip,
                                      at::Device device, const WholeSquares& whole) {
+  const at::Tensor own = gradient_squares(weights, device);
+  return scale_gradients_in_queue(weights, whole ? whole(own) : own, terms, clip);
+}
+
+at::Tensor scale_gradients_in_queue(const std::vector<at::Tensor>& weights, const at::Tensor& squares, int64_t terms,
+                                    double clip) {
   const std::vector<at::Tensor> gradients = gradients_of(weights);
-  const at::Tensor own = gradients.empty() ? at::zeros({}, at::device(device).dtype(at::kDouble))
-                                           : at::stack(at::_foreach_norm(gradients)).to(at::kDouble).square().sum();
   const double mean = 1 / static_cast<double>(terms);
-  at::Tensor norm = (whole ? whole(own) : own).sqrt() * mean;
+  at::Tensor norm = squares.sqrt() * mean;
   if (gradients.empty()) return norm;
   const at::Tensor factor = clip > 0 ? (clip / (norm + 1e-6)).clamp_max(1) * mean : at::full_like(norm, mean);
   at::_foreach_mul_(gradients, factor.to(gradients[0].scalar_type()));

@@ -23,5 +23,9 @@ at::Tensor average_and_clip_in_queue(const std::vector<at::Tensor>& weights, int
 /// These do the same in two steps, for a caller that finds the sum of squares elsewhere.
 double gradient_squares(const std::vector<at::Tensor>& weights);
 double scale_gradients(const std::vector<at::Tensor>& weights, double squares, int64_t terms, double clip);
+/// The same two steps on float64 scalars, which stay on the device.
+at::Tensor gradient_squares(const std::vector<at::Tensor>& weights, at::Device device);
+at::Tensor scale_gradients_in_queue(const std::vector<at::Tensor>& weights, const at::Tensor& squares, int64_t terms,
+                                    double clip);
 
 }  // namespace palmette::optim

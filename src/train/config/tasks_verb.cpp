@@ -18,9 +18,8 @@ std::vector<std::pair<std::string, std::vector<OptionInfo>>> sections_of(const T
   const Settings defaults = recipe({}, kind, optimizer, distributed::parallel_options({}));
   std::vector<std::pair<std::string, std::vector<OptionInfo>>> all = {
       {"task", kind.task_options}, {"model", kind.model_options}, {"train", train_options(kind)}};
-  std::erase_if(all.back().second, [&](const OptionInfo& option) {
-    return !kind.traits.blocks && (option.name == "tokens" || option.name == "recompute" || option.name == "memory");
-  });
+  std::erase_if(all.back().second,
+                [&](const OptionInfo& option) { return idle_train_keys(kind.traits).contains(option.name); });
   for (auto& [name, options] : all) {
     const Options values(name, options, {}, defaults);
     for (OptionInfo& option : options) option.default_value = values.values().at(option.name);

@@ -113,7 +113,8 @@ std::vector<OptionInfo> train_options(const TaskKind& kind) {
           {.name = "target_loss", .default_value = 0.0, .help = "Stop once validation reaches this."},
           real_option("target_error", 0, "The same for the error."),
           real_option("tolerance", 0, "Stop once the gradient's norm is this share of its first value.", 0, 1),
-          count("batch", batched ? 16 : 0, "Samples in a step; 0 for all.", batched ? 1 : 0, 1e7),
+          count("batch", batched ? 16 : 0, batched ? "Samples in a step." : "Samples in a step; 0 for all.",
+                batched ? 1 : 0, 1e7),
           count("micro_batch", 0, "Samples that run at once; 0 lets the task choose."),
           choice_option("dtype", types, "The type of the matrix products."),
           {.name = "recompute", .default_value = false, .help = "Recompute each block in the backward pass."},
@@ -134,6 +135,21 @@ std::vector<OptionInfo> train_options(const TaskKind& kind) {
           count("checkpoint_every", 500, "Steps between checkpoints; 0 for only the last."),
           count("keep_checkpoints", 2, "How many of the latest stay.", 2),
           count("seed", 0, "Of the first weights and the order of the samples.", 0, 9e18)};
+}
+
+std::map<std::string, std::string> idle_train_keys(const TaskTraits& traits) {
+  std::map<std::string, std::string> all;
+  const auto add = [&](bool idle, std::initializer_list<const char*> keys, const char* reason) {
+    for (const char* key : keys) {
+      if (idle) all[key] = reason;
+    }
+  };
+  add(!traits.blocks, {"tokens", "recompute", "memory"}, "it is for language models");
+  add(!traits.autograd, {"micro_batch"}, "this task runs a batch in the pieces that suit it");
+  add(!traits.error, {"target_error"}, "this task has no error");
+  add(traits.autograd, {"tolerance"}, "a mini-batch's gradient does not settle");
+  add(!traits.batches, {"batch", "base_batch"}, "every step takes all the points");
+  return all;
 }
 
 TrainConfig::TrainConfig(const TrainOptions& options) : file_(options.config), folder_(options.config.parent_path()) {
@@ -217,9 +233,9 @@ void TrainPlan::require_cut_fits() const {
   const distributed::SyncTraits sync = sync_traits();
   const distributed::ScheduleTraits order = schedule_traits();
   require(static_cast<bool>(kind.make_cut_stepper),
-          "parallel.stages and parallel.tensor cut language models, and task.kind is {}", kind.name);
-  require(is_rule(), "{} evaluates the loss itself, so its model cannot be cut. Take an optimizer such as adamw.",
-          optimizer_name);
+          "parallel.stages and parallel.tensor split language models, and task.kind is {}", kind.name);
+  require(is_rule(), "{} evaluates the loss itself, which rules out {}. Take an optimizer such as adamw.",
+          optimizer_name, keys_that_cut());
   if (!memory().empty()) train.forbid("recompute", "train.memory chooses what to recompute");
   require(!distributed::cuts_model(cutting) || !sync.by_arrival || !parallel.text("clock").empty(),
           "the ranks of a replica must take the same steps, which under {} needs parallel.clock",
@@ -247,8 +263,10 @@ void TrainPlan::require_cut_fits() const {
 }
 
 void TrainPlan::require_masks_fit(std::string_view why, std::string_view remedy) const {
-  require(sync_traits().every_step && !is_cut(),
-          "{} needs ranks that sum their gradients at every step, and a model that is not cut. {}", why, remedy);
+  require(sync_traits().every_step, "{} needs ranks that sum their gradients at every step. {}", why, remedy);
+  require(!schedule_traits().delayed && !schedule_traits().elastic,
+          "{} needs a pipeline that empties at each step and keeps its stages. Take parallel.schedule = \"1f1b\".",
+          why);
 }
 
 void TrainPlan::require_sparse_fits() const {
@@ -258,6 +276,9 @@ void TrainPlan::require_sparse_fits() const {
   if (compress::is_gradual(sparse))
     require_masks_fit("pruning during training", "Take ddp, with or without shards or a codec.");
   if (!is_plain()) sparse.forbid("kernels", "layers skip their zeros only in one process or under plain ddp");
+  require(!is_cut() || (sparse.text("method") != "mfac-prune" && sparse.text("method") != "autosparse"),
+          "{} needs the whole model at once, which rules out {}. Take magnitude.", sparse.text("method"),
+          keys_that_cut());
   require(sparse.text("method") != "autosparse" || is_plain(),
           "autosparse takes one process or plain ddp, with no shards or codec. Here, take magnitude or mfac-prune.");
   require(sparse.text("method") != "autosparse" || !evaluates_averages(),
@@ -275,11 +296,7 @@ void TrainPlan::forbid_idle_keys() const {
   const TaskTraits& traits = kind.traits;
   require(traits.solvers || is_rule(), "the task {} takes an update rule such as adamw, and not {}", kind.name,
           optimizer_name);
-  forbid(!traits.blocks, {"tokens", "recompute", "memory"}, "it is for language models");
-  forbid(!traits.autograd, {"micro_batch"}, "this task runs a batch in the pieces that suit it");
-  forbid(!traits.error, {"target_error"}, "this task has no error");
-  forbid(traits.autograd, {"tolerance"}, "a mini-batch's gradient does not settle");
-  forbid(!traits.batches, {"batch", "base_batch"}, "every step takes all the points");
+  for (const auto& [key, reason] : idle_train_keys(traits)) train.forbid(key, reason);
   forbid(train.integer("batch") == 0, {"base_batch"}, "train.batch is 0");
 
   forbid(!optim::is_rule(inner && inner->prefix() == "base" ? optim::inner_name(optimizer) : optimizer_name), {"clip"},
@@ -313,7 +330,8 @@ TrainPlan::TrainPlan(const Settings& settings, const Settings& earlier, int rank
   if (is_cut()) require_cut_fits();
   require_sparse_fits();
   require((shard() == 0 && !is_cut()) || !evaluates_averages(),
-          "a sharded or cut model cannot evaluate the averages of {}. Set optimizer.averaging = 0.", optimizer_name);
+          "the averages of {} cannot be evaluated under {}. Set optimizer.averaging = 0.", optimizer_name,
+          is_cut() ? keys_that_cut() : "parallel.shard");
   schedule = schedule_of(train);
   own_steps = kind.takes_own_steps && kind.takes_own_steps(settings, defaults);
   require(own_steps || train.integer("steps") > 0 || train.integer("tokens") > 0 || train.real("seconds") > 0,

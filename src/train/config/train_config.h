@@ -17,6 +17,9 @@ namespace palmette::training {
 /// The keys of [train] for a kind of task.
 std::vector<OptionInfo> train_options(const TaskKind& kind);
 
+/// Those that mean nothing to a task with these traits, each with the reason.
+std::map<std::string, std::string> idle_train_keys(const TaskTraits& traits);
+
 /// The settings that a run was given: those of its TOML file, and the overrides.
 class TrainConfig {
  public:
@@ -88,6 +91,10 @@ struct TrainPlan {
 
  private:
   void forbid_idle_keys() const;
+  /// The keys that have cut the model, for a message.
+  [[nodiscard]] const char* keys_that_cut() const {
+    return distributed::cuts_model(cutting) ? "parallel.stages and parallel.tensor" : "train.memory";
+  }
   void require_cut_fits() const;
   void require_sparse_fits() const;
 };

@@ -162,7 +162,10 @@ std::string chart(const std::vector<ShownRun>& runs, const std::string& title, c
       .whole = scale == Scale::kWhole,
       .logarithmic = scale == Scale::kLogarithmic};
   for (const ShownRun& run : runs) chart.lines.push_back({run.name, run.points(x, y)});
-  return report::line_chart(chart);
+  const auto is_drawn = [&](const auto& line) {
+    return !chart.logarithmic || std::ranges::any_of(line.points, [](const auto& point) { return point.second > 0; });
+  };
+  return std::ranges::any_of(chart.lines, is_drawn) ? report::line_chart(chart) : "";
 }
 
 /// For training and on fresh points, if there is one run.

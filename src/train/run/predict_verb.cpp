@@ -33,7 +33,7 @@ bool register_predict() {
   using enum verbs::Need;
   return verbs::VerbTable<O>({.name = "predict",
                               .function = "predict",
-                              .summary = "Evaluate a trained PDE network, operator, grid or model of a table",
+                              .summary = "Evaluate the model of a finished run at points, on a grid or on new inputs",
                               .details = "It returns a float64 tensor for each column, and for a classifier the list "
                                          "\"label\". Nothing is written without an `output`.",
                               .returns = verbs::Returns::kColumns})

@@ -74,7 +74,7 @@ bool register_train() {
       .force("Replace an earlier run; with --resume, accept changed [train] and [optimizer] keys")
       .field(&O::reward, {.name = "reward",
                           .help = "reward(answer, record) scores an answer to the sample that has this JSON record",
-                          .door = verbs::Door::kPython})
+                          .front_end = verbs::FrontEnd::kPython})
       .device()
       .field(&O::deterministic, {.name = "deterministic",
                                  .flag = "--deterministic",

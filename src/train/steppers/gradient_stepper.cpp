@@ -64,13 +64,14 @@ class GradientStepper final : public Stepper, public distributed::Worker {
     if (queued && at_once && !setup.sparse) kind = PassKind::kReplayed;
     source_ = recorded != nullptr ? recorded_gradients(context_, *recorded, kind)
                                   : flat_gradients(context_, *setup.objective.flat_loss());
-    constraint_ = setup.sparse ? mask_constraint(setup, context_, *source_, sparse) : std::make_unique<Constraint>();
+    constraint_ =
+        setup.sparse ? mask_constraint(setup, context_, source_.get(), sparse) : std::make_unique<Constraint>();
     make_sync(at_once);
     std::vector<Parameter> own;
     for (const distributed::ParameterShard& shard : context_.shards)
       trained.push_back(own.emplace_back(shard.parameter).value);
-    if (!solver_)
-      context_.optimizer = std::make_unique<optim::GroupOptimizer>(plan.optimizer_name, plan.optimizer, own);
+    if (!solver_) optimizer_ = std::make_unique<optim::GroupOptimizer>(plan.optimizer_name, plan.optimizer, own);
+    context_.optimizer = optimizer_.get();
     routes_ = solver_ ? solver_->routes() : routes_of(*whole_optimizer(), plan);
     clip = plan.train.real("clip");
     constraint_->begin();
@@ -151,10 +152,10 @@ class GradientStepper final : public Stepper, public distributed::Worker {
                                  .costs = plan.shard() > 0 ? whole_optimizer()->costs() : std::vector<double>(),
                                  .blocks = source_->blocks(),
                                  .seed = static_cast<uint64_t>(plan.train.integer("seed"))};
-    context_.sync = at_once
-                        ? std::make_unique<SingleAllReduce>(setup, [this] { return source_->terms(request_->batch); })
-                        : distributed::make_sync(setup);
-    context_.shards = context_.sync->parameter_shards();
+    sync_ = at_once ? std::make_unique<SingleAllReduce>(setup, [this] { return source_->terms(request_->batch); })
+                    : distributed::make_sync(setup);
+    context_.sync = sync_.get();
+    context_.shards = sync_->parameter_shards();
   }
 
   /// An optimizer of all the parameters, which takes no memory.
@@ -208,6 +209,8 @@ class GradientStepper final : public Stepper, public distributed::Worker {
   }
 
   StepContext context_;
+  std::unique_ptr<distributed::Sync> sync_;
+  std::unique_ptr<optim::GroupOptimizer> optimizer_;
   std::unique_ptr<Stepper> solver_;
   std::unique_ptr<GradientSource> source_;
   std::unique_ptr<Constraint> constraint_;

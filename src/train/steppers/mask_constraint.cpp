@@ -10,10 +10,10 @@ namespace {
 
 class MaskConstraint final : public Constraint {
  public:
-  MaskConstraint(const StepperSetup& setup, StepContext& context, GradientSource& source, SparseLoss* loss)
+  MaskConstraint(const StepperSetup& setup, StepContext& context, GradientSource* source, SparseLoss* loss)
       : context_(context),
         source_(source),
-        masks_(setup),
+        masks_(setup, context.parameters, context.group, context.holders),
         layers_(context, masks_, loss),
         sharded_(setup.plan.shard() > 0),
         encoded_(!distributed::is_exact(setup.plan.parallel)),
@@ -114,7 +114,7 @@ class MaskConstraint final : public Constraint {
     layers_.widen();
     context_.sync->make_whole(true);
     context_.optimizer->discount([&] {
-      masks_.advance(spent, [&](const Samples& samples) { return source_.private_gradient(samples); });
+      masks_.advance(spent, [&](const Samples& samples) { return source_->private_gradient(samples); });
       for (const auto& [own, origin, first_row] : context_.shards) {  // From stage 3 on a shard is a copy.
         const at::Tensor whole = context_.parameters[origin].value.detach();
         if (mask_of_[origin].defined() && !own.value.is_alias_of(whole))
@@ -126,7 +126,7 @@ class MaskConstraint final : public Constraint {
   }
 
   StepContext& context_;
-  GradientSource& source_;
+  GradientSource* source_;
   RunMasks masks_;
   SparseLayers layers_;
   bool sharded_, encoded_;
@@ -135,7 +135,7 @@ class MaskConstraint final : public Constraint {
 
 }  // namespace
 
-std::unique_ptr<Constraint> mask_constraint(const StepperSetup& setup, StepContext& context, GradientSource& source,
+std::unique_ptr<Constraint> mask_constraint(const StepperSetup& setup, StepContext& context, GradientSource* source,
                                             SparseLoss* loss) {
   return std::make_unique<MaskConstraint>(setup, context, source, loss);
 }

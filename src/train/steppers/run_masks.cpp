@@ -5,27 +5,32 @@
 namespace palmette::training {
 namespace {
 
-bool is_hidden(const Parameter& p) { return p.role == Role::kHidden; }
+/// Where the model's hidden matrices are among `parameters`, in the model's order.
+std::vector<size_t> hidden_numbers(const Objective& model, const std::vector<Parameter>& parameters) {
+  std::vector<size_t> all;
+  for (const Parameter& p : model.parameters()) {
+    if (p.role == Role::kHidden)
+      all.push_back(std::ranges::find(parameters, p.name, &Parameter::name) - parameters.begin());
+  }
+  return all;
+}
 
-std::vector<Parameter> hidden_in(std::vector<Parameter> parameters) {
-  std::erase_if(parameters, std::not_fn(is_hidden));
-  return parameters;
+std::vector<Parameter> hidden_in(const Objective& model, const std::vector<Parameter>& parameters) {
+  std::vector<Parameter> all;
+  for (const size_t i : hidden_numbers(model, parameters)) all.push_back(parameters[i]);
+  return all;
 }
 
 }  // namespace
 
-RunMasks::RunMasks(const StepperSetup& setup)
-    : Sparsifier(setup.plan.sparse, hidden_in(setup.objective.parameters())),
+RunMasks::RunMasks(const StepperSetup& setup, const std::vector<Parameter>& parameters,
+                   distributed::ProcessGroup& replicas, compress::Holders holders)
+    : Sparsifier(setup.plan.sparse, hidden_in(setup.objective, parameters), std::move(holders)),
+      numbers(hidden_numbers(setup.objective, parameters)),
       options_(setup.plan.sparse),
-      group_(setup.group),
+      group_(replicas),
       sink_(setup.sink) {
-  for (size_t i = 0; const Parameter& p : setup.objective.parameters()) {
-    if (is_hidden(p)) {
-      numbers.push_back(i);
-      values_.push_back(p.value.detach());
-    }
-    ++i;
-  }
+  for (const size_t i : numbers) values_.push_back(parameters[i].value.detach());
 }
 
 compress::Tensors RunMasks::chosen_from(const compress::Tensors& all) const {

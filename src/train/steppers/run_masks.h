@@ -8,7 +8,10 @@ namespace palmette::training {
 
 class RunMasks : public compress::Sparsifier {
  public:
-  explicit RunMasks(const StepperSetup& setup);
+  explicit RunMasks(const StepperSetup& setup) : RunMasks(setup, setup.objective.parameters(), setup.group, {}) {}
+  /// For a model in parts. `parameters` has this rank's part of every hidden matrix, and `replicas` hold the same.
+  RunMasks(const StepperSetup& setup, const std::vector<Parameter>& parameters, distributed::ProcessGroup& replicas,
+           compress::Holders holders);
 
   /// The rounds that are due. `gradient` gives every parameter's, on some samples. All ranks end with the leader's.
   void advance(double spent, const std::function<compress::Tensors(const Samples&)>& gradient);

@@ -33,6 +33,7 @@ void SparseLayers::set_leaf(size_t parameter, const at::Tensor& leaf) {
 }
 
 void SparseLayers::require_none_compact() const {
+  if (!chosen.any().item<bool>()) return;
   const TrainPlan& plan = context_.plan;
   const optim::GroupOptimizer whole(plan.optimizer_name, plan.optimizer, optim::shapes_of(context_.parameters));
   for (int64_t k = 0; k < chosen.numel(); ++k) {
@@ -70,7 +71,7 @@ void SparseLayers::widen() {
 
 void SparseLayers::write_back() const {
   for (const size_t i : masks_.numbers) {
-    if (is_compact(i)) matrix(i).detach().zero_().put_(places_[i], context_.leaves[i].detach());
+    if (is_compact(i)) matrix(i).detach().zero_().view({-1}).index_copy_(0, places_[i], context_.leaves[i].detach());
   }
 }
 
@@ -81,7 +82,9 @@ void SparseLayers::read_entries() const {
 }
 
 at::Tensor SparseLayers::spread(size_t parameter, const at::Tensor& entries) const {
-  return entries.new_zeros(matrix(parameter).sizes()).put_(places_[parameter], entries);
+  return entries.new_zeros({matrix(parameter).numel()})
+      .index_copy_(0, places_[parameter], entries)
+      .view_as(matrix(parameter));
 }
 
 }  // namespace palmette::training

@@ -3,6 +3,7 @@
 // is combined with.
 #pragma once
 
+#include "compress/gradual/holders.h"
 #include "optim/engine/optimizer.h"
 #include "train/steppers/stepper.h"
 
@@ -11,16 +12,17 @@ namespace palmette::training {
 /// What the parts of a step share.
 struct StepContext {
   const TrainPlan& plan;
-  distributed::ProcessGroup& group;
+  distributed::ProcessGroup& group;  ///< The ranks that hold the same parameters.
   const std::vector<Parameter>& parameters;
   /// For each parameter, what autograd differentiates by: its value, or the entries that a sparse layer keeps.
   Tensors leaves;
   /// The tensors that this rank clips and updates: whole leaves, or under ZeRO its rows of them.
   Tensors& trained;
   std::vector<distributed::ParameterShard> shards;  ///< Where each of those lies.
-  std::unique_ptr<distributed::Sync> sync;
-  std::unique_ptr<optim::GroupOptimizer> optimizer;  ///< Null if a solver takes the local steps.
-  bool defers = false;                               ///< Losses stay on the device, unread.
+  distributed::Sync* sync = nullptr;
+  optim::GroupOptimizer* optimizer = nullptr;  ///< Null if a solver takes the local steps.
+  compress::Holders holders;                   ///< If the model is in parts, the ranks that have the others.
+  bool defers = false;                         ///< Losses stay on the device, unread.
 };
 
 /// A rule that the weights must keep, such as a mask. This base class is the absence of one.
@@ -92,8 +94,9 @@ std::unique_ptr<GradientSource> recorded_gradients(StepContext& context, Recorde
 std::unique_ptr<GradientSource> flat_gradients(StepContext& context, FlatLoss& loss);
 
 /// Masks on the hidden matrices, which a gradual method narrows round by round. It must be made while the weights are
-/// whole. If `loss` is not null, the layers move to its sparse kernels as they thin out.
-std::unique_ptr<Constraint> mask_constraint(const StepperSetup& setup, StepContext& context, GradientSource& source,
+/// whole. If `loss` is not null, the layers move to its sparse kernels as they thin out. Pruning by gradients needs a
+/// `source`.
+std::unique_ptr<Constraint> mask_constraint(const StepperSetup& setup, StepContext& context, GradientSource* source,
                                             SparseLoss* loss);
 
 }  // namespace palmette::training

@@ -94,9 +94,11 @@ std::unique_ptr<Stepper> make_stepper(const StepperSetup& setup) {
   const TrainPlan& plan = setup.plan;
   if (plan.own_steps) return plan.kind.make_own_stepper(setup);
   const bool alone = setup.group.size() == 1;
-  require(plan.kind.traits.held_out || (plan.is_plain() && (alone || plan.has_subdomains())),
-          "a grid has no samples to share out. Its ranks take subdomains: set optimizer.name = \"dd-adagb2\", and no "
-          "method of [parallel].");
+  require(
+      plan.kind.traits.held_out || (plan.is_plain() && (alone || plan.has_subdomains())),
+      "the task {} has no samples to share out. Its ranks take subdomains: set optimizer.name = \"dd-adagb2\", and no "
+      "method of [parallel].",
+      plan.kind.name);
   RecordedLoss* recorded = setup.objective.recorded_loss();
   if (!plan.is_plain()) return make_gradient_stepper(setup, recorded, nullptr);
   // A point network's own passes suit narrow layers. Recorded ones are about twice as fast on wide layers.

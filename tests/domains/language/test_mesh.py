@@ -282,7 +282,7 @@ def test_divergence_ends_every_rank(tmp_path, text, schedule):
         (1, parallel(stages=2, schedule="2bw", shard=1), "takes no shards"),
         (1, parallel("fedbuff", stages=2), "needs parallel.clock"),
         (1, parallel("diloco", stages=2, schedule="swarm"), "plain ddp"),
-        (1, parallel(stages=2) | {"optimizer__name": "lbfgs"}, "cannot be cut"),
+        (1, parallel(stages=2) | {"optimizer__name": "lbfgs"}, "rules out parallel.stages"),
     ],
 )
 def test_what_does_not_fit_is_refused_before_the_run(on, tmp_path, ranks, changes, words):

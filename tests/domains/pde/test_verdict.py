@@ -294,6 +294,69 @@ def test_each_of_many_short_pulses_counts(tmp_path):
     assert palmette.predict(tmp_path / "run", [[30]])["u"].item() == pytest.approx(1 + 9 * math.pi**0.5, rel=1e-6)
 
 
+HEATED = {"domain": {"t": [0, 1000]}, "initial": "u = 0"}
+
+
+@pytest.mark.parametrize(
+    ("task", "time", "value"),
+    [
+        (HEATED | {"equation": "(2000 + where(27.9 < u < 28.1, 1e6, 0))*u_t = 400"}, 650, 30),
+        (HEATED | {"equation": "(2000 + 1e7*exp(-((u - 28)/0.02)^2)/sqrt(pi))*u_t = 400"}, 650, 30),
+        (HEATED | {"equation": "u_t = where(50 < u < 50.01, 0.0005, 1)"}, 80, 60.01),
+        ({"domain": {"t": [0, 20]}, "equation": "u_t = (t - 10)*u", "initial": "u = 1"}, 20, 1),
+        (
+            {
+                "domain": {"t": [0, 200]},
+                "equation": "u_t = u*(0.5 - u/2 - where(t < 30, 1.8, 0))",
+                "initial": "u = 0.1",
+            },
+            200,
+            1,
+        ),
+    ],
+    ids=["a latent heat", "a smooth one", "a dead band", "a decay and a growth", "a cull"],
+)
+def test_what_the_fields_own_values_hide_is_solved(task, time, value, tmp_path):
+    assert train(tmp_path, task)["solved"]
+    assert palmette.predict(tmp_path / "run", [[time]])["u"].item() == pytest.approx(value, rel=1e-5)
+
+
+def test_a_seed_on_an_offset_grows(tmp_path):
+    task = {
+        "domain": {"x": [0, 1], "t": [0, 40]},
+        "equation": "u_t = 0.01*u_xx + (u - 300)*(350 - u)/50",
+        "initial": "u = 300 + 1e-7",
+        "boundary": "u_x = 0",
+        "exact": "300 + 50/(1 + 5e8*exp(-t))",
+    }
+    done = train(tmp_path, task)
+    assert done["solved"] and done["error"] < 1e-4
+
+
+def test_a_network_that_rests_on_an_unstable_state_is_not_called_solved(tmp_path):
+    task = {"domain": {"t": [0, 60]}, "equation": "u_t = (u - 1)*(2 - u)", "initial": "u = 1 + 1e-12", "points": 64}
+    assert train(tmp_path, task, train={"steps": 30})["solved"] is False
+
+
+def test_the_ground_state_of_a_narrow_well(tmp_path):
+    task = {"domain": {"x": [-18, 18]}, "unknowns": {"E": 0.9}, "equation": "-u_xx + x^2*u = E*u", "boundary": "u = 0"}
+    assert train(tmp_path, task)["metrics"]["unknowns.E"] == pytest.approx(1, rel=1e-8)
+
+
+@pytest.mark.slow
+def test_what_must_pass_through_a_neck_counts(tmp_path):
+    """The neck and the right side have the same resistance, so the right pad is at about a half."""
+    task = {
+        "domain": {"x": [0, 3], "y": [0, 1]},
+        "region": "box(0, 1, 0, 1) + box(2, 3, 0, 1) + box(0.9, 2.1, 0.495, 0.505)",
+        "equation": "laplace(u) = 0",
+        "boundary": ["u = 1 on x = 0", "u_n + 0.01*u = 0 on x = 3", "u_n = 0 on 0 < x < 3"],
+        "search": True,
+    }
+    done = train(tmp_path, task, train={"steps": 9})
+    assert done["error_estimate"] > abs(palmette.predict(tmp_path / "run", [[2.5, 0.5]])["u"].item() - 0.49) / 5
+
+
 def test_a_thin_fin_cools_as_its_mean_temperature_does(tmp_path):
     task = {
         "domain": {"x": [0, 0.5], "y": [0, 5e-4]},

@@ -67,6 +67,12 @@ void PrunePlan::require_fits(const DecoderConfig& config, const PruneOptions& op
   const double activations = (recovery ? 2 : 1) * activation_bytes(config, window);
   const double cache = options.calibration.empty() ? cache_bytes(config, window) : 0;
   require_memory(std::max(activations, cache), device, fmt::format("--window {}", window), "Lower it.");
+  // Recovery has a gradient and two moments for each weight. A solver works on two copies of the widest Gram matrix.
+  const double widest = std::pow(std::max(config.hidden, config.mlp_width), 2);
+  const double grams = chain.needs_gram() ? 3 * (widest + std::pow(config.hidden, 2)) : 0;
+  const auto weights = static_cast<double>(block_weights(config));
+  require_memory(activations + 4 * std::max((recovery ? 4 : 1) * weights, weights + grams), device, "pruning a block",
+                 "Take --method wanda --no-recover, which needs the least.");
   // Each token has an id, and either the random number that draws it or a copy in the text that it is cut from.
   require_memory(16 * static_cast<double>(windows()) * static_cast<double>(window), at::kCPU,
                  fmt::format("--samples {} and --held-out {} with --window {}", samples, held_out, window),

@@ -30,9 +30,9 @@ report::Chart by_block(const Layers& layers, bool wide) {
   return chart;
 }
 
-report::Series series_of(const Layers& layers, const std::string& kind, const std::string& name,
-                         double (*value)(const compress::LayerRecord&)) {
-  report::Series series{.name = name, .values = std::vector<std::optional<double>>(layers.back().block + 1)};
+report::ChartSeries series_of(const Layers& layers, const std::string& kind, const std::string& name,
+                              double (*value)(const compress::LayerRecord&)) {
+  report::ChartSeries series{.name = name, .values = std::vector<std::optional<double>>(layers.back().block + 1)};
   for (const compress::LayerRecord& layer : layers) {
     if (layer.kind == kind) series.values[layer.block] = value(layer);
   }

@@ -62,7 +62,7 @@ std::vector<verbs::ResultInfo> pruning_results() {
 verbs::Outcome run_pruning(const PruneOptions& options, const verbs::Call& call) {
   const PruneResult result = prune_model(options, call.sink);
   io::Json record = io::Json::parse(result.record);
-  if (call.door == verbs::Door::kCommand)
+  if (call.front_end == verbs::FrontEnd::kCommand)
     record.update({{"output", options.output}, {"report", options.output / "report.html"}});
   return {record, pruning_summary(options, result)};
 }

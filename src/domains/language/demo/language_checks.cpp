@@ -12,14 +12,14 @@ namespace {
 
 using Values = std::vector<double>;
 
-Values trained(const std::string& type, const std::string& device, const fs::path& inputs, const fs::path& output) {
-  const Settings settings = {{"task.text", inputs / "text.txt"},
-                             {"task.validation_tokens", "256"},
-                             {"model.width", "64"},
-                             {"model.context", "32"},
-                             {"train.batch", "2"},
-                             {"train.steps", "10"},
-                             {"train.dtype", type}};
+Values trained(const Settings& own, const std::string& device, const fs::path& inputs, const fs::path& output) {
+  Settings settings = {{"task.text", inputs / "text.txt"},
+                       {"task.validation_tokens", "256"},
+                       {"model.width", "64"},
+                       {"model.context", "32"},
+                       {"train.batch", "2"},
+                       {"train.steps", "10"}};
+  settings.insert(own.begin(), own.end());
   const TrainResult result =
       training::train_on(distributed::solo(), {.output = output, .settings = settings, .device = device}, {});
   return {result.loss, result.validation_loss};
@@ -49,7 +49,7 @@ Values written(const fs::path& model, const std::string& device) {
 void write_inputs(const fs::path& inputs) {
   if (fs::exists(inputs / "text.txt")) return;
   write_file_atomically(inputs / "text.txt", demo_text());
-  trained("float32", "cpu", inputs, inputs / "dense");
+  trained({}, "cpu", inputs, inputs / "dense");
   pruned("wanda", "cpu", inputs, inputs / "pruned");
   pack_model({.model = inputs / "pruned", .output = inputs / "packed"});
 }
@@ -59,8 +59,10 @@ bool register_language_checks() {
     const bool replays = name.starts_with("train") || name.starts_with("generate");
     check::register_job_check({name, tolerance, std::move(run), write_inputs, replays});
   };
-  add("train lm", 1e-3, std::bind_front(trained, "float32"));
-  add("train lm, bfloat16", 2e-2, std::bind_front(trained, "bfloat16"));
+  add("train lm", 1e-3, std::bind_front(trained, Settings()));
+  add("train lm, bfloat16", 2e-2, std::bind_front(trained, Settings{{"train.dtype", "bfloat16"}}));
+  for (const char* method : {"top-k", "powersgd"})
+    add(fmt::format("the codec {}", method), 2e-2, std::bind_front(trained, Settings{{"parallel.method", method}}));
   add("prune", 2e-2, std::bind_front(pruned, "alps"));
   add("prune by SparseGPT and SparseSwaps", 2e-2, std::bind_front(pruned, "sparsegpt+sparseswaps+refit"));
   add("eval", 1e-4, [](const std::string& device, const fs::path& inputs, const fs::path&) -> Values {

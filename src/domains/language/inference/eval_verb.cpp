@@ -12,7 +12,7 @@ const verbs::Field kDtype = {.name = "dtype",
                              .placeholder = "TYPE",
                              .help = "The type to compute in [float32]",
                              .type = verbs::Type::kText,
-                             .door = verbs::Door::kCommand};
+                             .front_end = verbs::FrontEnd::kCommand};
 constexpr auto kRequireFloat32 = [](auto& /*options*/, const verbs::Value& value) {
   require(std::get<std::string>(value) == "float32", "--dtype: '{}' is not one of float32",
           std::get<std::string>(value));

@@ -44,7 +44,7 @@ GenerateResult generate_aloud(GenerateOptions options, const EventSink& sink) {
 }
 
 verbs::Outcome run_generation(const GenerateOptions& options, const verbs::Call& call) {
-  const bool aloud = call.streams && call.door == verbs::Door::kCommand;
+  const bool aloud = call.streams && call.front_end == verbs::FrontEnd::kCommand;
   require(aloud || !call.streams || options.prompts.size() == 1, "on_text needs a single prompt");
   return {generation_fields().json(aloud ? generate_aloud(options, call.sink) : generate(options, call.sink))};
 }
@@ -60,13 +60,13 @@ bool register_generate() {
       .field(&O::prompts, {.name = "prompts",
                            .help = "The text to continue, or several",
                            .need = kLeading,
-                           .door = verbs::Door::kPython})
+                           .front_end = verbs::FrontEnd::kPython})
       .field({.name = "prompt",
               .flag = "--prompt",
               .placeholder = "TEXT",
               .help = "The text to continue",
               .type = verbs::Type::kText,
-              .door = verbs::Door::kCommand,
+              .front_end = verbs::FrontEnd::kCommand,
               .allows_empty = true},
              [](O& o, const verbs::Value& text) { o.prompts = {std::get<std::string>(text)}; })
       .field(&O::prompt_file,

@@ -126,8 +126,8 @@ std::vector<double> losses(const LanguageModel& model, const std::vector<Continu
                                 c.vocabulary * c.embedding_width * scored(i));
   }
   const int64_t longest = inputs_of(std::ranges::max(sequences, {}, inputs_of));
-  require_memory(activation_bytes(c, longest), model.device(), fmt::format("scoring a text of {} tokens", longest + 1),
-                 "Shorten it.");
+  require_memory(activation_bytes(c, longest) + 4 * static_cast<double>(block_weights(c)), model.device(),
+                 fmt::format("scoring a text of {} tokens", longest + 1), "Shorten it.");
   Progress progress(sink, activity, work);
 
   std::vector<double> sums(sequences.size());

@@ -35,6 +35,7 @@ int64_t Decoder::cache_bytes(const DecoderConfig& config, int64_t capacity) {
 }
 
 Sequences Decoder::start(int64_t batch, int64_t capacity) const {
+  graph_caches_.clear();  // They may be all that keeps a finished batch's memory.
   const DecoderConfig& c = model_.config();
   const auto stores = [&] {
     const at::TensorOptions options = at::device(model_.device()).dtype(model_.decoding_type());

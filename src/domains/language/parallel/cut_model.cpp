@@ -17,7 +17,7 @@ CutSetup::CutSetup(const training::StepperSetup& setup)
       workload(text_only(task.blueprint().config), task.blueprint().tied, task.window(), plan.optimizer_name,
                plan.optimizer) {}
 
-distributed::Mesh CutSetup::mesh() const { return {plan.cutting, group.size(), workload.divisible()}; }
+distributed::RankMesh CutSetup::mesh() const { return {plan.cutting, group.size(), workload.divisible()}; }
 
 int CutSetup::micro_batches(int length, int replicas) const {
   return distributed::micro_batches_for(plan.cutting, length, ops::divide_up(plan.train.integer("batch"), replicas),
@@ -137,7 +137,7 @@ double CutModel::validation_loss(distributed::ProcessGroup& pipeline, const dist
                                    stage_work(done == 0 ? tied_weights : std::vector<distributed::TiedWeight>()));
     executor.run(forwards.lists[pipeline.rank()]);
     executor.close();
-    sum += executor.take_loss();
+    sum += executor.take_loss().item<double>();
     heartbeat();
   }
   return sum;

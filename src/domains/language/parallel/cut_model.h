@@ -14,7 +14,7 @@ namespace palmette::language {
 struct CutSetup : training::StepperSetup {
   explicit CutSetup(const training::StepperSetup& setup);
 
-  [[nodiscard]] distributed::Mesh mesh() const;
+  [[nodiscard]] distributed::RankMesh mesh() const;
   /// Returns the number of micro-batches in a replica's share of the batch.
   [[nodiscard]] int micro_batches(int length, int replicas) const;
   /// Each rank's times, which all measure at once unless parallel.speeds is given.

@@ -1,5 +1,5 @@
 // To a sync policy, a pipeline is one more way to get a gradient. The policy runs among the ranks that hold the same
-// part of each replica.
+// part of each replica. Clipping, the update and the constraint are those of any gradient step, on that part.
 #include "domains/language/parallel/mesh_stepper.h"
 
 #include <ATen/ATen.h>
@@ -8,9 +8,11 @@
 #include "distributed/pipeline/action_trace.h"
 #include "distributed/sync/presets.h"
 #include "domains/language/parallel/bubble_filler.h"
+#include "domains/language/parallel/part_masks.h"
 #include "domains/language/parallel/placement.h"
 #include "domains/language/parallel/replica_groups.h"
 #include "domains/language/parallel/sliced_optimizer.h"
+#include "ops/device.h"
 #include "optim/engine/clip.h"
 
 namespace palmette::language {
@@ -37,7 +39,10 @@ class MeshStepper final : public training::Stepper, public distributed::Worker {
       const std::vector<int> ranks = placement_.holders_of(placement_.own_cuts()[placement_.coordinates.place]);
       replica_groups_.emplace_back(ReplicaGroup{ranks}).group = std::make_unique<ProcessGroup>(setup_.group, ranks);
     }
+    masks_ = std::make_unique<PartMasks>(setup_, placement_, part(), *replica_groups_[0].group, trained);
     setup.group.together([&] { make_syncs(); });
+    masks_->begin(*replica_groups_[0].sync, parameter_shards_, optimizer_->own());
+    if (ops::traits_of(setup.device).queued && plan_.sync_traits().every_step && !versions_) queue = setup.device;
     if (!plan_.memory().empty()) choose_recompute_plans();
     for (size_t replica = 0; replica < (placement_.mesh->listed() ? placement_.cuts.size() : 1); ++replica)
       setup_.announce(placement_.mesh->listed() ? fmt::format("replica {} runs", replica) : "the model runs",
@@ -51,16 +56,23 @@ class MeshStepper final : public training::Stepper, public distributed::Worker {
     const bool joins_spans = versions_ && plan_.sync_traits().every_step;
     const int64_t steps = std::min(joins_spans ? plan_.cutting.integer("drain_every") : span, request.most_steps);
     if (model_->subspace) model_->subspace->refresh(*placement_.pipeline, model_->part);
+    constraint().before_step(request);
     if (versions_) begin_delayed(steps);
     for (earlier_ = 0; earlier_ < steps; earlier_ += span) {
       run_span(replica_groups_, *this, std::min(span, steps - earlier_), [&] {
         if (versions_ && earlier_ + span >= steps) drain();
       });
     }
-    const LossSum seen = placement_.reports_loss() ? loss_sum : LossSum();
-    loss_sum = {};
-    return {norm, seen.loss, seen.terms, "", steps, std::exchange(fault, ""), state_bytes_};
+    const LossSum seen = std::exchange(loss_sum, {});
+    const bool reports = placement_.reports_loss();
+    Step done{norm,        reports ? seen.loss : 0, reports ? seen.terms : 0, "", steps, std::exchange(fault, ""),
+              state_bytes_};
+    if (queue) done.unread = at::stack({reports ? seen.unread : at::zeros_like(unread_norm), unread_norm});
+    return done;
   }
+
+  [[nodiscard]] bool may_stop() const override { return constraint().finished(); }
+  [[nodiscard]] Metrics counters() const override { return constraint().counters(); }
 
   [[nodiscard]] distributed::RankState state() override {
     distributed::RankState all;
@@ -73,6 +85,7 @@ class MeshStepper final : public training::Stepper, public distributed::Worker {
         if (versions_) hold_versions(all, shard, like);
       }
     }
+    masks_->add_state(all);
     return all;
   }
 
@@ -111,6 +124,7 @@ class MeshStepper final : public training::Stepper, public distributed::Worker {
   }
 
   [[nodiscard]] const ModelPart& part() const { return model_->part; }
+  [[nodiscard]] training::Constraint& constraint() const { return masks_->constraint(); }
 
   void make_model() {
     model_ = std::make_unique<CutModel>(setup_, setup_.blueprint(), placement_.own_cuts(), placement_.own_stages(),
@@ -277,7 +291,7 @@ class MeshStepper final : public training::Stepper, public distributed::Worker {
   void send(const std::function<bool(size_t)>& chosen) {
     std::vector<size_t> which;
     for (size_t i = 0; i < weights_.size() && replica_groups_.size() == 1; ++i) {
-      if (chosen(i)) which.push_back(i);
+      if (chosen(i)) constraint().before_sync(which.emplace_back(i));
     }
     replica_groups_[0].sync->send_gradients(which, rate(step_in_hand_));
   }
@@ -294,14 +308,15 @@ class MeshStepper final : public training::Stepper, public distributed::Worker {
       open_pipeline();
     }
     advance();
-    const double loss = executor_->take_loss();
+    const at::Tensor loss = executor_->take_loss();
     send([&](size_t i) { return is_tied(i); });
     while (filler_ && filler_->advance()) {
     }
     if (!versions_) close_pipeline();
     if (filler_) std::exchange(filler_, nullptr)->hand_over();
     request_->heartbeat();
-    return {loss, own.count > 0 ? setup_.task.terms(own) : 0};
+    const int64_t terms = own.count > 0 ? setup_.task.terms(own) : 0;
+    return queue ? LossSum{0, terms, loss} : LossSum{loss.item<double>(), terms};
   }
 
   int64_t train(const BatchShare& turn) override {
@@ -312,30 +327,35 @@ class MeshStepper final : public training::Stepper, public distributed::Worker {
 
   // The ranks of a replica must all update or all leave it, so a fault travels as a NaN in the norm.
   void apply(int64_t step, int64_t terms, const optim::WholeSquares& whole) override {
-    double squares = optim::gradient_squares(counted_);
-    if (whole) squares = whole(at::scalar_tensor(squares, at::kDouble)).item<double>();
-    if (!fault.empty()) squares = NAN;
-    squares =
-        (versions_ ? placement_.slices : placement_.replica)->all_gather(std::vector{squares}).sum().item<double>();
-    if (!versions_) return finish_step(earlier_ + step, terms, squares);
+    constraint().before_clip(request_->pace(earlier_ + step).spent);
+    at::Tensor all = optim::gradient_squares(counted_, queue.value_or(at::kCPU));
+    if (whole) all = whole(all);
+    if (!fault.empty()) all.fill_(NAN);
+    all = (versions_ ? placement_.slices : placement_.replica)->all_gather(all).sum();
+    if (!versions_) return finish_step(earlier_ + step, terms, all);
     executor_->give_sums(static_cast<int>(earlier_ + step),
-                         {squares, placement_.pipeline->leads() ? static_cast<double>(terms) : 0});
+                         {all.item<double>(), placement_.pipeline->leads() ? static_cast<double>(terms) : 0});
     versions_->put_aside();
   }
 
   void delayed_update(int batch) {
     const std::vector<double> sums = executor_->take_sums(batch);
     versions_->update([&] {
-      if (sums[1] > 0) finish_step(batch, std::llround(sums[1]), sums[0]);
+      if (sums[1] > 0) finish_step(batch, std::llround(sums[1]), at::scalar_tensor(sums[0], at::kDouble));
     });
   }
 
-  void finish_step(int64_t step, int64_t terms, double squares) {
+  void finish_step(int64_t step, int64_t terms, const at::Tensor& squares) {
     const double start = trace_.now();
-    norm = optim::scale_gradients(trained, squares, terms, clip);
+    if (queue) {
+      unread_norm = optim::scale_gradients_in_queue(trained, squares, terms, clip);
+    } else {
+      norm = optim::scale_gradients(trained, squares.item<double>(), terms, clip);
+    }
     const std::string trouble =
         std::isfinite(norm) ? optimizer_->step(request_->pace(step).factor) : distributed::kBadNorm;
     if (fault.empty()) fault = trouble;
+    constraint().after_update();
     if (!versions_) trace_.add({{{Action::Kind::kUpdate, placement_.coordinates.place, 0}, start, trace_.now()}}, 0);
     if (state_bytes_ == 0) state_bytes_ = training::bytes_held(state(), {weights_, trained});
   }
@@ -356,6 +376,7 @@ class MeshStepper final : public training::Stepper, public distributed::Worker {
   std::map<int, size_t> fetched_with_;
   bool fetches_ = true;
   std::unique_ptr<SlicedOptimizer> optimizer_;
+  std::unique_ptr<PartMasks> masks_;
   std::unique_ptr<distributed::WeightVersions> versions_;
   std::unique_ptr<distributed::Executor> executor_;
   std::unique_ptr<BubbleFiller> filler_;

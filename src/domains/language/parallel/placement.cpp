@@ -9,13 +9,13 @@ namespace palmette::language {
 namespace {
 
 using distributed::Cuts;
-using distributed::Mesh;
 using distributed::ProcessGroup;
+using distributed::RankMesh;
 using distributed::RecomputePlan;
 
 int stages_of(const Options& cutting, int length) { return length > 1 ? length * distributed::chunks_of(cutting) : 1; }
 
-int64_t subspace_of(const Options& cutting, const Mesh& mesh, int replica) {
+int64_t subspace_of(const Options& cutting, const RankMesh& mesh, int replica) {
   const std::vector<int> sizes = distributed::counts_in(cutting, "subspace", 0);
   require(sizes.size() <= 1 || std::ssize(sizes) == mesh.replicas(), "parallel.subspace has {} numbers for {} replicas",
           sizes.size(), mesh.replicas());
@@ -27,7 +27,7 @@ int64_t subspace_of(const Options& cutting, const Mesh& mesh, int replica) {
 
 /// Those of the run that is resumed, if they suit the mesh. Other cuts would change its bits, or lose a rank's own
 /// state.
-std::vector<Cuts> earlier_cuts(const CutSetup& setup, const Mesh& mesh) {
+std::vector<Cuts> earlier_cuts(const CutSetup& setup, const RankMesh& mesh) {
   std::vector<Cuts> cuts = setup.earlier_cuts();
   if (cuts.empty()) return {};
   cuts.resize(mesh.replicas(), Cuts(cuts[0]));
@@ -66,7 +66,7 @@ double copies_kept(const Options& parallel) {
 Placement::Placement(const CutSetup& setup) : overhead_(Overhead::here(setup.device)) {
   ProcessGroup& everyone = setup.group;
   everyone.together([&] {
-    const Mesh& grid = *(mesh = std::make_unique<Mesh>(setup.mesh()));
+    const RankMesh& grid = *(mesh = std::make_unique<RankMesh>(setup.mesh()));
     coordinates = grid.coordinates_of(everyone.rank());
     const int length = grid.length(coordinates.replica);
     std::vector<int> across, along, all;
@@ -99,7 +99,7 @@ Placement::Placement(const CutSetup& setup) : overhead_(Overhead::here(setup.dev
 }
 
 void Placement::choose_cuts(const CutSetup& setup) {
-  const Mesh& grid = *mesh;
+  const RankMesh& grid = *mesh;
   if (std::ranges::none_of(cuts, &Cuts::empty) && setup.plan.memory().empty()) return;
   // One size for all, so that the ranks' times compare.
   const auto all = setup.times(grid.slices(), setup.group.all_gather(at::tensor(micro_batch)).min().item<int64_t>());
@@ -110,7 +110,7 @@ void Placement::choose_cuts(const CutSetup& setup) {
     // A place is as slow as the slowest of its ranks.
     std::vector seconds(grid.length(r), std::vector<double>(setup.workload.layers()));
     for (int rank = 0; rank < setup.group.size(); ++rank) {
-      const Mesh::Coordinates other = grid.coordinates_of(rank);
+      const RankMesh::Coordinates other = grid.coordinates_of(rank);
       if (grid.listed() && other.replica != r) continue;
       const std::vector<double> own = setup.workload.seconds_by_layer(all[rank], setup.plan.train.flag("recompute"));
       std::ranges::transform(seconds[other.place], own, seconds[other.place].begin(), std::ranges::max);
@@ -126,7 +126,7 @@ std::vector<int> Placement::own_stages() const {
 }
 
 std::vector<int> Placement::holders_of(int layer) const {
-  const Mesh& grid = *mesh;
+  const RankMesh& grid = *mesh;
   std::vector<int> ranks(grid.replicas());
   for (int r = 0; r < grid.replicas(); ++r)
     ranks[r] = grid.rank_at({r, distributed::stage_of_layer(cuts[r], layer) % grid.length(r), coordinates.slice});

@@ -24,8 +24,8 @@ struct Placement {
   [[nodiscard]] std::map<int, distributed::RecomputePlan> recompute_plans_within(
       const CutSetup& setup, distributed::ProcessGroup& same_layers) const;
 
-  std::unique_ptr<distributed::Mesh> mesh;
-  distributed::Mesh::Coordinates coordinates{};
+  std::unique_ptr<distributed::RankMesh> mesh;
+  distributed::RankMesh::Coordinates coordinates{};
   std::unique_ptr<distributed::ProcessGroup> slices, pipeline, replica;
   distributed::ScheduleShape shape;
   distributed::Schedule schedule;

@@ -18,6 +18,8 @@ class SlicedOptimizer {
   /// Updates the shards by their grad(). All the slices' ranks call it. Returns what was not finite, if anything.
   std::string step(double factor);
 
+  /// The optimizer of the slices that this rank updates, and of the whole matrices that it hosts.
+  [[nodiscard]] optim::GroupOptimizer& own() const { return *optimizer_; }
   /// Returns each shard's optimizer state, which is empty for one that another rank hosts.
   [[nodiscard]] std::vector<NamedState> slots();
   /// Adds "optimizer/NAME.KEY" for a shard, in pieces of the whole state.

@@ -24,9 +24,9 @@ using distributed::Tensors;
 enum SwarmColumn : uint8_t { kLossSum, kSquares, kMicroBatches, kBusySeconds };
 
 /// A peer's stage and its optimizer.
-struct Service {
-  Service(const CutSetup& setup, const Blueprint& blueprint, const distributed::Cuts& cuts, int stage,
-          ProcessGroup& alone)
+struct PeerStage {
+  PeerStage(const CutSetup& setup, const Blueprint& blueprint, const distributed::Cuts& cuts, int stage,
+            ProcessGroup& alone)
       : model(setup, blueprint, cuts, {stage}, alone),
         optimizer(setup.plan.optimizer_name, setup.plan.optimizer, model.part.parameters) {
     for (const Parameter& p : model.part.parameters) weights.push_back(p.value);
@@ -61,7 +61,7 @@ class SwarmStepper final : public training::Stepper {
     });
     micro_batches_ = setup_->micro_batches(group_.size(), 1);
     form_swarm(stages);
-    group_.together([&] { service_ = serve(swarm_->stage_of(group_.name()), setup_->blueprint()); });
+    group_.together([&] { stage_ = serve(swarm_->stage_of(group_.name()), setup_->blueprint()); });
     setup_->announce("the model runs", cuts_);
     group_.tolerate_losses();
     group_.on_loss = [this] { count_survivors(); };
@@ -82,12 +82,12 @@ class SwarmStepper final : public training::Stepper {
     const at::Tensor sums = table.sum(0);
     const auto loss = sums[kLossSum].item<double>();
     const int64_t terms = setup_->task.terms(request.batch);
-    const double norm = optim::scale_gradients(service_->weights, sums[kSquares].item<double>(), terms,
-                                               setup_->plan.train.real("clip"));
+    const double norm =
+        optim::scale_gradients(stage_->weights, sums[kSquares].item<double>(), terms, setup_->plan.train.real("clip"));
     if (!std::isfinite(loss + norm)) return {.fault = std::isfinite(loss) ? distributed::kBadNorm : "the loss"};
     Tensors gradients;
-    for (const at::Tensor& weight : service_->weights) gradients.push_back(weight.grad());
-    service_->optimizer.step(gradients, request.pace(0).factor);
+    for (const at::Tensor& weight : stage_->weights) gradients.push_back(weight.grad());
+    stage_->optimizer.step(gradients, request.pace(0).factor);
     request.heartbeat();
     return {norm,
             group_.leads() ? loss : 0,
@@ -95,10 +95,10 @@ class SwarmStepper final : public training::Stepper {
             "",
             1,
             "",
-            training::bytes_held(state(), {service_->weights})};
+            training::bytes_held(state(), {stage_->weights})};
   }
 
-  [[nodiscard]] distributed::RankState state() override { return service_->state(); }
+  [[nodiscard]] distributed::RankState state() override { return stage_->state(); }
   [[nodiscard]] std::vector<OptimizerRoute> routes() override { return setup_->routes(); }
   [[nodiscard]] io::Json choices() const override { return {{"cuts", {cuts_}}}; }
 
@@ -108,15 +108,14 @@ class SwarmStepper final : public training::Stepper {
       distributed::Schedule forwards = swarm_->schedule(std::max(micro_batches_, group_.size()));
       for (distributed::Actions& list : forwards.lists)
         std::erase_if(list, [](const Action& action) { return action.kind != Action::Kind::kForward; });
-      const double sum =
-          service_->model.validation_loss(group_, forwards, tied_weights(), {}, micro_batch(), heartbeat);
+      const double sum = stage_->model.validation_loss(group_, forwards, tied_weights(), {}, micro_batch(), heartbeat);
       total = group_.all_gather(std::vector{sum}).sum().item<double>();
     });
     return {{"validation_loss", total / static_cast<double>(setup_->task.validation_terms())}};
   }
 
   void write_parts(const fs::path& folder) override {
-    export_weights(group_, service_->model.part, setup_->workload.tied, folder / "model.safetensors");
+    export_weights(group_, stage_->model.part, setup_->workload.tied, folder / "model.safetensors");
     trace_.write(group_, folder / "trace.json", fmt::format("stage {}", swarm_->stage_of(group_.name())));
   }
 
@@ -126,8 +125,8 @@ class SwarmStepper final : public training::Stepper {
     return ops::divide_up(setup_->plan.train.integer("batch"), micro_batches_);
   }
 
-  [[nodiscard]] std::unique_ptr<Service> serve(int stage, const Blueprint& blueprint) {
-    return std::make_unique<Service>(*setup_, blueprint, cuts_, stage, alone_);
+  [[nodiscard]] std::unique_ptr<PeerStage> serve(int stage, const Blueprint& blueprint) {
+    return std::make_unique<PeerStage>(*setup_, blueprint, cuts_, stage, alone_);
   }
 
   void form_swarm(int stages) {
@@ -159,7 +158,7 @@ class SwarmStepper final : public training::Stepper {
     const std::vector<int> owners = swarm_->ranks_of(0);
     std::vector<distributed::TiedWeight> all;
     for (const int reader : setup_->workload.tied ? swarm_->ranks_of(swarm_->stages() - 1) : std::vector<int>())
-      all.push_back({owners[all.size() % owners.size()], reader, service_->model.part.tied});
+      all.push_back({owners[all.size() % owners.size()], reader, stage_->model.part.tied});
     return all;
   }
 
@@ -167,22 +166,22 @@ class SwarmStepper final : public training::Stepper {
   at::Tensor gradient(const Samples& batch) {
     const c10::AutoGradMode record(true);
     trace_.restart();
-    for (const Parameter& p : service_->model.part.network().parameters()) p.value.mutable_grad().reset();
-    service_->model.feed(micro_batches_, [batch](int) { return batch; });
+    for (const Parameter& p : stage_->model.part.network().parameters()) p.value.mutable_grad().reset();
+    stage_->model.feed(micro_batches_, [batch](int) { return batch; });
     const distributed::Schedule schedule = swarm_->schedule(micro_batches_);
-    distributed::Executor executor(group_, schedule, service_->model.stage_work(tied_weights()));
+    distributed::Executor executor(group_, schedule, stage_->model.stage_work(tied_weights()));
     executor.run(schedule.lists[group_.rank()]);
     executor.close();
     trace_.add(executor.log, 0);
     Tensors gradients;
-    for (const at::Tensor& weight : service_->weights) {
+    for (const at::Tensor& weight : stage_->weights) {
       if (!weight.grad().defined()) weight.mutable_grad() = at::zeros_like(weight);
       gradients.push_back(weight.grad());
     }
     ProcessGroup peers(group_, swarm_->ranks_of(swarm_->stage_of(group_.name())));
     peers.all_reduce(gradients);
-    std::vector<double> row = {executor.take_loss(), peers.leads() ? optim::gradient_squares(service_->weights) : 0, 0,
-                               0};
+    std::vector<double> row = {executor.take_loss().item<double>(),
+                               peers.leads() ? optim::gradient_squares(stage_->weights) : 0, 0, 0};
     for (const auto& [action, start, end] : executor.log) {
       row[kMicroBatches] += action.kind == Action::Kind::kForward ? 1 : 0;
       row[kBusySeconds] += action.computes() ? end - start : 0;
@@ -193,7 +192,7 @@ class SwarmStepper final : public training::Stepper {
   /// A peer that changes its stage gets that stage's weights and optimizer from one that has them.
   void rebalance() {
     std::optional<distributed::Swarm::Transfer> transfer;
-    std::unique_ptr<Service> next;
+    std::unique_ptr<PeerStage> next;
     group_.surviving([&] {
       next.reset();
       transfer = swarm_->best_transfer();
@@ -205,13 +204,13 @@ class SwarmStepper final : public training::Stepper {
         if (group_.rank() == mover) next = serve(transfer->stage, zeros_like(setup_->task.blueprint()));
       });
       if (group_.rank() != mover && group_.rank() != donor) return;
-      for (const auto& [name, held] : (next ? next : service_)->state())
+      for (const auto& [name, held] : (next ? next : stage_)->state())
         next ? group_.receive(donor, held.tensor, ProcessGroup::kHub)
              : group_.send(mover, held.tensor, ProcessGroup::kHub);
     });
     if (!transfer) return;
     swarm_->apply(*transfer);
-    if (next) service_ = std::move(next);
+    if (next) stage_ = std::move(next);
     emit(setup_->sink, Event::Kind::kNote,
          fmt::format("rank {} moves to stage {}, the slowest", transfer->peer, transfer->stage));
   }
@@ -222,7 +221,7 @@ class SwarmStepper final : public training::Stepper {
   distributed::Cuts cuts_;
   int micro_batches_ = 1;
   std::unique_ptr<distributed::Swarm> swarm_;
-  std::unique_ptr<Service> service_;
+  std::unique_ptr<PeerStage> stage_;
   bool shrunk_ = false;
   distributed::ActionTrace trace_;
 };

@@ -60,7 +60,7 @@ std::vector<Estimate> layouts_of(const PlanSubject& subject, const Cluster& clus
   if (plan.cutting.given("stages") && !subject.needs_stages)
     shortest = longest = distributed::counts_in(plan.cutting, "stages", 1)[0];
   if (!subject.needs_stages && (plan.cutting.given("tensor") || plan.cutting.given("stages")))
-    std::ignore = distributed::Mesh(plan.cutting, cluster.ranks(), subject.workload.divisible());  // It may refuse.
+    std::ignore = distributed::RankMesh(plan.cutting, cluster.ranks(), subject.workload.divisible());  // It may refuse.
   if (subject.needs_stages && plan.cutting.given("cuts"))
     shortest = longest =
         std::max(2, static_cast<int>(plan.cutting.list("cuts").size() + 1) / distributed::chunks_of(plan.cutting));

@@ -92,7 +92,7 @@ std::string memory_section(const Estimate& best) {
   for (size_t place = 0; place < best.memory.size(); ++place) chart.categories.push_back(std::to_string(place));
   for (const auto& [name, part] : parts) {
     if (best.memory[0].*part == 0 && part == &Memory::process) continue;
-    report::Series& series = chart.series.emplace_back(report::Series{name, {}, part == &Memory::process});
+    report::ChartSeries& series = chart.series.emplace_back(report::ChartSeries{name, {}, part == &Memory::process});
     for (const Memory& memory : best.memory) series.values.emplace_back(memory.*part / (large ? 1e9 : 1e6));
   }
   const auto [least, most] = std::ranges::minmax(best.limits);

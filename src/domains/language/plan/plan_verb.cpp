@@ -71,7 +71,9 @@ bool register_plan() {
                           verbs::Type::kPath})
       .field(&O::parameters, {"parameters", "--parameters", "P", "Or a GPT of this many weights, such as 7.5e9"})
       .field(&O::cluster, {"cluster", "--cluster", "FILE", "The devices and their links, in TOML [this machine]"})
-      .field(&O::ranks, {"ranks", "--ranks", "N", "Devices to use [all of the cluster's, or one for each core]"})
+      .field(&O::ranks,
+             {"ranks", "--ranks", "N",
+              "Devices to use [all of the cluster's; for a config on this CPU, one for each core; otherwise 1]"})
       .field(&O::shard, {"shard", "--shard", "0..3", "Only this stage of ZeRO"})
       .field(&O::settings,
              {"settings", "--set", "KEY=VALUE", "Override a key; one of [parallel] then holds for every plan"})

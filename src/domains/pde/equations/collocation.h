@@ -17,6 +17,8 @@ struct Term {
 
   Term(std::vector<std::string> labels, Expressions formulas, double term_weight);
 
+  [[nodiscard]] bool has_derivatives() const { return jet.order() > 0; }
+
   std::vector<std::string> names;
   Expressions residuals;
   double weight;  ///< Of each one's mean square.

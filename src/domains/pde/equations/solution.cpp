@@ -46,13 +46,17 @@ std::vector<Symbol> FieldProblem::state() const {
   return {all.begin(), all.end()};
 }
 
+bool FieldProblem::jumps_with_fields() const {
+  const auto jumps = [](const Expression& residual) {
+    return std::ranges::any_of(symbols_in_jumps(residual), [](const Symbol& s) { return symbol(s)->fitted; });
+  };
+  return std::ranges::any_of(equations.terms(),
+                             [&](const TermPtr& term) { return std::ranges::any_of(term->residuals, jumps); });
+}
+
 bool FieldProblem::is_linear() const {
-  return std::ranges::all_of(equations.terms(), [](const TermPtr& term) {
-    const auto jumps = [](const Expression& residual) {
-      return std::ranges::any_of(symbols_in_jumps(residual), [](const Symbol& s) { return symbol(s)->fitted; });
-    };
-    return std::ranges::none_of(term->slopes, [](const Term::Partial& p) { return p.value->fitted; }) &&
-           std::ranges::none_of(term->residuals, jumps);
+  return !jumps_with_fields() && std::ranges::all_of(equations.terms(), [](const TermPtr& term) {
+    return std::ranges::none_of(term->slopes, [](const Term::Partial& p) { return p.value->fitted; });
   });
 }
 

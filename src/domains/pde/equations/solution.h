@@ -59,6 +59,8 @@ struct FieldProblem {
   [[nodiscard]] bool has_spare_equations() const {
     return equations.interior()->residuals.size() > space.fields.size();
   }
+  /// Whether a test or a sign depends on a field or an unknown.
+  [[nodiscard]] bool jumps_with_fields() const;
   /// Whether every residual is affine in the fields and unknowns.
   [[nodiscard]] bool is_linear() const;
 };

@@ -58,15 +58,6 @@ Expression derive(Self root, bool across_jumps, const std::function<Expression(c
   return walk(root);
 }
 
-void visit(const Expressions& roots, const std::function<bool(Self)>& descend) {
-  std::unordered_set<const Node*> seen;
-  for (Expressions open = roots; !open.empty();) {
-    const Expression e = open.back();
-    open.pop_back();
-    if (seen.insert(e.get()).second && descend(e)) open.insert(open.end(), e->arguments.begin(), e->arguments.end());
-  }
-}
-
 }  // namespace
 
 const std::vector<Function>& functions() {
@@ -150,9 +141,18 @@ Expression call(std::shared_ptr<const Function> function, const Expressions& arg
   return name == "^" && b == 0 ? number(1) : std::make_shared<Node>(std::move(node));
 }
 
+void visit_parts(const Expressions& roots, const std::function<bool(Self)>& descend) {
+  std::unordered_set<const Node*> seen;
+  for (Expressions open = roots; !open.empty();) {
+    const Expression e = open.back();
+    open.pop_back();
+    if (seen.insert(e.get()).second && descend(e)) open.insert(open.end(), e->arguments.begin(), e->arguments.end());
+  }
+}
+
 std::set<Symbol> symbols_in(const Expression& e) {
   std::set<Symbol> found;
-  visit({e}, [&](Self part) {
+  visit_parts({e}, [&](Self part) {
     if (part->symbol) found.insert(*part->symbol);
     return true;
   });
@@ -161,7 +161,7 @@ std::set<Symbol> symbols_in(const Expression& e) {
 
 std::set<Symbol> symbols_in_jumps(const Expression& e) {
   std::set<Symbol> found;
-  visit({e}, [&](Self node) {
+  visit_parts({e}, [&](Self node) {
     if (node->function == nullptr) return false;
     if (node->function->name == "where") found.merge(symbols_in(first(node)));
     if (node->function->partial) return true;
@@ -173,7 +173,7 @@ std::set<Symbol> symbols_in_jumps(const Expression& e) {
 
 Expressions switches_in(const Expressions& all, bool jumps_too) {
   Expressions found;
-  visit(all, [&](Self node) {
+  visit_parts(all, [&](Self node) {
     if (node->function == nullptr || (node->function->jumps && !jumps_too)) return true;
     const std::string_view name = node->function->name;
     if (name == "abs" || name == "sign") found.push_back(first(node));
@@ -186,7 +186,7 @@ Expressions switches_in(const Expressions& all, bool jumps_too) {
 
 Expressions given_parts(const Expressions& all) {
   Expressions found;
-  visit(all, [&](Self e) {
+  visit_parts(all, [&](Self e) {
     if (!e->fitted && !e->number.defined()) found.push_back(e);
     return e->fitted;
   });

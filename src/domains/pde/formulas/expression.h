@@ -72,6 +72,8 @@ Expression call(std::string_view name, const Expressions& arguments);
 Expression call(std::shared_ptr<const Function> function, const Expressions& arguments);
 std::optional<double> constant_value(const Expression& e);
 
+/// Calls `descend` once on each part, and goes on to its arguments if that returns true.
+void visit_parts(const Expressions& roots, const std::function<bool(const Expression&)>& descend);
 std::set<Symbol> symbols_in(const Expression& e);
 /// Returns the symbols within a test or a sign, which no partial derivative shows.
 std::set<Symbol> symbols_in_jumps(const Expression& e);

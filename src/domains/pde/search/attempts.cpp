@@ -20,8 +20,8 @@ int64_t affordable(int64_t weights) {
 
 class SeriesAttempt final : public Attempt {
  public:
-  SeriesAttempt(std::shared_ptr<FittedFields> own, int64_t weights, double work)
-      : problem_(own->posed()), solver_(problem_, {own->accuracy(), affordable(weights), work}) {
+  SeriesAttempt(std::shared_ptr<FittedFields> own, int64_t weights, double work, bool follows_decay = false)
+      : problem_(own->posed()), solver_(problem_, {own->accuracy(), affordable(weights), work, follows_decay}) {
     fields = std::move(own);
     title = fmt::format("series of up to {} terms", affordable(weights));
   }
@@ -49,7 +49,7 @@ class MeshAttempt final : public Attempt {
 
   /// With `checked`, the linearised problem must confirm the meshes' own estimate.
   MeshAttempt(std::shared_ptr<FittedFields> own, Maker make, double work, bool checked = false)
-      : problem_(own->posed()), solver_(make(problem_, {own->accuracy(), work})), checked_(checked) {
+      : problem_(own->posed()), solver_(make(problem_, {own->aim(), work})), checked_(checked) {
     fields = std::move(own);
     title = make == make_line_solver ? "finite differences on ever finer grids" : "splines on ever finer meshes";
   }
@@ -141,36 +141,37 @@ void enlarge(TaskSetup& setup, double width, double points) {
 
 }  // namespace
 
-std::shared_ptr<FittedFields> fields_for(Means means, const FittedFields& first, TaskSetup setup) {
-  if (means < kNetwork) return std::make_shared<FittedFields>(first);  // These leave its network alone.
-  setup.sink = [](const Event&) {};                                    // The search has said it all once.
-  if (means == kWiderNetwork) enlarge(setup, 1.5, 2);
-  if (means == kWidestNetwork) enlarge(setup, 2, 3);
+std::shared_ptr<FittedFields> fields_for(Approach approach, const FittedFields& first, TaskSetup setup) {
+  if (approach < kNetwork) return std::make_shared<FittedFields>(first);  // These leave its network alone.
+  setup.sink = [](const Event&) {};                                       // The search has said it all once.
+  if (approach == kWiderNetwork) enlarge(setup, 1.5, 2);
+  if (approach == kWidestNetwork) enlarge(setup, 2, 3);
   return std::make_shared<FittedFields>(setup);
 }
 
 // Two cores do about 4e10 multiplications a second.
-std::unique_ptr<Attempt> make_attempt(Means means, const FittedFields& first, const TaskSetup& setup,
+std::unique_ptr<Attempt> make_attempt(Approach approach, const FittedFields& first, const TaskSetup& setup,
                                       const training::TrainPlan& plan, double work) {
-  const std::shared_ptr<FittedFields> fields = fields_for(means, first, setup);
+  const std::shared_ptr<FittedFields> fields = fields_for(approach, first, setup);
   const bool marches = !fields->posed().state().empty();
   const auto if_it_suits = [](auto attempt) -> std::unique_ptr<Attempt> {
     return attempt->suits() ? std::move(attempt) : nullptr;
   };
-  if (means == kSmallSeries)
-    return std::make_unique<SeriesAttempt>(fields, marches ? 1200 : 3000, marches ? 5e10 : 1.5e11);
+  const bool is_an_ode = marches && fields->posed().space.dimensions() == 1;
+  if (approach == kSmallSeries)
+    return std::make_unique<SeriesAttempt>(fields, marches ? 1200 : 3000, is_an_ode ? 5e11 : (marches ? 5e10 : 1.5e11));
   // Explicit steps shrink with the power of the spacing that is the equation's order.
   const double on_lines = std::min(work, fields->posed().equations.order() > 2 ? 5e11 : 1.2e13);
-  if (means == kLines) return if_it_suits(std::make_unique<MeshAttempt>(fields, make_line_solver, on_lines));
-  if (means == kSplines || means == kLateSplines) {
+  if (approach == kLines) return if_it_suits(std::make_unique<MeshAttempt>(fields, make_line_solver, on_lines));
+  if (approach == kSplines || approach == kLateSplines) {
     // Over all of time at once, a nonlinear problem may settle on a wrong solution, on mesh after mesh. One of high
     // order is often chaotic.
     const bool is_risky = marches && !fields->posed().is_linear();
-    if ((is_risky && fields->posed().equations.order() > 2) != (means == kLateSplines)) return nullptr;
+    if ((is_risky && fields->posed().equations.order() > 2) != (approach == kLateSplines)) return nullptr;
     return if_it_suits(std::make_unique<MeshAttempt>(fields, make_spline_solver, std::min(work, 5e12), is_risky));
   }
-  if (means == kLargeSeries)
-    return std::make_unique<SeriesAttempt>(fields, marches ? 3000 : 5000, std::min(work / 2, 6e12));
+  if (approach == kLargeSeries)
+    return std::make_unique<SeriesAttempt>(fields, marches ? 3000 : 5000, std::min(work / 2, 6e12), is_an_ode);
   return if_it_suits(std::make_unique<NetworkAttempt>(fields, plan, std::min(work, 5e12)));
 }
 

@@ -1,4 +1,4 @@
-// The means by which a search tries to solve a problem.
+// The approaches by which a search tries to solve a problem.
 #pragma once
 
 #include "domains/pde/search/fitted_fields.h"
@@ -25,7 +25,7 @@ class Attempt {
 };
 
 /// In the order in which they are tried.
-enum Means : uint8_t {
+enum Approach : uint8_t {
   kSmallSeries,
   kLines,
   kSplines,
@@ -34,15 +34,15 @@ enum Means : uint8_t {
   kNetwork,
   kWiderNetwork,
   kWidestNetwork,
-  kAllMeans
+  kAllApproaches
 };
 
-/// The task for some means, before any work on it. `first` is that task as `setup` gives it.
-std::shared_ptr<FittedFields> fields_for(Means means, const FittedFields& first, TaskSetup setup);
+/// The task for an approach, before any work on it. `first` is that task as `setup` gives it.
+std::shared_ptr<FittedFields> fields_for(Approach approach, const FittedFields& first, TaskSetup setup);
 
-/// Makes an attempt, or null if the means do not suit the problem or need more than the `work` that is left. Each is a
-/// function of these arguments alone, so it can be begun again.
-std::unique_ptr<Attempt> make_attempt(Means means, const FittedFields& first, const TaskSetup& setup,
+/// Makes an attempt, or null if the approach does not suit the problem or needs more than the `work` that is left. Each
+/// is a function of these arguments alone, so it can be begun again.
+std::unique_ptr<Attempt> make_attempt(Approach approach, const FittedFields& first, const TaskSetup& setup,
                                       const training::TrainPlan& plan, double work);
 
 }  // namespace palmette::pde

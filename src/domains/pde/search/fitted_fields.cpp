@@ -5,6 +5,7 @@
 
 #include "core/progress.h"
 #include "core/random.h"
+#include "domains/pde/equations/blind_spots.h"
 #include "domains/pde/equations/field_kind.h"
 #include "domains/pde/equations/noise.h"
 #include "domains/pde/equations/well_posed.h"
@@ -65,7 +66,7 @@ std::vector<OptionInfo> pde_options() {
       {equation_options(),
        {real_option("accuracy", 0.01, "The relative error within which it counts as solved; 0 for no verdict."),
         flag_option("search", false,
-                    "Choose the means. It is on unless the config chooses a network, method or steps."),
+                    "Choose the method. It is on unless the config chooses a network, method or steps."),
         flag_option("build_in", false, "Build boundary values into the network. It is on in a search."),
         file_option("measurements", "A table to fit."),
         real_option("measurement_weight", 0, "The weight of each field's mean square; 0 goes by its noise.", 0, 1e30),
@@ -191,11 +192,27 @@ void FittedFields::require_determined() const {
 }
 
 ErrorEstimate FittedFields::estimate(const std::function<void()>& heartbeat) const {
-  if (known_) return unless_undetermined(posed(), *expansion_, *known_);
-  if (expansion_) return estimate_error(posed(), *expansion_, heartbeat);
   FieldNetwork precise = network_;
   precise.like = at::TensorOptions(at::kDouble).device(at::kCPU);
-  return estimate_error(posed(), NetworkSolution(precise, weights_.to(precise.like)), heartbeat);
+  const NetworkSolution network(precise, weights_.to(precise.like));
+  const Solution& solution = expansion_ ? static_cast<const Solution&>(*expansion_) : network;
+  ErrorEstimate found =
+      known_ ? unless_undetermined(posed(), solution, *known_) : estimate_error(posed(), solution, heartbeat);
+  found.error = std::max(found.error, leak_of_slender_parts(posed(), solution));
+  // Only a series goes in windows so short that it follows such growth.
+  constexpr double kMostGrowth = 10;
+  const Geometry& geometry = space().geometry();
+  if (dynamic_cast<const SeriesWindows*>(&solution) == nullptr &&
+      growth_at_rest(posed(), solution, geometry.lower.back(), geometry.upper.back(), 256) > kMostGrowth)
+    found.error = std::max(found.error, 1.0);
+  return found;
+}
+
+double FittedFields::aim() const {
+  double share = 1;
+  for (size_t i = 0; i < scales_.centres.size(); ++i)
+    share = std::min(share, scales_.sizes[i] / std::hypot(scales_.centres[i], scales_.sizes[i]));
+  return accuracy_ * std::max(share, 1e-3);
 }
 
 Verdict FittedFields::verdict_of(const ErrorEstimate& found, const std::string& advice) const {
@@ -214,7 +231,8 @@ Verdict FittedFields::verdict_of(const ErrorEstimate& found, const std::string& 
     verdict.text = fmt::format(
         "Not solved: {}, and task.accuracy is {}. {}", size, accuracy_,
         found.is_from_noise()
-            ? "That is what the scatter of the measurements leaves."
+            ? "That is what the scatter of the measurements about this fit leaves. If it is far from them, try other "
+              "first guesses."
             : (found.term.empty() ? "" : fmt::format("The largest residual is that of '{}'. ", found.term)) + advice);
   }
   return verdict;
@@ -234,9 +252,9 @@ Metrics FittedFields::fresh_terms() const {
   if (!expansion_) return FieldTask::fresh_terms();
   Metrics all;
   for (const auto& [term, set, cheaper] : fresh_sites_) {
-    const at::Tensor means = expansion_->values(term->residuals, set).square().mean(1);
-    for (int64_t i = 0; i < means.numel(); ++i)
-      all["loss"] += term->weight * (all["loss." + term->names[i]] = means[i].item<double>());
+    const at::Tensor approach = expansion_->values(term->residuals, set).square().mean(1);
+    for (int64_t i = 0; i < approach.numel(); ++i)
+      all["loss"] += term->weight * (all["loss." + term->names[i]] = approach[i].item<double>());
   }
   return all;
 }

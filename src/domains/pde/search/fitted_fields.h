@@ -21,6 +21,8 @@ class FittedFields final : public FieldTask {
 
   [[nodiscard]] FieldProblem posed() const { return {space(), equations(), measured_, scales_, noise_}; }
   [[nodiscard]] double accuracy() const { return accuracy_; }
+  /// What a search aims for: less than the accuracy if a field, such as 293 ± 5 K, varies little beside its size.
+  [[nodiscard]] double aim() const;
   [[nodiscard]] const at::Tensor& weights() const { return weights_; }
   /// From now on it validates, draws and stores this in place of its network.
   /// `known` is its error, if the solver has estimated that.

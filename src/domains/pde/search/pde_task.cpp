@@ -9,7 +9,7 @@ namespace palmette::pde {
 namespace {
 
 /// Whether a config says how to solve its problem. A limit in seconds does not, and nor does how often to report.
-bool chooses_means(const Settings& config) {
+bool chooses_method(const Settings& config) {
   return std::ranges::any_of(config, [](const auto& setting) {
     const std::string& key = setting.first;
     if (key == "parallel.method" || key == "parallel.ranks") return setting.second != "ddp" && setting.second != "1";
@@ -25,7 +25,7 @@ bool searches(const Settings& config, const Settings& defaults) {
 
 Settings pde_recipe(const Settings& config, const std::string& optimizer) {
   training::FlatRecipe recipe(config, optimizer);
-  const Settings usual = {{"task.search", chooses_means(config) ? "false" : "true"}};
+  const Settings usual = {{"task.search", chooses_method(config) ? "false" : "true"}};
   recipe.add("task", {{"search", usual.at("task.search")}});
   if (searches(config, usual)) {
     recipe.add("train", {{"steps", "0"}});
@@ -61,6 +61,13 @@ training::DomainTaskKind pde_kind() {
   };
   kind.task_options = pde_options();
   kind.model_options = nn::network_options();
+  std::ranges::find(kind.model_options, "kind", &OptionInfo::name)->choices.pop_back();  // Convolutions need images.
+  for (std::vector<OptionInfo>* options : {&kind.task_options, &kind.model_options}) {
+    for (OptionInfo& option : *options) {
+      if (std::set<std::string>{"width", "layers", "points", "boundary_points"}.contains(option.name))
+        option.help += " A second-order solver chooses it by the problem's size.";
+    }
+  }
   kind.traits.batches = false;
   kind.optimizer = [](const Settings&) { return "levenberg-marquardt"; };
   kind.defaults = pde_recipe;

@@ -52,7 +52,7 @@ class Search final : public Task {
   [[nodiscard]] std::optional<Verdict> judge(const std::function<void()>& heartbeat) override {
     if (!best_.fields) latest_ = shown();
     conclude(heartbeat);
-    const std::string reason = next_ < kAllMeans ? "The budget ended the search." : "No other means did better.";
+    const std::string reason = next_ < kAllApproaches ? "The budget ended the search." : "No other method did better.";
     Verdict verdict = shown()->verdict_of(best_.estimate, obstacle_.empty() ? reason : obstacle_);
     verdict.metrics.merge(validate(heartbeat));
     verdict.metrics.merge(measure());
@@ -61,18 +61,20 @@ class Search final : public Task {
 
   /// Returns false once the search has ended.
   bool step(const training::TrainPlan& plan, const std::function<void()>& heartbeat) {
-    while (!attempt_ && next_ < kAllMeans && !begin_attempt(plan)) ++next_;
+    while (!attempt_ && next_ < kAllApproaches && !begin_attempt(plan)) ++next_;
     if (!attempt_) return false;
     const bool goes_on = attempt_->step();
     latest_ = attempt_->has_solution() ? attempt_->fields : nullptr;
     if (goes_on) return true;
-    if (!attempt_->obstacle().empty()) obstacle_ = attempt_->obstacle();
+    if (next_ == kSmallSeries || next_ == kLargeSeries) obstacle_ = attempt_->obstacle();
     work_ += attempt_->work();
     attempt_.reset();
     const double before = best_.fields ? best_.estimate.error : INFINITY;
     const double reached = conclude(heartbeat);
-    next_ = is_over(before, reached) ? kAllMeans : next_ + 1;
-    return next_ < kAllMeans;
+    // An ODE may blow up only because it had decayed to the rounding, which the large series avoids.
+    const bool retries = !obstacle_.empty() && next_ == kSmallSeries && first_->posed().space.dimensions() == 1;
+    next_ = retries ? kLargeSeries : (is_over(before, reached) ? kAllApproaches : next_ + 1);
+    return next_ < kAllApproaches;
   }
 
   [[nodiscard]] Metrics measure() const {
@@ -87,9 +89,9 @@ class Search final : public Task {
 
   /// Of the attempt in hand it holds only the solution so far, so a resumed run that goes on begins that attempt again.
   [[nodiscard]] distributed::RankState state() const {
-    const auto record_of = [](int64_t means, const std::shared_ptr<FittedFields>& fields) -> io::Json {
-      if (!fields || !fields->known_error()) return {{"means", fields ? means : -1}};
-      return {{"means", means}, {"error", fields->known_error()->error}, {"worst", fields->known_error()->worst}};
+    const auto record_of = [](int64_t approach, const std::shared_ptr<FittedFields>& fields) -> io::Json {
+      if (!fields || !fields->known_error()) return {{"means", fields ? approach : -1}};
+      return {{"means", approach}, {"error", fields->known_error()->error}, {"worst", fields->known_error()->worst}};
     };
     const std::string text = io::Json{{"next", next_},
                                       {"work", work_},
@@ -118,11 +120,11 @@ class Search final : public Task {
         std::string(letters.const_data_ptr<int64_t>(), letters.const_data_ptr<int64_t>() + size[2]), "the checkpoint");
     const auto candidate = [&](const char* key, const at::Tensor& numbers) -> Candidate {
       const io::Json& own = io::member(record, key);
-      const auto means = io::value_or<int64_t>(own, "means", -1);
-      if (means < 0 || means >= kAllMeans) return {};
-      const std::shared_ptr<FittedFields> fields = fields_for(static_cast<Means>(means), *first_, setup_);
+      const auto approach = io::value_or<int64_t>(own, "means", -1);
+      if (approach < 0 || approach >= kAllApproaches) return {};
+      const std::shared_ptr<FittedFields> fields = fields_for(static_cast<Approach>(approach), *first_, setup_);
       const Space& space = fields->posed().space;
-      if (means >= kNetwork) {
+      if (approach >= kNetwork) {
         fields->weights().copy_(numbers);
       } else if (own.contains("error")) {
         fields->adopt(stored_expansion(space, SplineSolution::kTensor, numbers),
@@ -131,9 +133,9 @@ class Search final : public Task {
       } else {
         fields->adopt(stored_expansion(space, SeriesWindows::kTensor, numbers));
       }
-      return {means, fields};
+      return {approach, fields};
     };
-    next_ = std::clamp<int64_t>(io::value_or<int64_t>(record, "next", 0), 0, kAllMeans);
+    next_ = std::clamp<int64_t>(io::value_or<int64_t>(record, "next", 0), 0, kAllApproaches);
     work_ = io::value_or(record, "work", 0.0);
     obstacle_ = io::value_or<std::string>(record, "obstacle", "");
     best_ = candidate("best", best);
@@ -149,7 +151,7 @@ class Search final : public Task {
 
   bool begin_attempt(const training::TrainPlan& plan) {
     try {
-      attempt_ = make_attempt(static_cast<Means>(next_), *first_, setup_, plan, kWorkInAll - work_);
+      attempt_ = make_attempt(static_cast<Approach>(next_), *first_, setup_, plan, kWorkInAll - work_);
       if (attempt_) emit(setup_.sink, Event::Kind::kNote, "trying " + attempt_->title);
     } catch (const InputError& error) {
       emit(setup_.sink, Event::Kind::kNote, fmt::format("leaving out a further attempt: {}", error.what()));
@@ -174,9 +176,10 @@ class Search final : public Task {
     if (!obstacle_.empty()) return true;  // The series is right up to there, which no network would be.
     if (work_ > 0.9 * kWorkInAll) return true;
     // Meshes are cheap, and may do far better than a series that only just passes.
-    if (next_ < kSplines && is_solved() && best.error > first_->accuracy() / 100 && !best.is_from_noise())
-      return next_ == kLines && best_.attempt == kLines;
-    // What meshes approach only slowly, such as a shock or a corner, is harder still for the smooth means that follow.
+    if (next_ < kSplines && is_solved() && best.error > first_->aim() / 100 && !best.is_from_noise())
+      return next_ == kLines && best_.attempt == kLines && best.error <= first_->aim();
+    // What meshes approach only slowly, such as a shock or a corner, is harder still for the smooth approaches that
+    // follow.
     if (next_ == kSplines && best_.attempt != kSmallSeries && best.error < 0.5 && work_ > kWorkInAll / 10) return true;
     if (next_ == kLines && best_.attempt == kLines && best.error < 0.9 && work_ > kWorkInAll / 4) return true;
     const bool is_near = best.error <= first_->accuracy() || next_ >= kNetwork;

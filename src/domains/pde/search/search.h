@@ -1,4 +1,4 @@
-// The task "pde" when it chooses its own means.
+// The task "pde" when it chooses its own approach.
 #pragma once
 
 #include "train/steppers/stepper.h"

@@ -1,6 +1,7 @@
 #include "domains/pde/series/series_equations.h"
 
 #include <ATen/ATen.h>
+#include "domains/pde/equations/blind_spots.h"
 #include "domains/pde/equations/noise.h"
 
 namespace palmette::pde {
@@ -106,9 +107,8 @@ double SeriesEquations::weight_of(size_t site) const {
 }
 
 bool SeriesEquations::is_a_flux(size_t site) const {
-  const auto is_derivative = [](const Term::Partial& p) { return ops::order_of(p.by.derivative) > 0; };
   return site + (has_seam_ ? 1 : 0) < first_measured_ && site > 0 && sites_[site].set.given.defined() &&
-         std::ranges::any_of(sites_[site].term->slopes, is_derivative);
+         sites_[site].term->has_derivatives();
 }
 
 // In a thin plate whose faces give fluxes, diffusion along it decides the solution, and is far the smaller term.
@@ -138,12 +138,7 @@ double SeriesEquations::bias(const at::Tensor& weighted) const {
     const int64_t count = sites_[s].set.size();
     const at::Tensor own = weighted.slice(0, first_rows_[s], first_rows_[s + 1]).view({-1, count});
     const at::Tensor means = (s == 0 && problem_.has_spare_equations() ? own.abs() : own).mean(1);
-    // A flux through the sides of a slender part acts as a source in its small volume, whatever its mean is.
-    const Geometry& geometry = problem_.space.geometry();
-    const bool leaks = !geometry.is_box() && is_a_flux(s);
-    const at::Tensor all =
-        leaks ? means.abs() + (own.abs() * geometry.slenderness(sites_[s].set) / 2).mean(1) : means.abs();
-    largest = std::max(largest, all.max().item<double>() * std::sqrt(count) / weight_of(s));
+    largest = std::max(largest, means.abs().max().item<double>() * std::sqrt(count) / weight_of(s));
   }
   return largest;
 }
@@ -175,10 +170,18 @@ double SeriesEquations::overlooked(const Solution& solution, const at::Tensor& r
   const int64_t count = std::max<int64_t>(std::llround(kPointsInAll * share), sites_[0].set.size());
   for (size_t s = 0; s + (has_seam_ ? 1 : 0) < first_measured_; ++s) {
     if (!sees_every_detail(sites_[s])) return 1;
+    const PointSet ends = sites_[s].set.chosen(at::arange(std::min<int64_t>(sites_[s].set.size(), 32)).repeat({2}));
+    if (!problem_.state().empty() && sites_[s].term != problem_.equations.initial()) {
+      const std::vector<at::Tensor> times = ends.points[-1].chunk(2);
+      times[0].fill_(basis_.axes().back().low);
+      times[1].fill_(basis_.axes().back().high);
+    }
+    if (skips_a_band(*sites_[s].term, solution, sites_[s].set, ends)) return 1;
   }
   const auto varies = [](const TermPtr& term) {
     return std::ranges::any_of(term->residuals, [](const Expression& residual) {
-      return std::ranges::count(symbols_in(residual), Symbol::Kind::kCoordinate, &Symbol::kind) > 0;
+      return std::ranges::count(symbols_in(residual), Symbol::Kind::kCoordinate, &Symbol::kind) > 0 ||
+             !symbols_in_jumps(residual).empty();
     });
   };
   if (std::ranges::none_of(problem_.equations.terms(), varies)) return 0;

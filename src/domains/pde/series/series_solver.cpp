@@ -1,6 +1,7 @@
 #include "domains/pde/series/series_solver.h"
 
 #include <ATen/ATen.h>
+#include "domains/pde/equations/blind_spots.h"
 
 namespace palmette::pde {
 namespace {
@@ -8,6 +9,8 @@ namespace {
 constexpr double kRounding = 1e-12;  // A small series is taken this far, whatever the tolerance.
 constexpr int64_t kCheapWeights = 600;
 constexpr double kWorkOfResiduals = 2e7;  // The least, in multiplications, that any evaluation is worth.
+constexpr double kMostGrowth = 2;         // Of a small change within one window, as a logarithm.
+constexpr double kShortest = 1e-10;       // Of half the time.
 constexpr double kTail = 0.8;
 constexpr int64_t kHighestUsefulDegree = 1200;
 
@@ -28,6 +31,7 @@ SeriesSolver::SeriesSolver(const FieldProblem& problem, const Limits& limits)
       tolerance_(1e-5 * limits.accuracy),
       marches_(!problem.state().empty()),
       linear_(problem.is_linear()),
+      jumps_(problem.jumps_with_fields()),
       largest_(problem.space.fields.size()) {
   const Space& space = problem.space;
   const double start = space.geometry().lower.back(), end = space.geometry().upper.back();
@@ -46,8 +50,8 @@ Scales SeriesSolver::scales_for(const Series& series) const {
     // Outside a region that is no box a series may be anything, so its coefficients do not tell its size.
     const double guess = std::hypot(scales.centres[i], scales.sizes[i]);
     const double own = problem_.space.geometry().is_box() ? norms[static_cast<int64_t>(i)].item<double>() : guess;
-    const double size = std::max(largest_[i], own);
-    scales.sizes[i] = size > 0 ? std::max(size, 1e-6 * guess) : guess;
+    const double size = limits_.follows_decay ? own : std::max(largest_[i], own);
+    scales.sizes[i] = size > 0 ? std::max(size, (limits_.follows_decay ? 1e-100 : 1e-6) * guess) : guess;
   }
   return scales;
 }
@@ -67,6 +71,15 @@ SeriesSolver::Fit SeriesSolver::fitted(Series series) {
     work_ += kWorkOfResiduals + 100 * static_cast<double>(residuals.numel() * series.weights.numel());
     return equations.residuals(at);
   };
+  // No fit gains by crossing a jump of its own formulas. In a window this short, one whole step does so harmlessly.
+  const bool is_short = length_of_window(series) < kShortest * problem_.space.geometry().lengths().back() ||
+                        (halvings_ > 0 && latest_ && latest_->residual < 10 * kRounding);
+  if (marches_ && jumps_ && is_short) {
+    const Linearized system = equations.linearize(series, scales_for(series));
+    series.weights = series.weights + system.steps((residuals * system.row_weights).unsqueeze(0))[0];
+    work_ += system.work() + kWorkOfResiduals;
+    return {series, series.weights.isfinite().all().item<bool>() ? 0 : INFINITY, 0, scales_for(series)};
+  }
   // One step of the system in hand, shortened until it gains. Returns the share of the residual that is left.
   const auto step = [&](int tries) {
     const double before = size(residuals);
@@ -127,7 +140,9 @@ bool SeriesSolver::refine(const Fit& fit) {
     if (coarse == 0 || std::ranges::max(axes, {}, &SeriesBasis::Axis::degree).degree > kHighestUsefulDegree ||
         fields * SeriesBasis(axes).size() > limits_.weights)
       continue;
-    trial_ = fit.series.at_degrees(axes);
+    // A coarse fit may have found another eigenvalue than the one nearest the guess.
+    const bool starts_over = !problem_.space.unknowns.empty() && !problem_.has_noise() && fit.residual > 1e-4;
+    trial_ = starts_over ? Series::first_guess(problem_, SeriesBasis(axes)) : fit.series.at_degrees(axes);
     return true;
   }
   return false;
@@ -180,9 +195,14 @@ bool SeriesSolver::accept(const Fit& fit) {
 }
 
 bool SeriesSolver::advance_in_time(const Fit& fit) {
-  if (is_good(fit)) return accept(fit);
   const Geometry& geometry = problem_.space.geometry();
   const double length = length_of_window(fit.series), start = fit.series.basis.axes().back().low;
+  if (growth_at_rest(problem_, fit.series, start, start + length, 8) > kMostGrowth) {
+    ++halvings_;
+    start_window(fit.series.basis.axes(), length / 2);
+    return true;
+  }
+  if (is_good(fit)) return accept(fit);
   const bool halved = latest_ && length < 0.75 * length_of_window(latest_->series);
   if (halved) idle_halvings_ = fit.residual > 0.7 * latest_->residual ? idle_halvings_ + 1 : 0;
   latest_ = fit;
@@ -191,7 +211,9 @@ bool SeriesSolver::advance_in_time(const Fit& fit) {
   // Without convergence the tails say nothing, and a shorter window is nearer to its first guess.
   const bool failed = !std::isfinite(fit.residual) || (!linear_ && fit.residual > 1e-2 && halvings_ < 2);
   // Halving stops gaining at the rounding, and where the conditions clash at the first time.
-  const bool gains = fit.residual < tolerance_ ? idle_halvings_ == 0 : tails.size() == 1 || idle_halvings_ < 3;
+  const bool gains = fit.residual < (jumps_ && tails.size() == 1 ? kRounding : tolerance_)
+                         ? idle_halvings_ == 0
+                         : tails.size() == 1 || idle_halvings_ < 3;
   const bool finer = fit.residual > tolerance_ && refine(fit);
   const bool shorter = (failed || in_time >= (finer ? 0.3 : 3) * std::ranges::max(tails)) && gains;
   if (!shorter && finer) return true;

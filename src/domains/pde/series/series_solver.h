@@ -10,9 +10,10 @@ namespace palmette::pde {
 class SeriesSolver {
  public:
   struct Limits {
-    double accuracy;  ///< The relative error that would do.
-    int64_t weights;  ///< In one window.
-    double work;      ///< Multiplications in all.
+    double accuracy;             ///< The relative error that would do.
+    int64_t weights;             ///< In one window.
+    double work;                 ///< Multiplications in all.
+    bool follows_decay = false;  ///< Each window is accurate beside its own size, and not beside the largest so far.
   };
 
   SeriesSolver(const FieldProblem& problem, const Limits& limits);
@@ -48,7 +49,7 @@ class SeriesSolver {
   const FieldProblem& problem_;
   Limits limits_;
   double tolerance_;  // Of the residuals, as a share of the size of their terms. Errors grow, so it is far smaller.
-  bool marches_, linear_;
+  bool marches_, linear_, jumps_;
   SeriesWindows done_;
   std::optional<Series> trial_;
   std::optional<Fit> latest_;             // Of the trial before, in this window.

@@ -1,6 +1,7 @@
 #include "domains/pde/splines/refinements.h"
 
 #include <ATen/ATen.h>
+#include "domains/pde/equations/blind_spots.h"
 
 namespace palmette::pde {
 namespace {
@@ -71,6 +72,23 @@ bool misses_something(const FieldProblem& problem, const std::vector<std::vector
       });
 }
 
+/// Whether the solution passes through a band of its own values between the nodes, of which it looks at some.
+bool skips_a_band(const FieldProblem& problem, const Solution& solution,
+                  const std::vector<std::vector<double>>& nodes) {
+  if (problem.is_linear()) return false;
+  const double others = std::max(1.0, static_cast<double>(nodes.size()) - 1);
+  const double each = std::pow(2e5 / static_cast<double>(nodes.back().size()), 1 / others);
+  std::vector<at::Tensor> lines;
+  for (const std::vector<double>& own : nodes) {
+    const int64_t stride = &own == &nodes.back() ? 1 : std::llround(std::ceil(static_cast<double>(own.size()) / each));
+    lines.push_back(at::tensor(own, at::kDouble).slice(0, 0, {}, stride));
+  }
+  PointSet read{Geometry::grid(lines)};
+  const Geometry& geometry = problem.space.geometry();
+  if (!geometry.is_box()) read = read.chosen(geometry.contains(read.points).nonzero().flatten());
+  return read.size() > 0 && skips_a_band(*problem.equations.interior(), solution, read, read.slice(0, 1));
+}
+
 }  // namespace
 
 Solution::Values SplineSolution::at(const std::set<Symbol>& fitted, const at::Tensor& points) const {
@@ -126,7 +144,9 @@ void Refinements::settle(const at::Tensor& sizes_of_errors, const std::vector<st
   const at::Tensor errors = (sizes_of_errors / sizes_).nan_to_num(1, 1).clamp(1e-14, 1);
   estimate_ = {.error = std::max(errors.max().item<double>(), doubt),
                .worst = problem_.space.fields[errors.argmax().item<int64_t>()]};
-  if (estimate_.error < 0.5 && misses_something(problem_, nodes)) estimate_.error = 1;
+  if (estimate_.error < 0.5 && (misses_something(problem_, nodes) || skips_a_band(problem_, *solution_, nodes)))
+    estimate_.error = 1;
+  estimate_.error = std::max(estimate_.error, leak_of_slender_parts(problem_, *solution_));
 }
 
 double Refinements::work_left() const {

@@ -51,6 +51,8 @@ SplineEquations::SplineEquations(const FieldProblem& problem, std::vector<Knots>
     }
     const at::Tensor points = sites_.emplace_back(thinned(term, set, kEdgeWeight)).set.points;
     sites_.back().has_normals = true;
+    if (term->has_derivatives() && !geometry.is_box())  // Or else a slender part would leak.
+      sites_.back().weights *= (geometry.slenderness(sites_.back().set) / 8).clamp_min(1);
     const at::Tensor is_cut =
         ((points - geometry.centre()).abs() < (1 - 1e-9) * geometry.half_sides()).slice(0, 0, space);
     cuts.push_back(points.index_select(1, is_cut.all(0).nonzero().flatten()));

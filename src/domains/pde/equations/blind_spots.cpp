@@ -1,0 +1,179 @@
+#include "domains/pde/equations/blind_spots.h"
+
+#include <ATen/ATen.h>
+#include <ATen/CPUGeneratorImpl.h>
+
+namespace palmette::pde {
+namespace {
+
+/// The largest parts of some formulas that have no other symbol, and that are no polynomials or waves of it.
+Expressions sharp_parts_in(const Expressions& formulas, const Symbol& only) {
+  const auto is_sharp = [](const Expression& part) {
+    bool found = false;
+    visit_parts({part}, [&](const Expression& e) {
+      const std::string_view name = e->function != nullptr ? e->function->name : "+";
+      const std::optional<double> second = name == "^" || name == "/" ? constant_value(e->arguments[1]) : std::nullopt;
+      found |= !(name == "+" || name == "-" || name == "*" || name == "sin" || name == "cos" ||
+                 (second && (name == "/" || (*second > 0 && *second < 16))));
+      return !found;
+    });
+    return found;
+  };
+  Expressions all;
+  visit_parts(formulas, [&](const Expression& e) {
+    const std::set<Symbol> own = symbols_in(e);
+    if (own == std::set{only} && is_sharp(e))
+      all.push_back(substituted(e, {{only, symbol({Symbol::Kind::kCoordinate, 0})}}));
+    return own.size() > 1 && own.contains(only);
+  });
+  return all;
+}
+
+/// Whether some values between `low` and `high` leave out half of a stretch or a spike of these formulas of one
+/// coordinate.
+bool leave_out_a_band(const Expressions& formulas, const std::function<at::Tensor()>& values_of, double low,
+                      double high) {
+  at::Tensor values;
+  const double width = high - low, hair = 1e-9 * width;
+  const std::vector<double> ends = Breaks(formulas, 0, low - width, high + width).ends;
+  const auto is_left_out = [&](double from, double to) {
+    if (to <= low + hair || from >= high - hair) return false;
+    if (!values.defined()) values = values_of();
+    const at::Tensor both = at::tensor({std::max(from, low), std::min(to, high)}, at::kDouble);
+    const at::Tensor within = at::cat({both, values.masked_select((values > both[0]) & (values < both[1]))});
+    return std::get<0>(within.sort()).diff().max().item<double>() > (to - from) / 2;
+  };
+  for (size_t i = 2; i + 1 < ends.size(); ++i) {
+    if (is_left_out(ends[i - 1], ends[i])) return true;
+  }
+  // A band is a spike only beside a range that is some thousand times as wide.
+  for (const double margin : {width, 64 * width}) {
+    for (const Expression& formula : formulas) {
+      for (const Spike& spike : spikes_of(formula, {low - margin}, {high + margin})) {
+        if (is_left_out(spike.sides[0].low, spike.sides[0].high)) return true;
+      }
+    }
+  }
+  return false;
+}
+
+/// At which points each residual is small beside its terms.
+at::Tensor holds_at(const Term& term, const Solution& solution, const PointSet& set) {
+  const at::Tensor residuals = solution.values(term.residuals, set).abs_(), sizes = at::zeros_like(residuals);
+  for (const Term::Partial& p : term.slopes)
+    sizes[static_cast<int64_t>(p.residual)].add_(solution.values({call("*", {p.value, symbol(p.by)})}, set)[0].abs_());
+  return (residuals <= 0.1 * sizes + 1e-6 * sizes.mean(1, true)).all(0);
+}
+
+bool has_space_derivative(const Symbol& s, int64_t time) { return ops::order_of(s.derivative) > s.derivative[time]; }
+
+/// The matrices A [points, state, state] of s' = A s, for a small change s of the state that is even in space.
+at::Tensor reaction_rates(const FieldProblem& problem, const Solution& solution, const PointSet& set) {
+  const std::vector<Symbol> state = problem.state();
+  const Term& term = *problem.equations.interior();
+  const int64_t time = problem.space.dimensions() - 1, size = std::ssize(state);
+  const auto place_of = [&](const Symbol& s) { return std::ranges::find(state, s) - state.begin(); };
+  // The equations are M s' + K s = 0, and below them a row for each rate that is itself in the state.
+  const at::Tensor both = at::zeros({2, set.size(), std::ssize(term.residuals) + size, size}, at::kDouble);
+  for (int64_t i = 0; i < size; ++i) {
+    Symbol rate = state[i];
+    ++rate.derivative[time];
+    if (place_of(rate) == size) continue;
+    both[0].select(1, i - size).select(1, i).fill_(1);
+    both[1].select(1, i - size).select(1, place_of(rate)).fill_(-1);
+  }
+  for (const Term::Partial& p : term.slopes) {
+    Symbol lower = p.by;
+    --lower.derivative[time];
+    const bool is_state = place_of(p.by) < size;
+    const auto is_transport = [&](const Symbol& s) { return has_space_derivative(s, time); };
+    if ((!is_state && place_of(lower) == size) || std::ranges::any_of(symbols_in(p.value), is_transport)) continue;
+    both[is_state ? 1 : 0]
+        .select(1, static_cast<int64_t>(p.residual))
+        .select(1, place_of(is_state ? p.by : lower))
+        .copy_(solution.values({p.value}, set)[0]);
+  }
+  const at::Tensor rows = both.nan_to_num_(0, 0, 0)[0].abs().amax(2, true);
+  both.div_(rows.where(rows > 0, 1));
+  return -at::linalg_pinv(both[0]).bmm(both[1]).nan_to_num_(0, 0, 0);
+}
+
+}  // namespace
+
+bool skips_a_band(const Term& term, const Solution& solution, const PointSet& read, const PointSet& ends) {
+  std::set<Symbol> fields;
+  for (const Term::Partial& p : term.slopes) fields.insert(p.by);
+  return std::ranges::any_of(fields, [&](const Symbol& s) {
+    const Expressions formulas = sharp_parts_in(term.residuals, s);
+    if (formulas.empty() || s.kind != Symbol::Kind::kField) return false;
+    const at::Tensor values = solution.values({symbol(s)}, read)[0];
+    const auto [least, most] = at::aminmax(at::cat({values, solution.values({symbol(s)}, ends)[0]}));
+    const auto low = least.item<double>(), high = most.item<double>();
+    return high - low > 1e-9 * std::abs(high) && std::isfinite(high - low) &&
+           leave_out_a_band(formulas, [&] { return values.masked_select(holds_at(term, solution, read)); }, low, high);
+  });
+}
+
+double growth_at_rest(const FieldProblem& problem, const Solution& solution, double from, double to, int64_t samples) {
+  constexpr double kAtRest = 1e-5;  // Of a field's size, between two samples.
+  const std::vector<Symbol> state = problem.state();
+  if (state.empty()) return 0;
+  const at::Tensor places = problem.space.geometry().at_time(from, 8, 0).points;
+  const PointSet set{places.repeat({1, samples + 1})};
+  set.points[-1].copy_(at::linspace(from, to, samples + 1, at::kDouble).repeat_interleave(places.size(1)));
+  Expressions fields;
+  std::vector<double> sizes;
+  for (const Symbol& s : state) {
+    fields.push_back(symbol({Symbol::Kind::kField, s.index}));
+    sizes.push_back(std::hypot(problem.scales.centres[s.index], problem.scales.sizes[s.index]));
+  }
+  const at::Tensor values = solution.values(fields, set).unflatten(1, {samples + 1, -1});
+  const at::Tensor pairs = at::cat({values.slice(1, 1), values.slice(1, 0, -1)}, 2);
+  const at::Tensor rests = (pairs.amax(2) - pairs.amin(2)).t() < kAtRest * at::tensor(sizes, at::kDouble);
+  if (!rests.any().item<bool>()) return 0;
+  const at::Tensor rates = reaction_rates(problem, solution, set).unflatten(0, {samples + 1, -1}).slice(0, 1);
+  const at::Tensor among = (rests.unsqueeze(1) & rests.unsqueeze(2)).unsqueeze(1);
+  const at::Tensor sums = (at::real(at::linalg_eigvals(rates * among)).amax({1, 2}) * (to - from) / samples).cumsum(0);
+  return (sums - std::get<0>(sums.cummin(0)).clamp_max(0)).max().item<double>();
+}
+
+// Along a part of length l and thickness h, a residual r of the equation changes the field by about r l^2, and a flux f
+// through its sides by f l^2 / h. Quantiles leave out the singular corners.
+double leak_of_slender_parts(const FieldProblem& problem, const Solution& solution) {
+  constexpr int64_t kPoints = 2048;
+  constexpr double kSlender = 32;
+  const Geometry& geometry = problem.space.geometry();
+  if (geometry.is_box() || problem.space.scope.space() < 2) return 0;
+  const Term& interior = *problem.equations.interior();
+  const auto shares_of = [&](const Term& term, const PointSet& set) {
+    const at::Tensor usual = at::zeros({std::ssize(term.residuals), set.size()}, at::kDouble);
+    for (const Term::Partial& p : term.slopes) {
+      usual[static_cast<int64_t>(p.residual)].add_(solution.values({p.value}, set)[0].abs(),
+                                                   problem.scales.size_of(p.by, geometry.lengths()));
+    }
+    return (solution.values(term.residuals, set).abs() / usual).nan_to_num(0, 0).amax(0);
+  };
+  double sum = 0;
+  for (const Collocation::Site& site : problem.equations.sites_within(geometry, {}, kPoints, 0, 0)) {
+    if (site.term == problem.equations.interior() || !site.term->has_derivatives()) continue;
+    const at::Tensor slenderness = geometry.slenderness(site.set),
+                     which = (slenderness >= kSlender).nonzero().flatten();
+    if (which.numel() == 0) continue;
+    const PointSet part = site.set.chosen(which);
+    const at::Tensor own = slenderness.index_select(0, which);
+    const at::Tensor each = shares_of(*site.term, part) * own + shares_of(interior, part);
+    const double length = std::min(1.0, 2.0 * static_cast<double>(part.size()) / kPoints);
+    sum += each.median().item<double>() * length * length / 2;
+    // Whatever a thick part gains or loses must pass through the slender one.
+    const at::Tensor anywhere =
+        at::rand({std::ssize(geometry.lower), kPoints}, at::make_generator<at::CPUGeneratorImpl>(0), at::kDouble);
+    const at::Tensor volume =
+        geometry.contains(geometry.centre() + (2 * anywhere - 1) * geometry.half_sides()).mean(at::kDouble);
+    const at::Tensor imbalance = shares_of(interior, geometry.interior(kPoints, 0)).quantile(0.75) +
+                                 shares_of(*site.term, site.set).quantile(0.75);
+    sum += (imbalance * volume * own.median() * length).item<double>();
+  }
+  return std::min(sum, 1.0);
+}
+
+}  // namespace palmette::pde

@@ -1,0 +1,21 @@
+// Three ways in which a solution can be far off although its residuals are small wherever they were looked at.
+#pragma once
+
+#include "domains/pde/equations/solution.h"
+
+namespace palmette::pde {
+
+/// Whether a field passes through a narrow band of its own values, such as that of a latent heat, without points all
+/// across it at which the term was `read` and holds. `ends` are further points, which only tell how far the field goes.
+bool skips_a_band(const Term& term, const Solution& solution, const PointSet& read, const PointSet& ends);
+
+/// The logarithm of the factor by which a small change would grow while fields rest between two times. It is the
+/// largest integral of the growth rate of their reactions. Least squares drops a change that grows by more than its
+/// basis can follow, and the solution then stays on an unstable state.
+double growth_at_rest(const FieldProblem& problem, const Solution& solution, double from, double to, int64_t samples);
+
+/// The relative error that comes from the slender parts of a region. A flux through their sides acts as a source in
+/// their small volume, and their residuals are few among all.
+double leak_of_slender_parts(const FieldProblem& problem, const Solution& solution);
+
+}  // namespace palmette::pde
