@@ -26,7 +26,7 @@ class CurrentDevice {
 /// The bytes of main memory that are free, or the limit of this process's container or job if that is less.
 int64_t available_memory();
 
-/// The same for any device. What torch's allocator holds there without using it counts as free.
+/// The bytes that are free on a device. What torch's allocator holds there without using it counts as free.
 int64_t available_memory(c10::Device device);
 
 /// Refuses a `demand`, named by its flags, for more memory than the device has free.

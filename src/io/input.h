@@ -40,7 +40,7 @@ class Input {
   std::string_view read();
   /// All that is left, which may be at most `limit` bytes.
   std::string read_all(int64_t limit);
-  /// From now on, appends all that is read to `copy`, which may reach `limit` bytes.
+  /// Appends all that is read from now on to `copy`, which may reach `limit` bytes.
   void copy_into(std::string& copy, int64_t limit) { std::tie(copy_, copy_limit_) = std::pair(&copy, limit); }
   /// Whether reading has stopped at the prefix, and not at the end.
   [[nodiscard]] bool is_cut_short() const { return unpacked_ > options_.prefix && !ended_; }

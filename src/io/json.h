@@ -18,10 +18,11 @@ inline constexpr int kDeepestJson = 64;
 /// errors.
 Json parse_json(std::string_view text, const std::string& origin);
 
-/// As parse_json, but the NaN and Infinity that Python writes, most often for a missing value, are read as null.
+/// Parses JSON as parse_json does, but reads as null the NaN and Infinity that Python writes, most often for a missing
+/// value.
 Json parse_python_json(std::string_view text, const std::string& origin);
 
-/// As parse_python_json, but an object may not have a field twice.
+/// Parses a record as parse_python_json does, but refuses an object that has a field twice.
 Json parse_record(std::string_view text, const std::string& origin);
 
 /// A JSON object from a file of at most 256 MiB, in any encoding that decode_text reads.

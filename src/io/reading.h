@@ -21,10 +21,11 @@ struct Reading {
 
   /// An option as the user writes it: --text-field, or task.text_field.
   [[nodiscard]] std::string setting(std::string_view name) const;
-  /// The same with a value.
+  /// An option with a value, as the user writes it.
   [[nodiscard]] std::string setting(std::string_view name, std::string_view value) const;
 
-  /// These three are empty unless the option is given, and refuse a value that means nothing.
+  /// The separator, decimal mark and header line that the user gave. Each is empty unless its option is given, and
+  /// refuses a value that means nothing.
   [[nodiscard]] std::optional<char> separator() const;
   [[nodiscard]] std::optional<char> decimal_mark() const;
   /// 0 stands for a table without a header.

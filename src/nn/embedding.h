@@ -9,7 +9,7 @@ namespace palmette::nn {
 /// The fixed features that a network reads. An input becomes z = (x - centre) / scale, or sin(pi z) and cos(pi z) if it
 /// is periodic. Fourier features add sin(B e) and cos(B e) of those.
 struct Embedding {
-  /// Its tensors are float64 on the CPU.
+  /// Makes the features that `model` asks for. The embedding's tensors are float64 on the CPU.
   Embedding(const at::Tensor& centres, const at::Tensor& scales, std::vector<int64_t> periodic_inputs,
             const Options& model, uint64_t seed);
 

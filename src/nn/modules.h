@@ -21,7 +21,7 @@ class Linear {
   /// A layer that can only be run, on the CPU. It has no weight().
   Linear(ops::PanelMatrix weight, at::Tensor bias) : bias_(std::move(bias)), panels_(std::move(weight)) {}
 
-  /// The same on a device, where it takes inputs of `type`.
+  /// A layer that can only be run, on a device, where it takes inputs of `type`.
   Linear(ops::DevicePanels weight, at::Tensor bias, at::ScalarType type)
       : bias_(std::move(bias)), device_panels_(std::move(weight)), training_type_(type) {}
 
@@ -53,9 +53,10 @@ class Linear {
   /// Promises that the weight stays zero outside the mask, and needs no gradient there. If few are kept, those passes
   /// then skip the zeros, in float32.
   void train_only(const at::Tensor& mask);
-  /// Those passes then read the mask's entries from the vector `values`. An undefined mask undoes it.
+  /// Makes the passes that record gradients read the mask's entries from the vector `values`. An undefined mask undoes
+  /// it.
   void keep_only(const at::Tensor& mask, const at::Tensor& values);
-  /// What stands for the weight in them.
+  /// The tensor that is trained: the vector given to keep_only, or else the weight.
   [[nodiscard]] const at::Tensor& trained() const { return values_.defined() ? values_ : weight_; }
 
   [[nodiscard]] const at::Tensor& weight() const { return weight_; }

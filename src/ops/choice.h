@@ -15,7 +15,7 @@ namespace palmette::ops {
 enum class Site : uint8_t {
   kProduct,   ///< Any product with a packed right factor. Its choices all give the same bits.
   kTraining,  ///< A dense layer's forward and backward pass.
-  kMasked,    ///< The same for a layer that keeps a mask.
+  kMasked,    ///< Both passes of a layer that keeps a mask.
   kScoring,   ///< A layer that is laid out once for many tall inputs.
   kDecoding,  ///< A PanelMatrix.
 };
@@ -78,7 +78,7 @@ class Chooser {
 /// the built-in rules.
 class ChooserScope {
  public:
-  /// One that goes `beneath` holds only while no other does.
+  /// Installs the chooser. If it goes `beneath`, it holds only while no other does.
   explicit ChooserScope(std::shared_ptr<const Chooser> chooser, bool beneath = false);
   ChooserScope(const ChooserScope&) = delete;
   ChooserScope& operator=(const ChooserScope&) = delete;
@@ -88,8 +88,8 @@ class ChooserScope {
   std::list<std::shared_ptr<const Chooser>>::iterator place_;
 };
 
-/// While it lives, this thread follows the built-in rules. That is for results that outlive a run's record, or that
-/// must not depend on how many threads were at hand.
+/// Makes this thread follow the built-in rules while the object lives. That is for results that outlive a run's record,
+/// or that must not depend on how many threads were at hand.
 class ByTheRules {
  public:
   ByTheRules();

@@ -16,7 +16,7 @@ inline int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 /// The threads that a loop started here would get: one, inside another parallel loop.
 int64_t available_threads();
 
-/// While it lives, loops that this thread starts get at most so many threads.
+/// Limits the threads of the loops that this thread starts, while the object lives.
 class ThreadLimit {
  public:
   explicit ThreadLimit(int64_t threads);
@@ -36,7 +36,7 @@ void parallel_for(int64_t size, int64_t grain, c10::function_ref<void(int64_t, i
 /// Calls task(i) for i in [0, count) on ATen's threads, each taking the next i when it is free.
 void parallel_tasks(int64_t count, const std::function<void(int64_t)>& task);
 
-/// The same, but each thread goes through a run of its own before it helps with the others.
+/// Calls task(i) for i in [0, count). Each thread goes through a run of its own before it helps with the others.
 void parallel_runs(int64_t count, const std::function<void(int64_t)>& task);
 
 /// Calls body(begin, size) on pieces of [0, size) that are large enough to be worth a thread.

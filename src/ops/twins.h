@@ -51,7 +51,7 @@ std::vector<at::Tensor> results_of(const Twins::Form& form);
 /// The largest difference in any result, as a share of that result's largest entry. NaN counts as infinite.
 double disagreement(const Twins& twins);
 
-/// While it lives, this thread uses a device's kernels without asking whether they agree with their twins.
+/// Makes this thread use a device's kernels without checking them against their twins, while the object lives.
 class TrustedKernels {
  public:
   TrustedKernels();

@@ -16,8 +16,8 @@ class Workspace {
   /// `identity` holds all that the result depends on, as "settings" and "hashes". A checkpoint with another is refused,
   /// or with `force` discarded.
   Workspace(fs::path output, io::Json identity, bool force);
-  /// For a job that keeps its own checkpoints in staged(), and replaces the output. With `adopt` it goes on with what
-  /// is there, and otherwise it starts afresh.
+  /// Opens a workspace for a job that keeps its own checkpoints in staged(), and replaces the output. With `adopt` it
+  /// goes on with what is there, and otherwise it starts afresh.
   Workspace(fs::path output, bool adopt);
   Workspace(const Workspace&) = delete;
   Workspace& operator=(const Workspace&) = delete;
@@ -39,7 +39,7 @@ class Workspace {
   /// An empty folder, for an output that is made from the staged one.
   [[nodiscard]] fs::path fresh_folder(const std::string& name) const;
 
-  /// Moves one of those folders into place, in one step.
+  /// Moves a finished folder of this workspace into place, in one step.
   void publish(const fs::path& finished);
 
  private:

@@ -32,7 +32,7 @@ struct SiteModel {
   Features low{}, high{};
   std::vector<float> hidden;  ///< [members, features + 1, width]; each last row is a bias.
   std::vector<float> out;     ///< [members, width + 1, choices]
-  /// For each choice, the gain that must be expected to leave the built-in rule for it, as a logarithm.
+  /// The gain that each choice must promise to replace the built-in rule, as a logarithm.
   std::vector<float> margins;
 };
 

@@ -15,14 +15,15 @@ struct Probe {
   using Run = std::function<void()>;
 
   ops::Work work;
-  /// Is called while a choice is in force, as is what it returns. Its own time counts as a 16th of a run's.
+  /// Prepares a run. Both it and the run are called while the choice is in force. Its own time counts as a 16th of a
+  /// run's.
   std::function<Run(const ops::Choice&)> prepare;
 };
 
 /// Draws random probes.
 class Probes {
  public:
-  /// None has more than `most_products` multiply-adds for each of its threads.
+  /// Seeds the draws. No probe has more than `most_products` multiply-adds for each of its threads.
   Probes(uint64_t seed, double most_products);
   Probes(const Probes&) = delete;
   Probes& operator=(const Probes&) = delete;

@@ -13,13 +13,14 @@ std::string this_processor();
 /// $PALMETTE_TUNING, or else this processor's file in the user's cache. Empty if that variable is "off".
 fs::path tuning_path();
 
-/// The model in that file, or null. One that is damaged or for another processor is null too, with a warning.
+/// The model in tuning_path(), or null. One that is damaged or for another processor is null too, with a warning.
 io::Json stored_tuning(const EventSink& sink);
 
-/// For a run that goes on: what it has recorded, be that null. On another processor it is the stored one.
+/// Returns the model for a resumed run: the one that it recorded, even if that is null. On another processor it is the
+/// stored one.
 io::Json continued_tuning(const io::Json& recorded, const EventSink& sink);
 
-/// Makes the chooser for an ops::ChooserScope, from what those two return.
+/// Makes the chooser for an ops::ChooserScope, from what stored_tuning or continued_tuning returns.
 std::shared_ptr<const ops::Chooser> chooser_of(const io::Json& tuning);
 
 }  // namespace palmette::tuning

@@ -119,7 +119,7 @@ class VerbTable {
     return *this;
   }
 
-  /// The same for files of text, or for tables of numbers, where the options have a ReadOptions.
+  /// Declare the reading options for files of text, or for tables of numbers, where the options have a ReadOptions.
   VerbTable& reading_text() { return reading(&Options::reading, {"encoding", "separator", "header"}); }
   VerbTable& reading_numbers() { return reading(&Options::reading, {"encoding", "separator", "header", "decimal"}); }
 

@@ -22,7 +22,7 @@ struct TrainOptions {
   std::string device = "cpu";
   bool resume = false;
   bool force = false;
-  /// For the task "vlm": scores an answer, given the sample's record as JSON. One thread calls it at a time.
+  /// Scores an answer in the task "vlm", given the sample's record as JSON. One thread calls it at a time.
   std::function<double(const std::string& answer, const std::string& record)> reward;
   bool deterministic = false;  ///< On a GPU, take only the algorithms that give the same bits every time.
 };

@@ -24,8 +24,8 @@ struct CacheOptions {
   std::string policy = "learned";
   Settings settings;  ///< Such as {{"learned.tolerance", "0.1"}}.
   uint64_t seed = 0;
-  /// For follower-robust: the ids that a good cache would hold after the request in hand. Without it, those are the
-  /// ones that blind-oracle would hold.
+  /// Advises follower-robust: returns the ids that a good cache would hold after the current request. If it is empty,
+  /// the advice is what blind-oracle would hold.
   std::function<std::vector<uint64_t>()> advisor;
 };
 

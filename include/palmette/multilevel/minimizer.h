@@ -33,7 +33,8 @@ using Closure = std::function<Evaluation()>;
 
 /// A level below another. Its variables are its parameters' entries, one tensor after another.
 struct CoarseLevel {
-  /// Empty if they are those of the level above; with a prolongation, that makes it the same loss on P's range.
+  /// The level's parameters. Leave it empty to use those of the level above; with a prolongation, the level then has
+  /// the same loss on P's range.
   std::vector<at::Tensor> parameters;
   at::Tensor prolongation;  ///< [variables above, variables], dense or sparse, with no negative entry.
   at::Tensor restriction;   ///< By default the transpose, scaled to average.
@@ -65,9 +66,9 @@ class Minimizer {
   Minimizer& operator=(const Minimizer&) = delete;
   ~Minimizer();
 
-  /// `closures` has one for the finest level, and one for each coarse level that has a loss of its own. Takes up to
-  /// `iterations` iterations or cycles on them. The second of ai-sarah is the loss on all the data, and that of
-  /// proxy-prox the proxy. If it throws, the parameters are as they were.
+  /// Takes up to `iterations` iterations or cycles. `closures` has one closure for the finest level, and one for each
+  /// coarse level that has a loss of its own. The second closure of ai-sarah is the loss on all the data, and that of
+  /// proxy-prox is the proxy. If it throws, the parameters are as they were.
   Step step(const std::vector<Closure>& closures, int64_t iterations = 1, double rate_factor = 1);
 
   /// Evaluations, work, and the visits that each level admitted and refused.

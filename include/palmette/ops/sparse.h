@@ -36,7 +36,8 @@ struct Conv2dGeometry {
   std::array<int64_t, 2> dilation = {1, 1};
 };
 
-/// As at::linear and at::conv2d with the weight pattern.dense(values). `bias` may be undefined. Both throw InputError.
+/// Compute at::linear and at::conv2d with the weight pattern.dense(values). `bias` may be undefined. Both throw
+/// InputError.
 at::Tensor sparse_linear(const at::Tensor& x, const SparsePattern& pattern, const at::Tensor& values,
                          const at::Tensor& bias = {});
 at::Tensor sparse_conv2d(const at::Tensor& x, const SparsePattern& pattern, const at::Tensor& values,

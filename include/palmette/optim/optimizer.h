@@ -28,7 +28,7 @@ class Optimizer {
   /// Moves each parameter by its grad(), and leaves alone those that have none. `rate_factor` multiplies every rate, as
   /// RateSchedule::at gives it.
   void step(double rate_factor = 1);
-  /// The same with a factor for each group.
+  /// Takes a step with a separate rate factor for each group.
   void step(const std::vector<double>& rate_factors);
   /// Drops every gradient.
   void zero_grad();

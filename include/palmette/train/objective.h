@@ -14,7 +14,7 @@ using Metrics = std::map<std::string, double>;
 struct Share {
   int64_t first = 0, end = 1, parts = 1;
 
-  /// Its first item of `count`, and how many it has.
+  /// Returns this share's first item out of `count` items, and how many it has.
   [[nodiscard]] std::pair<int64_t, int64_t> of(int64_t count) const {
     return {count * first / parts, count * end / parts - count * first / parts};
   }
@@ -53,9 +53,9 @@ class RecordedLoss {
 
   /// The loss, summed over the samples.
   [[nodiscard]] virtual BatchLoss loss(const Samples& samples) const = 0;
-  /// These give the same sum in two parts, so that a GPU can replay the second as a graph. `loss_of` gets the tensors
-  /// on the device. It must do the same operations whatever their values, and read no result. No tensors means no
-  /// graph.
+  /// `inputs` and `loss_of` compute the summed loss in two parts, so that a GPU can replay the second as a graph.
+  /// `loss_of` gets the tensors on the device. It must do the same operations whatever their values, and read no
+  /// result. If `inputs` returns no tensors, no graph is used.
   [[nodiscard]] virtual BatchInputs inputs(const Samples& /*samples*/) const { return {}; }
   [[nodiscard]] virtual at::Tensor loss_of(const std::vector<at::Tensor>& /*inputs*/) const { return {}; }
   /// Whether several threads may call `loss` at once. A small model then runs a part of each batch on each thread.
@@ -77,7 +77,7 @@ class RecordedLoss {
 
   /// Returns, for each repeated block, the indices of the parameters that only it reads.
   [[nodiscard]] virtual std::vector<std::vector<size_t>> blocks() const { return {}; }
-  /// `enter` is then called before each block's forward and backward pass.
+  /// Registers `enter` to be called before each block's forward and backward pass.
   virtual void watch_blocks(const std::function<void(size_t)>& /*enter*/) {}
 };
 

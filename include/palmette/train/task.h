@@ -42,16 +42,16 @@ struct TaskSetup {
 struct Verdict {
   bool solved = false;
   double error_estimate = 0;  ///< Relative, and made without knowing the solution.
-  std::string text;           ///< The same in a sentence or two, with the reason if it has not.
+  std::string text;           ///< The verdict in a sentence or two, with the reason if it is not solved.
   Metrics metrics;            ///< These are added to the run's, and replace those of the same name.
 };
 
 /// A model, its data and their loss.
 class Task : public Objective {
  public:
-  /// Its sections of the config, with the defaults that it chose.
+  /// The task's sections of the config, with the defaults that it chose.
   [[nodiscard]] virtual std::vector<Options> sections() const = 0;
-  /// For each key that names files, a hash of their contents.
+  /// A hash of the files' contents, for each key that names files.
   [[nodiscard]] virtual Settings hashes() const = 0;
   /// The files that its records name, such as images. The config's keys do not show these inputs.
   [[nodiscard]] virtual std::vector<std::filesystem::path> named_files() const { return {}; }
@@ -146,7 +146,8 @@ struct TaskKind {
   std::function<Settings(const Settings& config, const std::string& optimizer)> defaults;
   /// What the loss is a mean over, such as "tokens". If this is empty, it is "samples".
   std::function<std::string(const Settings& config)> unit;
-  /// Its part of a run's report, as HTML. `of_run` is empty, or ends each heading where several runs are shown.
+  /// Returns the task's part of a run's report, as HTML. `of_run` ends each heading where several runs are shown, and
+  /// is otherwise empty.
   std::function<std::string(const std::filesystem::path& run, const Settings& config, const std::string& of_run)>
       report;
 };

@@ -32,7 +32,7 @@ struct ForeignNetwork {
   std::function<std::shared_ptr<CalibratedBlock>(int64_t index, std::shared_ptr<WorkingLayers>, bool with_dense)> open;
   /// Called at the end, while the weights can still be put back, which throwing does.
   std::function<void()> review;
-  /// Where the working layers are, and with them the statistics and the solvers. By default it is the weights' device.
+  /// The device of the working layers, the statistics and the solvers. By default it is the weights' device.
   std::optional<at::Device> device;
 };
 

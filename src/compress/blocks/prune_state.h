@@ -17,7 +17,7 @@ struct LayerRecord {
   int64_t weights = 0;
   int64_t zeros = 0;
   double error = 0;        ///< |X (W - V)^T|^2 / |X W^T|^2 on held-out inputs X, before any recovery.
-  double wanda_error = 0;  ///< The same for Wanda's mask on the same statistics.
+  double wanda_error = 0;  ///< The error of Wanda's mask on the same statistics.
   double seconds = 0;      ///< In the solver.
   std::vector<std::string> notes;
   int64_t rows = 0;  ///< The rows of calibration data. It is not stored.

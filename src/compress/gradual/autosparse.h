@@ -14,7 +14,7 @@ using Tensors = std::vector<at::Tensor>;
 
 class Thresholds {
  public:
-  /// From now on `weights` hold v, except between open and close.
+  /// Sets up a threshold for each matrix. From now on `weights` hold v, except between open and close.
   Thresholds(Options options, Tensors weights);
 
   /// Puts w in the weights, turns the gradients into those of w, and moves s. `surplus` is the weights that are left

@@ -26,8 +26,8 @@ class Sparsifier {
   /// The weights' gradients on a small batch, which depends on its number alone.
   using Sampler = std::function<Tensors(int64_t number)>;
 
-  /// It changes the weights in place. The zeros of those that are pruned already stay.
-  /// With several `holders`, it prunes only by magnitude, and they call each function together.
+  /// Prepares to prune `weights` in place. Weights that are pruned already keep their zeros. With several `holders`, it
+  /// prunes only by magnitude, and all holders must call each function together.
   Sparsifier(Options options, std::vector<Parameter> weights, Holders holders = {});
 
   /// Whether a round of pruning is due, once this share of the run is spent.
@@ -36,7 +36,8 @@ class Sparsifier {
   /// Does all the rounds that are due.
   void prune(double spent, const Sampler& sample);
 
-  /// These two enclose the optimizer's step. Gradients are changed in place, and may be undefined.
+  /// Call before_update and after_update around the optimizer's step. Gradients are changed in place, and may be
+  /// undefined.
   void before_update(const Tensors& gradients, double spent);
   /// `resting` may mark weights that the step has not touched.
   void after_update(const std::vector<bool>& resting = {});

@@ -28,7 +28,8 @@ struct Pattern {
   /// How many of `count` entries stay: all but floor(sparsity count).
   [[nodiscard]] int64_t kept(int64_t count) const;
 
-  /// The same for channels. Wide layers keep a multiple of 32, which other runtimes need for speed or to quantise.
+  /// How many of `count` channels stay. Wide layers keep a multiple of 32, which other runtimes need for speed or to
+  /// quantise.
   [[nodiscard]] int64_t kept_channels(int64_t count) const;
 
   /// The mask of this pattern that keeps the largest sum of squares.

@@ -16,7 +16,8 @@ class Compressor {
   /// If any rank has a value that is not finite, so has the result.
   void sum(ProcessGroup& group, const Tensors& tensors, std::vector<size_t> which = {});
 
-  /// These three serve an exchange between two ranks: all the parameters' tensors travel as one payload of bytes().
+  /// bytes, encode and decode serve an exchange between two ranks: all the parameters' tensors travel as one payload of
+  /// bytes().
   [[nodiscard]] int64_t bytes() const;
   [[nodiscard]] at::Tensor encode(const ProcessGroup& group, const Tensors& tensors);
   [[nodiscard]] Tensors decode(const at::Tensor& received) const;

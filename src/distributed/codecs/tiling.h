@@ -30,7 +30,7 @@ struct Tiling {
     return static_cast<int>(std::bit_width(static_cast<uint64_t>(height * width - 1)));
   }
 
-  /// As a float32 matrix of whole tiles.
+  /// Returns x as a float32 matrix, padded with zeros to whole tiles.
   [[nodiscard]] at::Tensor filled_up(const at::Tensor& x) const {
     const at::Tensor whole = x.to(at::kFloat).view({rows, columns});
     return is_even() ? whole : at::constant_pad_nd(whole, {0, across * width - columns, 0, down * height - rows});
@@ -38,13 +38,13 @@ struct Tiling {
 
   [[nodiscard]] bool is_even() const { return down * height == rows && across * width == columns; }
 
-  /// Where a tile's entry lies in that matrix.
+  /// The flat position of a tile's entry in the padded matrix.
   [[nodiscard]] int64_t place(int64_t tile, int32_t index) const {
     const auto row = index / static_cast<int32_t>(width);
     return (tile / across * height + row) * across * width + tile % across * width + index - row * width;
   }
 
-  /// Such a matrix as [tiles, entries], and back.
+  /// tiles_of reshapes a padded matrix to [tiles, entries], and matrix_of reshapes it back.
   [[nodiscard]] at::Tensor tiles_of(const at::Tensor& whole) const {
     return whole.view({down, height, across, width}).transpose(1, 2).reshape({count(), -1});
   }

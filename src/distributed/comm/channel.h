@@ -15,7 +15,8 @@ class Channel {
   Channel(ProcessGroup& group, const std::set<int>& peers);
   Channel(const Channel&) = delete;
   Channel& operator=(const Channel&) = delete;
-  /// Unless it was closed, the peers are told why this rank gives up, and throw that.
+  /// Waits for the channel's threads, up to a time limit. If the channel was not closed, it first tells the peers why
+  /// this rank gives up, and they throw that error.
   ~Channel();
 
   /// Queues a message and returns at once. The tensors must not change afterwards. The peer may be this rank.

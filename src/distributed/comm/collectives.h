@@ -26,7 +26,7 @@ class Collectives {
   virtual void broadcast(const at::Tensor& x) = 0;
 };
 
-/// Up to so many ranks, each sends straight to every other.
+/// The largest group in which each rank sends straight to every other.
 inline constexpr int kMostDirectRanks = 8;
 
 /// Collectives made of the group's messages, which pass through main memory. In a small group every sum is taken in the
@@ -35,8 +35,8 @@ inline constexpr int kMostDirectRanks = 8;
 /// rounds.
 std::unique_ptr<Collectives> collectives_by_messages(ProcessGroup& group);
 
-/// Those of a back end of c10d, such as NCCL, which leaves tensors on their device and does not make the host wait.
-/// One that is `owned` is shut down with them.
+/// Collectives that use a c10d back end, such as NCCL, which leaves tensors on their device and does not make the host
+/// wait. If the back end is `owned`, it is shut down with them.
 std::unique_ptr<Collectives> collectives_of(c10::intrusive_ptr<c10d::Backend> backend, ProcessGroup& group, bool owned);
 
 }  // namespace palmette::distributed

@@ -49,7 +49,7 @@ class ProcessGroup {
   [[nodiscard]] int name_of(int rank) const { return transport_->name_of(rank); }
   [[nodiscard]] int name() const { return name_of(rank()); }
 
-  /// Like name_of, but within a part of the ranks it counts only those.
+  /// A rank's number: name_of(rank), or its index in the group if the group is only a part of the ranks.
   [[nodiscard]] int number_of(int rank) const { return is_part_ ? rank : name_of(rank); }
 
   /// The limit on any one wait, in seconds.
@@ -64,12 +64,14 @@ class ProcessGroup {
   using Connect = std::function<std::unique_ptr<Collectives>(ProcessGroup&)>;
   /// Names the device that this rank computes on. Unless `connect` is empty, it gives the collectives for its tensors.
   void use_device(c10::Device device, Connect connect);
-  /// Whether it has those. The device's library must get its collectives in one order, so `later` then runs at once.
+  /// Whether the device has collectives of its own. Its library must get them in one order, so `later` then runs at
+  /// once.
   [[nodiscard]] bool is_connected() const { return common_->connect != nullptr; }
 
-  /// `to[r]` goes to rank r, and `from[r]` is filled by it. Those of this rank, undefined and empty ones are skipped.
+  /// Sends `to[r]` to each rank r, and fills `from[r]` from it. This rank's own tensors are skipped, as are undefined
+  /// and empty ones.
   void exchange(const Tensors& to, const Tensors& from, int tag = -1);
-  /// The same with one rank each way.
+  /// Sends `out` to one rank and fills `in` from one rank.
   void exchange_with(int receiver, const at::Tensor& out, int sender, const at::Tensor& in);
   void send(int peer, const at::Tensor& x, Tag tag);
   void receive(int peer, const at::Tensor& x, Tag tag);
@@ -128,7 +130,7 @@ class ProcessGroup {
     std::unique_ptr<c10::ThreadPool> comm_thread;
   };
 
-  /// Those that take this tensor.
+  /// Returns the collectives for x: the device's own if x is on the connected device, and otherwise those by messages.
   Collectives& collectives_for(const at::Tensor& x);
   void transfer(const std::vector<std::pair<int, at::Tensor>>& to, const std::vector<std::pair<int, at::Tensor>>& from,
                 int tag);

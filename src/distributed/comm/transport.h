@@ -47,8 +47,8 @@ class Transport {
   /// tags.
   virtual void exchange(int tag, std::span<const Message> out, std::span<const Message> in, double seconds) = 0;
 
-  /// The same without a time limit, for a thread beside one that computes. Where waiting means looking again and
-  /// again, which interrupts that one, it looks only every `nap` seconds unless it is hurried.
+  /// Exchanges messages without a time limit, for a thread beside one that computes. Polling interrupts the computing
+  /// thread, so a transport that polls does so only every `nap` seconds unless it is hurried.
   virtual void exchange_aside(int tag, std::span<const Message> out, std::span<const Message> in, double /*nap*/) {
     exchange(tag, out, in, kForever);
   }

@@ -37,8 +37,8 @@ class Executor {
 
   /// The sum of the last stage's losses since the last call, as a float64 scalar on the device.
   at::Tensor take_loss();
-  /// Under 2bw, these sum over the ranks without a synchronisation point: each rank gives its numbers on closing a
-  /// batch, and takes the totals at that batch's update.
+  /// give_sums and take_sums add numbers over the ranks under 2bw, without a synchronisation point: each rank gives its
+  /// numbers on closing a batch, and takes the totals at that batch's update.
   void give_sums(int batch, const std::vector<double>& numbers);
   std::vector<double> take_sums(int batch);
 

@@ -91,8 +91,8 @@ Schedule forward_schedule(int ranks, int chunks, int micro_batches);
 /// `ahead` forward passes of these, then one of each kind in turn, then the backward passes that are left.
 Actions alternating(const Actions& forwards, const Actions& backwards, int ahead);
 
-/// These give a rank's actions under 2bw. A batch runs from its first forward pass up to the next batch's, and the
-/// drain ends the run after `batches` batches.
+/// A rank's actions under 2bw, for one batch and for the drain. A batch runs from its first forward pass up to the next
+/// batch's, and the drain ends the run after `batches` batches.
 Actions delayed_batch(const ScheduleShape& shape, int rank, int batch);
 Actions delayed_drain(const ScheduleShape& shape, int rank, int batches);
 

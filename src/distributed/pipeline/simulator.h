@@ -48,7 +48,7 @@ struct Timeline {
 /// time each way.
 Timeline simulate(const Schedule& schedule, const Costs& costs);
 
-/// Where the ranks would wait for each other; empty if they would not.
+/// Describes where the ranks would wait for each other; empty if the schedule has no deadlock.
 std::string deadlock_of(const Schedule& schedule);
 
 /// A stage's micro-batches between the forward pass and the backward pass, and those that wait for a weight gradient.

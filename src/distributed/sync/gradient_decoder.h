@@ -23,8 +23,8 @@ class GradientDecoder {
   /// decide it.
   GradientDecoder(Coding coding, int workers, double patience, std::vector<double> clock);
 
-  /// `results` has a row for each of the worker's tasks in that round. Waits for its end, and returns all the rounds
-  /// that have closed from it on.
+  /// Submits a worker's results, a row for each of its tasks in that round. Waits for the round's end, and returns all
+  /// the rounds that have closed from it on.
   std::vector<Closed> submit(int worker, int64_t round, const at::Tensor& results);
   /// Makes every call of submit throw this.
   void fail(std::exception_ptr error);

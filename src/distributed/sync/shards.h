@@ -7,7 +7,7 @@ namespace palmette::distributed {
 
 inline constexpr int kByRows = -1;
 
-/// For each parameter its owner, or kByRows if every rank takes some rows. A parameter with a cost stays whole: the
+/// Returns each parameter's owner, or kByRows if every rank takes some rows. A parameter with a cost stays whole: the
 /// costliest goes first, each to the rank with the least cost so far.
 std::vector<int> owners_of(const std::vector<Parameter>& parameters, const std::vector<double>& costs, int ranks);
 
@@ -25,7 +25,7 @@ class Shards {
 
   /// Sums this rank's rows of each tensor over the ranks, in place.
   void reduce_scatter(const Tensors& tensors, const std::vector<size_t>& which);
-  /// After an update: brings the other ranks' rows of the parameters that are always whole.
+  /// Fetches the other ranks' rows of the parameters that are always whole. Call it after an update.
   void share_updates();
   /// Fetches a block, and frees the one before.
   void enter(size_t block);

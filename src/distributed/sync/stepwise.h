@@ -15,9 +15,10 @@ class Stepwise {
   void step(Worker& worker);
   /// Takes part with no samples until no rank has any left. Then all have the same, whole weights.
   void finish(Worker& worker);
-  /// Must be called before the state is read or written.
+  /// Brings the ranks to a point where the state can be read, or written if `overwrites`. Call it before either.
   void settle(Worker& worker, bool overwrites);
-  /// Must be called before a collective operation. Throws on all ranks unless all are about to do the same one.
+  /// Checks that all ranks are about to do the same collective operation, and throws on all if not. Call it before each
+  /// one.
   void announce(const std::string& what);
 
   /// The steps of the spans that have ended.

@@ -73,7 +73,7 @@ struct StateTensor {
   Scope scope = Scope::kReplicated;
   std::optional<int64_t> first_row;     ///< Of a shard that is not a whole tensor.
   bool optional = false;                ///< A checkpoint may lack it.
-  std::optional<int64_t> first_column;  ///< The same for columns. It needs a first row.
+  std::optional<int64_t> first_column;  ///< Of a shard that is cut by columns. It needs a first row.
   ProcessGroup* among = nullptr;        ///< The ranks that the scope is about, if not all.
 };
 
@@ -98,9 +98,9 @@ struct SyncSetup {
   ProcessGroup& group;
   Options options;
   std::vector<Parameter> parameters;
-  /// For sharding: what the optimizer's step costs on each parameter, or 0 if it treats each entry on its own,
+  /// What the optimizer's step costs on each parameter, for sharding; 0 if it treats each entry on its own.
   std::vector<double> costs;
-  std::vector<std::vector<size_t>> blocks;  ///< and the parameters of each block that reports through enter().
+  std::vector<std::vector<size_t>> blocks;  ///< The parameters of each block that reports through enter().
   uint64_t seed = 0;
 };
 
@@ -142,9 +142,9 @@ class Sync {
   /// Waits for the exchanges in flight and drops their results, before the state is overwritten.
   virtual void forget_exchanges() {}
 
-  /// Between spans: the model that stands for all the ranks' own, or nothing if they are the same.
+  /// Returns the model that stands for all the ranks' own, or nothing if they are the same. Call it between spans.
   [[nodiscard]] virtual Tensors consensus() { return {}; }
-  /// Between spans: fetches the weights that other ranks hold, or gives them up again.
+  /// Fetches the weights that other ranks hold, or gives them up again. Call it between spans.
   virtual void make_whole(bool /*whole*/) {}
 
  protected:

@@ -21,7 +21,7 @@ struct RegressionColumns {
   std::vector<int64_t> targets, features;
 };
 
-/// The same for real targets, of which task.label_column may name several.
+/// Finds the columns' roles for real targets, of which task.label_column may name several.
 RegressionColumns find_regression_columns(const io::Table& table, const Options& task);
 
 /// The roles that the columns of `first` have, in another table with such columns.

@@ -28,7 +28,8 @@ class ExampleReader {
  public:
   ExampleReader(const Options& task, const TaskSetup& setup) : task_(task), setup_(setup) {}
 
-  /// `labels` is null if the inputs' own file has them. Rows without a label are left out, and counted in a warning.
+  /// Reads the examples from their files. `labels` is null if the inputs' own file has them. Rows without a label are
+  /// left out, and counted in a warning.
   Examples read(const io::ArrayFile& inputs, const io::ArrayFile* labels);
 
  private:

@@ -26,7 +26,7 @@ FeatureColumns feature_columns(const io::Table& table, const std::vector<int64_t
 /// The columns as [rows, features]. A cell that is no number is refused, unless it is missing and `gaps` allows that.
 at::Tensor feature_matrix(const io::Table& table, const std::vector<int64_t>& features, bool gaps);
 
-/// For each row, whether it may be trained on, since the rows of task.validation_inputs do not repeat it.
+/// Marks the rows that may be trained on: those that the rows of task.validation_inputs do not repeat.
 at::Tensor is_not_held_out(const at::Tensor& rows, const at::Tensor& held_out, const EventSink& sink);
 
 }  // namespace palmette::tabular

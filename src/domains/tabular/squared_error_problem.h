@@ -21,7 +21,7 @@ class SquaredErrorProblem final : public Problem {
   [[nodiscard]] Slope slope(const at::Tensor& x) const override;
   [[nodiscard]] at::Tensor gradient(const at::Tensor& x) const override;
   [[nodiscard]] double value(const at::Tensor& x) const override { return unread_value(x).item<double>(); }
-  /// The same as a float64 number on the device, for which nothing waits.
+  /// Returns the loss as a float64 scalar on the device, without waiting for it.
   [[nodiscard]] at::Tensor unread_value(const at::Tensor& x) const;
   [[nodiscard]] ProblemPtr population() const override { return whole_(); }
   [[nodiscard]] Form form() const override { return Form::kLeastSquares; }

@@ -14,8 +14,8 @@ struct HttpRequest {
   std::string token;     ///< Sent as a bearer token unless the address has a user, and never to another host.
   int64_t timeout = 10;  ///< Seconds without a connection or without data.
   int64_t offset = 0;    ///< The first byte wanted.
-  /// With a receiver, a GET that follows redirects; without, a HEAD that does not. It gets the body of a successful
-  /// reply in pieces, with the status.
+  /// Receives the body of a successful reply in pieces, with the status. If it is set, the request is a GET that
+  /// follows redirects; otherwise it is a HEAD that does not.
   std::function<void(int64_t status, std::string_view data)> receive;
   std::function<void()> heartbeat;  ///< Called at least once a second. Either callback may throw.
 };

@@ -26,7 +26,7 @@ class ModelSource {
 
   /// The file's path, or nothing if the model lacks it. It refuses if only the hub can tell, and cannot be asked.
   std::optional<fs::path> find(const std::string& file);
-  /// As find, but the file must exist.
+  /// Returns the file's path, and refuses a file that the model lacks.
   fs::path get(const std::string& file);
   /// Whether the file exists, without fetching it.
   bool has(const std::string& file);

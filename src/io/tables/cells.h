@@ -14,7 +14,7 @@ struct Numeral {
 
   [[nodiscard]] double with(char mark) const { return mark == ',' ? with_comma : with_point; }
   [[nodiscard]] bool in_doubt() const { return with_point < with_comma || with_point > with_comma; }
-  /// Under whichever mark it fits, and the point if it fits both.
+  /// The number under whichever mark it fits, or under the point if it fits both.
   [[nodiscard]] double likeliest() const { return std::isnan(with_point) ? with_comma : with_point; }
 };
 

@@ -65,10 +65,10 @@ class RecordFields {
   /// The first of these members that holds something, or else the first that is not null; null if there is none. It
   /// does not see the members that the user leaves out.
   [[nodiscard]] const Json* find(const Json& object, Names names) const;
-  /// As find, and the member then counts as used.
+  /// Finds a member as `find` does, and counts it as used.
   const Json* take(const Json& object, Names names);
-  /// As take, for a member without which the object cannot be read, such as a message's role. The user may leave out a
-  /// field of the same name elsewhere.
+  /// Takes a member without which the object cannot be read, such as a message's role. The user may leave out a field
+  /// of the same name elsewhere.
   const Json* take_essential(const Json& object, Names names);
 
   /// Declares that these fields of the record do not change its meaning for this reader.

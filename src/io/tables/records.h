@@ -16,7 +16,7 @@ using FaultVisitor = std::function<void(const std::string&)>;
 /// Visits each record. It holds one piece of the file at a time, unless that is one JSON value.
 void for_each_record(Input& input, const Reading& reading, const RecordVisitor& visit, const FaultVisitor& fault = {});
 
-/// The same for a text that has been looked into, and from which nothing has been taken.
+/// Visits each record of a text that has been looked into, and from which nothing has been taken.
 void for_each_record(const Input& input, TextInput& text, const RecordVisitor& visit, const FaultVisitor& fault = {});
 
 /// Whether the file's name ends as JSON's does, or its first line is a JSON object.

@@ -17,7 +17,7 @@ struct Table {
   std::string origin;
   std::vector<std::string> names;  ///< Empty if there is no header.
   at::Tensor numbers;              ///< float64 [rows, columns]; NaN where a cell is no number.
-  /// For the columns that have any, the cells that a number does not spell: words, and codes such as 007.
+  /// The cells that a number does not spell, such as words and the code 007, for each column that has any.
   std::map<int64_t, std::vector<std::string>> text;
   std::vector<int64_t> lines;         ///< Of each row, if it came from text.
   std::vector<std::string> reserved;  ///< Names that match only in their own letter case, such as t beside T.
@@ -52,7 +52,7 @@ struct Table {
   [[nodiscard]] at::Tensor columns(const std::vector<std::string>& wanted, int64_t count) const;
   [[nodiscard]] at::Tensor all() const;
 
-  /// These return the table with only these rows, or only these columns.
+  /// Return the table with only these rows, or only these columns.
   [[nodiscard]] Table with_rows(const at::Tensor& kept) const;
   [[nodiscard]] Table with_columns(const std::vector<int64_t>& kept) const;
   /// Names the columns that have not been asked for in a note.

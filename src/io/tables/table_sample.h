@@ -42,9 +42,9 @@ struct TableSample {
   char separator;
   Content content;
   std::vector<Row> rows;     ///< Those that are not blank.
-  std::vector<size_t> body;  ///< Of those, the ones that are likely to be data.
+  std::vector<size_t> body;  ///< The rows that are likely to be data.
   size_t width = 1;          ///< The cells that most of the body has.
-  size_t least_width = 1;    ///< The same without the columns at the end that are empty.
+  size_t least_width = 1;    ///< The width without the columns at the end that are empty.
   std::vector<ColumnType> types;
   bool is_even = false;     ///< Most rows of the body have that width.
   double number_share = 0;  ///< Of the body's cells that are not missing.

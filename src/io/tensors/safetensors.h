@@ -25,7 +25,7 @@ using TensorTable = std::map<std::string, TensorEntry>;
 /// The tensors of a safetensors file. They are checked to match their shapes and to cover the data exactly.
 TensorTable read_safetensors_table(const File& file);
 
-/// The same from the header's JSON, for a file of `file_size` bytes.
+/// Parses and checks the tensors in a header's JSON, for a file of `file_size` bytes.
 TensorTable parse_safetensors_header(std::string_view header, int64_t file_size, const std::string& origin);
 
 /// The header's JSON, as it is in a file or in a file's bytes.

@@ -36,7 +36,7 @@ class TextDecoder {
   bool after_return_ = false;
 };
 
-/// The same for a whole file, such as a config.
+/// Decodes a whole file, such as a config, to UTF-8 with LF line ends.
 std::string decode_text(std::string_view bytes, const std::string& origin);
 
 bool has_byte_order_mark(std::string_view bytes);

@@ -16,9 +16,9 @@ class TextInput {
 
   /// The whole lines that have been read and not yet taken. The last line of the file is whole without its end.
   [[nodiscard]] std::string_view lines() const { return std::string_view(text_).substr(taken_, whole_ - taken_); }
-  /// The same with the start of the next line.
+  /// All the text that has been read and not yet taken: the whole lines, and the start of the next.
   [[nodiscard]] std::string_view held() const { return std::string_view(text_).substr(taken_); }
-  /// The number of the first of them.
+  /// The number of the first line that has not been taken.
   [[nodiscard]] size_t line() const { return line_; }
   [[nodiscard]] bool has_ended() const { return ended_; }
 

@@ -8,7 +8,8 @@ namespace palmette::ops {
 /// The right factor of a product, laid out once for many products.
 class PackedMatrix {
  public:
-  /// With `bfloat16`, for CPU floats and a processor that multiplies it, products round both factors to that.
+  /// Packs a matrix. With `bfloat16`, products round both factors to that type, if the matrix holds CPU floats and the
+  /// processor multiplies bfloat16.
   explicit PackedMatrix(const at::Tensor& matrix, bool bfloat16 = false);
 
   [[nodiscard]] int64_t depth() const { return depth_; }

@@ -10,7 +10,8 @@ namespace palmette::ops {
 /// kernels.
 class NormalEquations {
  public:
-  /// One of A's strides is 1. If other processes have more of its columns, `total` adds up their products in place.
+  /// Forms A A^T. One of A's strides is 1. If other processes have more of its columns, `total` adds up their products
+  /// in place.
   explicit NormalEquations(const at::Tensor& a, const std::function<void(const at::Tensor&)>& total = {});
 
   /// Factors the matrix at this shift. Returns false if it is not positive definite, to rounding.

@@ -9,7 +9,7 @@ namespace palmette::ops {
 
 using kernels::Mesh;
 
-/// As kernels::grid_energy, for flat tensors. `gradient` may be undefined.
+/// Computes kernels::grid_energy on flat tensors. `gradient` may be undefined.
 double grid_energy(const Mesh& mesh, bool area, const at::Tensor& u, const at::Tensor& gradient);
 double grid_energy_reference(const Mesh& mesh, bool area, const at::Tensor& u, const at::Tensor& gradient);
 

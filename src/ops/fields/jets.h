@@ -30,8 +30,8 @@ inline int order_of(const Derivative& d) { return std::accumulate(d.begin(), d.e
 class Jet {
  public:
   explicit Jet(const std::set<Derivative>& wanted = {});
-  /// Its one channel of order 2 holds the sum of weights[i] times the second derivative by coordinate i, and is known
-  /// by the first of those, whose weight is 1. `wanted` has none above order 1.
+  /// Returns a jet whose one channel of order 2 holds the sum of weights[i] times the second derivative by coordinate
+  /// i. That channel is known by the first of those derivatives, whose weight is 1. `wanted` has none above order 1.
   static Jet with_trace(std::set<Derivative> wanted, const Trace& weights);
   /// Returns the jet with no derivatives.
   static const Jet& of_values();
@@ -55,7 +55,7 @@ class Pass {
 
   /// Returns the gradient of the sum of seeds * outputs, by the weights.
   [[nodiscard]] virtual at::Tensor gradient(const at::Tensor& seeds) const = 0;
-  /// The same for each point, into [weights, points], whose last stride is 1.
+  /// Writes each point's gradient of seeds * outputs into [weights, points], whose last stride is 1.
   virtual void jacobian(const at::Tensor& seeds, const at::Tensor& into) const = 0;
 
   at::Tensor outputs;

@@ -29,7 +29,7 @@ struct Segment {
 /// The segments of one batch. A device gets their bounds once, however many layers attend.
 class Segments {
  public:
-  /// As FlashAttention takes them.
+  /// The segments' bounds, as FlashAttention takes them.
   struct Bounds {
     at::Tensor queries, keys;  ///< int32: where each segment's begin, and where the last one's end.
     at::Tensor places;         ///< Of those keys among the given ones. It is undefined if they are the first.
@@ -46,7 +46,7 @@ class Segments {
   mutable Bounds bounds_;
 };
 
-/// The same for a batch of one, whose queries are those of the segments in order. None sees another's own keys.
+/// Attention for a batch of one, whose queries are those of the segments in order. No segment sees another's own keys.
 at::Tensor packed_attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v, const Segments& segments,
                             double scale, int64_t window);
 at::Tensor packed_attention_reference(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,

@@ -25,7 +25,8 @@ struct Teacher {
 /// Only a few hundred rows of logits exist at a time: their gradients are formed at once, so it is differentiable once.
 at::Tensor cross_entropy(const at::Tensor& x, const at::Tensor& head, const at::Tensor& targets,
                          at::ScalarType type = at::kFloat, const ClassShare& share = {}, const Teacher& teacher = {});
-/// The same for each row. The backward pass forms the logits again, since only then does it know the rows' weights.
+/// The cross-entropy of each row. The backward pass forms the logits again, since only then does it know the rows'
+/// weights.
 at::Tensor token_losses(const at::Tensor& x, const at::Tensor& head, const at::Tensor& targets,
                         at::ScalarType type = at::kFloat, const ClassShare& share = {});
 at::Tensor cross_entropy_reference(const at::Tensor& x, const at::Tensor& head, const at::Tensor& targets);

@@ -35,7 +35,7 @@ struct Normalised {
   at::Tensor normalised;
 };
 
-/// That sum, and its norm in `type`.
+/// Returns add_residual(x, delta), and that sum normalised in `type`.
 Normalised add_and_normalise(const at::Tensor& x, const at::Tensor& delta, const Norm& norm, at::ScalarType type);
 Normalised add_and_normalise_reference(const at::Tensor& x, const at::Tensor& delta, const Norm& norm,
                                        at::ScalarType type);

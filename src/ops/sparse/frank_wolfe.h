@@ -29,7 +29,7 @@ struct RelaxedMask {
 /// Frank-Wolfe with the step 2 / (t + 2).
 RelaxedMask relax_mask(const MaskRelaxation& problem);
 
-/// The same with a dense product for each step.
+/// The reference for relax_mask, with a dense product for each step.
 RelaxedMask relax_mask_reference(const MaskRelaxation& problem);
 
 /// Marks the `counts[g]` largest scores in each run g of `group` entries. On ties the first wins.

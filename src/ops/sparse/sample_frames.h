@@ -15,7 +15,7 @@ class SampleFrame {
 
   [[nodiscard]] virtual int64_t lanes(int64_t chunk) const = 0;
 
-  /// Between a chunk of a contiguous tensor and its rows. A load into rows that were zero at first leaves zeros in
+  /// Copy between a chunk of a contiguous tensor and its rows. A load into rows that were zero at first leaves zeros in
   /// every lane that holds no sample.
   virtual void load_input(const float* x, int64_t chunk, float* rows) const = 0;
   virtual void store_input(const float* rows, int64_t chunk, float* x) const = 0;

@@ -16,14 +16,15 @@ using WholeSquares = std::function<at::Tensor(const at::Tensor&)>;
 double average_and_clip(const std::vector<at::Tensor>& weights, int64_t terms, double clip,
                         const WholeSquares& whole = {});
 
-/// The same without waiting for the device, where the norm stays. If that is not finite, neither are the gradients.
+/// Averages and clips without waiting for the device, where the norm stays. If the norm is not finite, neither are the
+/// gradients.
 at::Tensor average_and_clip_in_queue(const std::vector<at::Tensor>& weights, int64_t terms, double clip,
                                      at::Device device, const WholeSquares& whole);
 
-/// These do the same in two steps, for a caller that finds the sum of squares elsewhere.
+/// The two steps of average_and_clip, for a caller that finds the sum of squares elsewhere.
 double gradient_squares(const std::vector<at::Tensor>& weights);
 double scale_gradients(const std::vector<at::Tensor>& weights, double squares, int64_t terms, double clip);
-/// The same two steps on float64 scalars, which stay on the device.
+/// The two steps of average_and_clip_in_queue, on float64 scalars that stay on the device.
 at::Tensor gradient_squares(const std::vector<at::Tensor>& weights, at::Device device);
 at::Tensor scale_gradients_in_queue(const std::vector<at::Tensor>& weights, const at::Tensor& squares, int64_t terms,
                                     double clip);

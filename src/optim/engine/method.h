@@ -13,7 +13,7 @@ inline constexpr const char* kFamily = "optimizer";
 
 using Router = std::function<Rule(const Options& options, Role role)>;
 
-/// Where a method's class in Python takes its default from the original PyTorch optimizer.
+/// The defaults that a method's Python class takes from the original PyTorch optimizer.
 struct TorchDefaults {
   bool decays_vectors = false;  ///< Gains and biases decay too, as they do in torch.optim.
 };
@@ -50,7 +50,7 @@ std::vector<OptionInfo> with_decay(std::vector<OptionInfo> own, double strength,
 /// Returns the options `own`, followed by those of the AdamW that takes whatever is not a hidden matrix.
 std::vector<OptionInfo> with_side_adam(std::vector<OptionInfo> own);
 
-/// The decay that those options give a role.
+/// The decay that the options of with_decay give a role.
 Link decay_for(const Options& options, Role role, Decay kind, const std::string& name = "weight_decay");
 Rule side_adam(const Options& options, Role role);
 

@@ -66,18 +66,18 @@ class GroupOptimizer {
   /// Returns the live state, after waiting for any background work.
   [[nodiscard]] NamedState state();
   [[nodiscard]] int64_t state_bytes() const;
-  /// For the log: "rate_ratio", if the method finds its own rate.
+  /// The counters for the log: "rate_ratio", if the method finds its own rate.
   [[nodiscard]] std::map<std::string, double> counters() const;
 
   /// Returns one parameter's state, by the slots' own names.
   [[nodiscard]] const NamedState& state_of(size_t index);
 
-  /// For each parameter the average that the method evaluates in its place, or an undefined tensor.
+  /// Returns the average that the method evaluates in each parameter's place, or an undefined tensor.
   [[nodiscard]] Tensors averages() const;
 
   [[nodiscard]] std::vector<Route> routes() const;
 
-  /// For sharding: about how many products a step takes on each parameter, or 0 if its rule is elementwise.
+  /// Returns about how many products a step takes on each parameter, or 0 if its rule is elementwise. Sharding uses it.
   [[nodiscard]] std::vector<double> costs() const;
 
  private:

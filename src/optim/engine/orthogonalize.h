@@ -26,7 +26,7 @@ at::Tensor orthogonalize(const at::Tensor& matrix, const Iteration& iteration);
 /// Runs the iteration as its formula is written, with every product rounded to `type`.
 at::Tensor orthogonalize_reference(const at::Tensor& matrix, const Iteration& iteration, at::ScalarType type);
 
-/// The same for a stack of matrices, in batched products.
+/// Runs the iteration on a stack of matrices, in batched products.
 at::Tensor orthogonalize_batch(const at::Tensor& stack, const Iteration& iteration, at::ScalarType type);
 
 }  // namespace palmette::optim

@@ -21,7 +21,7 @@ struct Slot {
   at::Tensor weight;
   NamedState state;
   std::future<void> pending;  ///< Work on another thread that is writing to the state.
-  /// For a stack, such as a layer's experts, a slot of views for each of its matrices. It is empty for anything else.
+  /// A slot of views for each matrix of a stack, such as a layer's experts. It is empty for any other parameter.
   std::vector<Slot> matrices;
 
   // The rest lasts for one step.
@@ -104,7 +104,8 @@ struct Rule {
   std::string name;  ///< For the routing table.
   double rate = 0;
   std::vector<Link> chain;  ///< Null links are skipped.
-  /// If positive, "average" in the state follows the weights with this polynomial decay, and is what gets evaluated.
+  /// The polynomial decay of the weights' average. If it is positive, "average" in the state follows the weights, and
+  /// is what gets evaluated.
   double averaging = 0;
 };
 

@@ -36,7 +36,7 @@ class Multilevel : public Solver {
     [[nodiscard]] at::Tensor restrict(const at::Tensor& fine) const;
     /// P^T g.
     [[nodiscard]] at::Tensor pull(const at::Tensor& gradient) const;
-    /// Its problem without any correction, when the level above is minimising f and stands at `fine`.
+    /// The level's problem without any correction, when the level above is minimising f and stands at `fine`.
     [[nodiscard]] ProblemPtr model(const ProblemPtr& f, const at::Tensor& fine, const at::Tensor& start) const;
   };
 

@@ -119,7 +119,7 @@ struct SolverSetup {
   Options options;
   ProblemPtr problem;  ///< Later ones have the same shapes.
   at::Tensor x;        ///< Tells the type and device.
-  /// Of the method that the option "smoother" or "base" names.
+  /// The options of the inner method, which the option "smoother" or "base" names.
   std::optional<Options> inner;
   std::vector<std::shared_ptr<const Transfer>> transfers;  ///< The user's own, to levels of the same loss.
   double clip = 0;                                         ///< For update rules: the largest gradient norm, or 0.

@@ -17,7 +17,7 @@ namespace palmette::training {
 /// The keys of [train] for a kind of task.
 std::vector<OptionInfo> train_options(const TaskKind& kind);
 
-/// Those that mean nothing to a task with these traits, each with the reason.
+/// The keys of [train] that mean nothing to a task with these traits, each with the reason.
 std::map<std::string, std::string> idle_train_keys(const TaskTraits& traits);
 
 /// The settings that a run was given: those of its TOML file, and the overrides.
@@ -60,7 +60,7 @@ struct TrainPlan {
   [[nodiscard]] bool is_plain() const;
   /// Whether the model runs layer by layer, on a mesh or under a memory budget.
   [[nodiscard]] bool is_cut() const;
-  /// From train.memory, in bytes: none, one, or one for each place of the pipeline.
+  /// The limits that train.memory sets, in bytes: none, one, or one for each stage of the pipeline.
   [[nodiscard]] std::vector<double> memory() const;
   [[nodiscard]] bool evaluates_averages() const {
     return stepping().values().contains("averaging") && stepping().real("averaging") > 0;

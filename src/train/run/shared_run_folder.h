@@ -16,7 +16,7 @@ class SharedRunFolder {
   SharedRunFolder(Coordinator& coordinator, fs::path output, const std::vector<fs::path>& inputs, bool resume,
                   bool force);
 
-  /// Where the run works.
+  /// The folder in which the run works.
   [[nodiscard]] const fs::path& path() const { return path_; }
 
   /// The record of the latest checkpoint that is whole on every rank; null if there is none.

@@ -18,8 +18,8 @@ struct BatchGradient {
 BatchLoss add_gradient(const RecordedLoss& objective, const std::vector<at::Tensor>& weights, const Samples& samples,
                        bool in_lanes = true);
 
-/// The same through a graph, if the loss gives its inputs. No hook is called. After the `last` pass of a step, a grad()
-/// may be the graph's own memory, which the next step overwrites.
+/// Adds the gradient by replaying a graph, if the loss gives its inputs. No hook is called. After the `last` pass of a
+/// step, a grad() may be the graph's own memory, which the next step overwrites.
 BatchLoss add_replayed_gradient(ops::Replayed& graph, const RecordedLoss& objective, const Tensors& weights,
                                 const Samples& samples, bool last);
 

@@ -9,7 +9,8 @@ namespace palmette::training {
 class RunMasks : public compress::Sparsifier {
  public:
   explicit RunMasks(const StepperSetup& setup) : RunMasks(setup, setup.objective.parameters(), setup.group, {}) {}
-  /// For a model in parts. `parameters` has this rank's part of every hidden matrix, and `replicas` hold the same.
+  /// Makes the masks of a model in parts. `parameters` has this rank's part of every hidden matrix, and `replicas` hold
+  /// the same.
   RunMasks(const StepperSetup& setup, const std::vector<Parameter>& parameters, distributed::ProcessGroup& replicas,
            compress::Holders holders);
 

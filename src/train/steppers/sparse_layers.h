@@ -10,7 +10,7 @@ namespace palmette::training {
 /// on its own, the layer is also compact: the optimizer then knows only that vector, and its state shrinks to match.
 class SparseLayers {
  public:
-  /// Without a `loss`, no layer is ever thin.
+  /// Manages the layers that `masks` prunes. Without a `loss`, no layer is ever thin.
   SparseLayers(StepContext& context, const RunMasks& masks, SparseLoss* loss);
 
   [[nodiscard]] bool is_thin(size_t parameter) const { return places_[parameter].defined(); }
@@ -18,7 +18,7 @@ class SparseLayers {
 
   /// Makes thin the layers that are faster so. All the ranks take the leader's choice.
   void choose();
-  /// Makes thin those that `chosen` marks.
+  /// Makes thin the layers that `chosen` marks.
   void thin();
   /// Makes every layer dense again.
   void widen();

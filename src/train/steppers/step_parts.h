@@ -14,7 +14,7 @@ struct StepContext {
   const TrainPlan& plan;
   distributed::ProcessGroup& group;  ///< The ranks that hold the same parameters.
   const std::vector<Parameter>& parameters;
-  /// For each parameter, what autograd differentiates by: its value, or the entries that a sparse layer keeps.
+  /// What autograd differentiates by, for each parameter: its value, or the entries that a sparse layer keeps.
   Tensors leaves;
   /// The tensors that this rank clips and updates: whole leaves, or under ZeRO its rows of them.
   Tensors& trained;

@@ -57,12 +57,12 @@ class Stepper {
 
   /// Takes a step, or all those up to the ranks' next synchronisation point.
   Step checked_step(const Request& request);
-  /// For the log: the loss and its terms on the latest batch, unless the steps gave it.
+  /// Returns the loss and its terms on the latest batch for the log, unless the steps gave them.
   [[nodiscard]] virtual Metrics measure(const Samples& /*batch*/) { return {}; }
   [[nodiscard]] virtual Metrics counters() const { return {}; }
   /// Returns the state, with the weights. It is live: a checkpoint is restored by writing to it.
   [[nodiscard]] virtual distributed::RankState state() = 0;
-  /// `fill` writes a checkpoint's values to such a state.
+  /// A function that writes a checkpoint's values to a live state.
   using Fill = std::function<void(const distributed::RankState&)>;
   virtual void restore(const Fill& fill) { fill(state()); }
   /// The samples that it wants in its next step; 0 for train.batch.
@@ -83,7 +83,7 @@ class Stepper {
 
  protected:
   virtual Step step(const Request& request) = 0;
-  /// For each parameter what to evaluate in its place, or an undefined tensor. There may be none.
+  /// Returns what to evaluate in each parameter's place, or an undefined tensor. The list may be empty.
   [[nodiscard]] virtual std::vector<at::Tensor> averages() const = 0;
 
   void with_swapped(const std::vector<at::Tensor>& others, const std::function<void()>& use) const;

@@ -22,7 +22,7 @@ class StoredModel {
 
   /// Returns the model's kind of task, and refuses one that cannot predict.
   [[nodiscard]] const DomainTaskKind& kind() const;
-  /// Its [task], with every key as a text.
+  /// The stored run's [task], with every key as a text.
   [[nodiscard]] Options task() const;
   [[nodiscard]] Options model(const std::vector<OptionInfo>& declared) const;
   /// The names that a table of its points may have.
@@ -95,7 +95,7 @@ class FlatTask : public Task, public FlatLoss {
   [[nodiscard]] at::Tensor drawn(const Samples& samples, int64_t size) const;
   /// A seeded split into the indices to train on, and those to hold out.
   [[nodiscard]] std::pair<at::Tensor, at::Tensor> split(int64_t size, double held_out) const;
-  /// The same by task.validation_fraction. Equal rows count once, and are on the same side.
+  /// Splits the rows by task.validation_fraction. Equal rows count once, and are on the same side.
   [[nodiscard]] std::pair<at::Tensor, at::Tensor> split(const at::Tensor& rows, const Options& task) const;
 
   TaskSetup setup_;

@@ -5,7 +5,7 @@
 
 namespace palmette::training {
 
-/// For each row of a matrix, the first row that has the same numbers.
+/// Returns, for each row of a matrix, the first row that has the same numbers.
 at::Tensor first_copies(const at::Tensor& rows);
 
 /// Whether the columns have so few values that independent samples would often be equal, as in a truth table.

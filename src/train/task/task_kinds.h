@@ -16,7 +16,7 @@ struct TrainPlan;
 struct DomainTaskKind : TaskKind {
   bool is_default = false;               ///< A config without task.kind means this one.
   std::vector<std::string> tables;       ///< The keys of [task] that hold a table of names, such as `constants`.
-  std::vector<std::string> file_tables;  ///< Those of them whose values name files.
+  std::vector<std::string> file_tables;  ///< The tables whose values name files.
   std::string loss_name = "training loss";
 
   /// Refuses settings that its traits allow but that it cannot take.

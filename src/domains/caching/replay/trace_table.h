@@ -23,7 +23,7 @@ class TraceTable {
   [[nodiscard]] std::optional<size_t> likely_ids() const;
   [[nodiscard]] bool is_time_id_size() const;
   void choose_columns(const TraceOptions& options);
-  /// In a number that must be `whole`, the mark of 1,846 can only group thousands.
+  /// Parses a cell as a number. If it must be `whole`, an ambiguous mark, as in 1,846, is taken to group thousands.
   [[nodiscard]] double number_in(std::string_view cell, bool whole) const;
   [[nodiscard]] double predicted_in(std::string_view cell) const;
   [[nodiscard]] TraceRequest request_in(const io::Cells& cells) const;

@@ -6,8 +6,8 @@
 
 namespace palmette::language {
 
-/// In a run's folder, "answers.json" there lists some validation samples with the model's answers, and the Nth has its
-/// last image as N.png.
+/// The subfolder of a run that holds sample answers. Its "answers.json" lists some validation samples with the model's
+/// answers, and the Nth has its last image as N.png.
 inline constexpr const char* kAnswersFolder = "answers";
 inline constexpr int kAnswersVersion = 1;
 

@@ -37,11 +37,11 @@ class ChatCost {
   [[nodiscard]] double blocks(const Chat& chat) const { return tokens(chat) * (token_ + pair_ * tokens(chat)); }
   [[nodiscard]] double head(const Chat& chat) const { return target_ * targets(chat); }
   [[nodiscard]] double encoder(const Chat& chat) const { return tile_ * static_cast<double>(chat.tiles); }
-  /// Its activations, as those of so many tokens.
+  /// The memory of a conversation's activations, in units of one token's.
   [[nodiscard]] double memory(const Chat& chat) const {
     return tokens(chat) + tile_memory_ * static_cast<double>(chat.tiles);
   }
-  /// The same if every answer that is drawn takes all of task.new_tokens.
+  /// The memory of a conversation's activations if every answer that is drawn takes all of task.new_tokens.
   [[nodiscard]] double most_memory(const Chat& chat) const { return memory(chat) + (stage_ == "grpo" ? drawn_ : 0); }
 
  private:

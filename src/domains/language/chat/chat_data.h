@@ -15,7 +15,7 @@ struct Chat : EncodedChat {
   std::string facts, question;  ///< For a reward, and for showing its answer.
   /// Hashes of what it teaches or is scored on: the whole conversation, both sides of a pair, or the prompt.
   std::vector<size_t> wholes;
-  std::vector<size_t> beginnings;  ///< The same of the conversation up to each earlier answer.
+  std::vector<size_t> beginnings;  ///< Hashes of the conversation up to each earlier answer.
   bool has_unwanted = false;       ///< Whether its record marks an answer as not to be learnt.
 
   [[nodiscard]] int64_t terms() const { return std::ranges::count(trained, true); }

@@ -26,7 +26,7 @@ struct ChatFormat {
   static std::optional<ChatFormat> of(io::ModelSource& source, std::string_view remedy);
 
   [[nodiscard]] ChatFormat ending_with(const std::string& token) const;
-  /// The same format after a model's start token, unless it opens with that already.
+  /// Returns this format with a model's start token in front, unless it opens with that already.
   [[nodiscard]] ChatFormat starting_with(const std::string& token) const;
 
   /// All that comes before the first turn.

@@ -20,9 +20,9 @@ class ShownChats {
   [[nodiscard]] std::vector<fs::path> image_files() const { return store_ ? store_->files() : std::vector<fs::path>(); }
 
   [[nodiscard]] int64_t end_token() const { return codec_.end_token(); }
-  /// Returns a hash of the images that those ids stand for.
+  /// Returns a hash of the images that the prompts and windows show.
   [[nodiscard]] std::string hash() const;
-  /// Their embeddings; undefined if there are none.
+  /// Returns the embeddings of the images shown; undefined if there are none.
   [[nodiscard]] at::Tensor embeddings(const LanguageModel& model, const EventSink& sink) const;
 
  private:

@@ -20,7 +20,7 @@ struct Tiling {
 
 class ImageProcessor {
  public:
-  /// From a preprocessor_config.json.
+  /// Reads the settings of a preprocessor_config.json.
   explicit ImageProcessor(const io::Json& settings);
   static io::Json settings_in(io::ModelSource& source);
 

@@ -22,7 +22,7 @@ class ImageStore {
 
   /// Adds an image and returns its number. A file that was added before keeps its number.
   int64_t add(const std::string& reference, const fs::path& base);
-  /// Decodes those that are new, on all threads, and fills in their entries.
+  /// Decodes the new images, on all threads, and fills in their entries.
   void check();
 
   const Entry& operator[](int64_t image) const { return entries_[image]; }

@@ -24,7 +24,7 @@ using TokenSink = std::function<bool(size_t, int64_t)>;
 
 struct GenerationSpeed {
   int64_t prompt_tokens = 0;
-  int64_t reused_tokens = 0;  ///< Those of them that were not read again.
+  int64_t reused_tokens = 0;  ///< The prompt tokens that were not read again.
   double prompt_seconds = 0;
   int64_t decoded_tokens = 0;  ///< All but the first of each request, which comes with reading its prompt.
   double decoding_seconds = 0;

@@ -26,7 +26,7 @@ class PrefixCache {
 
   /// How many of the first blocks it has.
   [[nodiscard]] int64_t known(const Names& names) const;
-  /// Writes those into a single sequence's store, from the place `first`. Returns their tokens.
+  /// Writes the known blocks into a single sequence's store, from the place `first`. Returns their tokens.
   [[nodiscard]] int64_t restore(const Names& names, const Sequences& store, int64_t first) const;
   /// Counts as a use of each block, and copies those that it lacks.
   void keep(const Names& names, const Sequences& store, int64_t first);

@@ -46,7 +46,8 @@ struct Sequences {
 
 /// Where some rows of a block's input stand. It is made once for all the blocks.
 struct TokenPositions {
-  /// With a cache, the positions follow those in it, and a block adds their keys and values to it.
+  /// Places `rows` sequences of `positions` tokens. With a cache, the positions follow those in it, and a block adds
+  /// their keys and values to it.
   TokenPositions(const DecoderConfig& config, int64_t rows, int64_t positions, at::Device device,
                  const Sequences* sequences = nullptr);
   /// One row of packed sequences, with each token's position in its own.
@@ -97,7 +98,7 @@ struct Block {
   [[nodiscard]] at::Tensor forward(const at::Tensor& x, std::span<const TokenPositions> placements = {}) const;
 
   [[nodiscard]] ResidualStream forward(const ResidualStream& stream, std::span<const TokenPositions> placements) const;
-  /// The same in two halves.
+  /// The two halves of the forward pass: attention, and then the MLP.
   [[nodiscard]] at::Tensor attention_half(const at::Tensor& x, std::span<const TokenPositions> placements) const;
   [[nodiscard]] at::Tensor mlp_half(const at::Tensor& x) const;
 

@@ -55,7 +55,7 @@ struct VisionConfig {
   int64_t image_token = 0;
 };
 
-/// The same decoder without an encoder or adapters.
+/// Returns the config without an encoder or adapters.
 DecoderConfig text_only(DecoderConfig config);
 
 /// Reads a config.json of transformers 4 or 5. Any other family or feature is refused by name.

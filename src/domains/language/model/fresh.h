@@ -7,10 +7,10 @@
 
 namespace palmette::language {
 
-/// The keys of [model] that describe one.
+/// The keys of [model] that describe a new decoder.
 std::vector<OptionInfo> shape_options();
 
-/// Its config.json. `end_id` is negative if there is no end token.
+/// Returns a new decoder's config.json. `end_id` is negative if there is no end token.
 io::Json fresh_config(const Options& shape, int64_t vocabulary, int64_t end_id);
 
 Blueprint fresh_blueprint(const Options& shape, const DecoderConfig& config, uint64_t seed);

@@ -34,7 +34,7 @@ class LanguageModel {
   [[nodiscard]] at::Device device() const { return device_; }
   [[nodiscard]] int64_t parameters() const { return parameters_; }
 
-  /// From now on, the id -1 - i stands for row i of these embeddings of images.
+  /// Sets the embeddings of images. From now on, the id -1 - i stands for row i of them.
   void show(at::Tensor rows) { image_rows_ = std::move(rows); }
   /// Returns the embeddings of ids [batch, positions], which are on the CPU.
   [[nodiscard]] at::Tensor embed(const at::Tensor& ids, int64_t first_position = 0) const;
@@ -54,7 +54,7 @@ class LanguageModel {
     /// Returns the embeddings [batch, 1, hidden] of one token of each sequence. Both arguments are on the device.
     at::Tensor operator()(const at::Tensor& ids, const at::Tensor& places) const;
   };
-  /// `head` is the output layer, whose weight serves again if the two are tied.
+  /// Loads the embedding tables. `head` is the output layer, whose weight serves again if the two are tied.
   [[nodiscard]] Tables load_tables(const nn::Linear& head) const;
   [[nodiscard]] nn::Linear load_head_slice(int64_t first_token) const;
 

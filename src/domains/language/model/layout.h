@@ -11,7 +11,7 @@ namespace palmette::language {
 inline constexpr const char* kHeadName = "lm_head.weight";
 inline constexpr const char* kConnectorName = "model.connector.modality_projection.proj.weight";
 
-/// Such as "transformer.h.3.mlp.c_fc".
+/// The full name of a block's module, such as "transformer.h.3.mlp.c_fc".
 std::string module_name(const DecoderConfig& config, int64_t block, const std::string& module);
 std::string tokens_name(const DecoderConfig& config);
 

@@ -44,12 +44,12 @@ class Network {
   struct Batch {
     at::Tensor ids, targets;
     TokenPositions place;
-    /// Of a packed batch only, whose targets are those of the `scored` positions.
+    /// The fields that only a packed batch has. Its targets are those of the `scored` positions.
     at::Tensor positions, scored, image_places;
     std::function<at::Tensor()> images;
   };
 
-  /// Where the blueprint makes an undefined tensor, the network lacks that layer.
+  /// Builds the network from the blueprint's tensors. It lacks any layer whose tensor is undefined.
   Network(const Blueprint& blueprint, Passes passes);
 
   [[nodiscard]] const DecoderConfig& config() const { return *config_; }
@@ -58,7 +58,7 @@ class Network {
   /// The numbers of each block's parameters.
   [[nodiscard]] std::vector<std::vector<size_t>> blocks() const;
 
-  /// If set, it is called before each block's forward and backward pass in training.
+  /// An optional hook, called before each block's forward and backward pass in training.
   std::function<void(size_t)> on_block;
 
   [[nodiscard]] Batch batch_of(const at::Tensor& ids, const at::Tensor& targets) const;

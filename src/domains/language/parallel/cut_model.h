@@ -43,7 +43,7 @@ class CutModel final : public distributed::Layers {
   void reduce(int layer) override { on_reduce(layer); }
   void update(int batch) override { on_update(batch); }
 
-  /// From now on, micro-batch i is part i % count of what `samples` gives for i / count.
+  /// Sets the source of samples: micro-batch i is part i % count of what `samples` gives for i / count.
   void feed(int count, std::function<Samples(int batch)> samples);
   [[nodiscard]] distributed::StageWork stage_work(const std::vector<distributed::TiedWeight>& tied_weights);
   /// The summed loss of the pipeline's share of the held-out text, on the ranks of its last stage.

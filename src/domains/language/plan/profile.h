@@ -17,7 +17,7 @@ struct Trial {
 
 /// Times the forward and backward passes, without the messages between slices.
 ByKind<LayerTime> time_passes(const Workload& workload, const Trial& trial);
-/// These convert the times to a list of numbers, and back.
+/// Convert the times to a list of numbers, and back.
 std::vector<double> flattened(const ByKind<LayerTime>& times);
 ByKind<LayerTime> unflattened(const double* seconds);
 

@@ -11,7 +11,7 @@ namespace palmette::language {
 
 class Speeds {
  public:
-  /// Only the type and the device of `trial` are used.
+  /// Prepares to time the workload's layers on the cluster. Only the type and the device of `trial` are used.
   Speeds(const Workload& workload, const Cluster& cluster, std::string optimizer, Options options, const Trial& trial);
 
   [[nodiscard]] const ByKind<LayerTime>& times(size_t island, int slices, int64_t samples);

@@ -28,8 +28,8 @@ struct Workload {
   /// The weights of one kind of layer, and what the optimizer spends on them.
   struct Load {
     double weights = 0;
-    double unsliced = 0;  ///< Those that every slice has.
-    double hosted = 0;    ///< Those whose rule needs whole matrices.
+    double unsliced = 0;  ///< The weights that every slice has.
+    double hosted = 0;    ///< The weights whose rule needs whole matrices.
     double largest = 0;   ///< In one tensor.
     double state_bytes = 0;
     double update_flops = 0;
@@ -43,7 +43,8 @@ struct Workload {
     double scratch = 0;
   };
 
-  /// With `in_16_bits`, weights, gradients and activations have 16 bits, beside a float32 copy in the optimizer.
+  /// Counts a model's sizes and operations from its shape. With `in_16_bits`, weights, gradients and activations have
+  /// 16 bits, beside a float32 copy in the optimizer.
   Workload(DecoderConfig shape, bool is_tied, int64_t tokens, const std::string& optimizer, const Options& options,
            bool in_16_bits = false);
 

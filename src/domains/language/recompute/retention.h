@@ -17,7 +17,7 @@ struct Graph {
   };
 
   std::vector<Node> nodes;  ///< In the order of their first computations.
-  /// Nothing is repeated before this node's turn. What is held then is also held by so many other micro-batches.
+  /// The node before whose turn nothing is repeated. What is held then is also held by `others` other micro-batches.
   int pause = 0;
   int others = 0;
 };

@@ -29,7 +29,8 @@ struct Passage {
   bool closes = true;
 };
 
-/// The same texts without holding the file, unless it is one JSON value. Returns whether it has fields.
+/// Visits the file's texts a passage at a time, without holding the file unless it is one JSON value. Returns whether
+/// it has fields.
 bool stream_corpus(const TextFile& file, const std::function<void(const Passage&)>& visit,
                    size_t piece_bytes = 1 << 20);
 

@@ -8,7 +8,7 @@ namespace palmette::language {
 /// A kind with a language model's traits, default optimizer and rates, and with steppers for a cut model.
 training::DomainTaskKind language_kind(std::string name, std::string summary);
 
-/// Returns those default rates. docs/benchmarks/ has the ablations behind them.
+/// Returns a language model's default rates. docs/benchmarks/ has the ablations behind them.
 Settings language_recipe(const Settings& config, const std::string& optimizer);
 
 }  // namespace palmette::language

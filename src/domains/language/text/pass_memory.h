@@ -8,7 +8,7 @@ namespace palmette::language {
 
 /// What the samples of one pass hold.
 struct PassLoad {
-  int64_t samples;             ///< That run at once.
+  int64_t samples;             ///< How many run at once.
   double tokens, most_tokens;  ///< In a usual sample and in the largest.
   double sample_bytes = 0;     ///< What a sample takes besides the decoder's activations, such as its images.
   std::string shorter;         ///< How to make a sample smaller, by the keys.

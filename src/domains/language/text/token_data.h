@@ -35,7 +35,7 @@ class TokenData {
   /// Returns the windows of these training samples. Each epoch cuts the tokens into windows at a new offset, and takes
   /// them in a new order.
   [[nodiscard]] Windows training(const Samples& samples, int64_t length, uint64_t seed) const;
-  /// The terms of those windows, without reading them.
+  /// The number of loss terms in these samples' training windows, found without reading them.
   [[nodiscard]] int64_t training_terms(const Samples& samples, int64_t length, uint64_t seed) const;
   /// Consecutive windows, in which every token but the first is predicted once.
   [[nodiscard]] Windows validation(const Samples& samples, int64_t length) const;

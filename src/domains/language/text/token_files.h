@@ -29,7 +29,7 @@ class TokenFiles {
   explicit TokenFiles(const std::vector<fs::path>& paths);
 
   [[nodiscard]] int64_t size() const { return pieces_.empty() ? 0 : pieces_.back().end; }
-  /// The same files with only these tokens. The ranges are in order.
+  /// Returns a view of the files with only the tokens in `ranges`, which are in order.
   [[nodiscard]] TokenFiles only(const std::vector<TokenRange>& ranges) const;
 
   /// Reads the tokens from `first` on, and refuses one that is not below `vocabulary`.

@@ -45,15 +45,15 @@ struct TextSource {
 /// The text tokenised once and cut into consecutive windows, without its tail; at most `limit` of them.
 TextWindows scoring_windows(const TextSource& text, std::optional<int64_t> limit);
 
-/// `count` of those windows, drawn at random without repeats from the start of the file.
+/// Draws `count` windows at random, without repeats, from the start of the file.
 TextWindows calibration_windows(const TextSource& text, int64_t count, uint64_t seed);
 
 struct DisjointWindows {
   TextWindows calibration, scoring;
 };
 
-/// Both kinds of windows, with no text in common. What is scored is left out of calibration. If that leaves too little,
-/// calibration takes the start of its text, and that is not scored.
+/// Returns calibration and scoring windows with no text in common. What is scored is left out of calibration. If that
+/// leaves too little, calibration takes the start of its text, and that is not scored.
 DisjointWindows disjoint_windows(const TextSource& calibration, int64_t count, uint64_t seed, const TextSource& scoring,
                                  std::optional<int64_t> limit, const EventSink& sink);
 

@@ -56,7 +56,7 @@ struct FieldNetwork {
   /// A field is its centre plus its size times the output, and an unknown its size times its weight. Both are float64
   /// on the CPU, and the unknowns' sizes follow the fields'.
   at::Tensor centres, sizes;
-  /// For each field that has boundary values built in, its formula in what the network gives for it.
+  /// The formula of each field that has boundary values built in, in terms of the network's output for it.
   Expressions forms;
 
   [[nodiscard]] Layout layout() const;

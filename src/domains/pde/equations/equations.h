@@ -7,7 +7,7 @@
 
 namespace palmette::pde {
 
-/// Those keys, the keys of a Space that are not tables, and the numbers of points.
+/// The keys of [task] for the equations and conditions, for a Space (except its tables), and for the numbers of points.
 std::vector<OptionInfo> equation_options();
 
 class Equations {
@@ -38,19 +38,20 @@ class Equations {
   [[nodiscard]] int order() const;
   [[nodiscard]] std::set<Symbol> symbols() const;
 
-  /// Those of all terms and places along an axis, with more around each spike; or those of one term with its place.
+  /// The breaks along an axis of one term and its place. Without a term: those of all terms and places, with more
+  /// around each spike.
   [[nodiscard]] const Breaks& breaks(int64_t axis, const TermPtr& term = nullptr) const {
     return detail().breaks.at(term)[axis];
   }
-  /// Those of a term's formulas near where it holds, or of all terms.
+  /// The spikes of a term's formulas near where it holds. Without a term: those of all terms.
   [[nodiscard]] const std::vector<Spike>& spikes(const TermPtr& term = nullptr) const {
     return detail().spikes.at(term);
   }
 
   /// The equations at `inside`, and each condition at points of its own, of which there are about `count` in all.
   [[nodiscard]] Sites sites(const PointSet& inside, int64_t count, uint64_t seed) const;
-  /// The same within a window of time, where a condition may have no place. There are `at_ends` points at the first and
-  /// the last time, and those conditions are left out if that is 0.
+  /// The sites within a window of time, where a condition may have no place. There are `at_ends` points at the first
+  /// and the last time, and those conditions are left out if that is 0.
   [[nodiscard]] Sites sites_within(const Geometry& window, const PointSet& inside, int64_t count, int64_t at_ends,
                                    uint64_t seed) const;
   /// Some points of the boundary at which no condition holds.

@@ -19,7 +19,7 @@ NamedState buffers_of(const FieldNetwork& network);
 at::Tensor evaluate(const FieldNetwork& network, const at::Tensor& weights, const Expressions& formulas,
                     const PointSet& set, const Functions& functions);
 
-/// The same for a stored network. `order` is the highest of any derivative.
+/// Evaluates formulas of the fields of a stored network. `order` is the highest of any derivative.
 at::Tensor evaluate(const Space& space, const training::StoredModel& stored, int order, at::Device device,
                     const Expressions& formulas, const PointSet& set, const Functions& functions);
 

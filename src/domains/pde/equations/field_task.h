@@ -30,7 +30,7 @@ class FieldTask : public training::FlatTask {
 
   /// The files of task.tables and task.meshes, each of which is read once.
   [[nodiscard]] Attachments attachments(const Options& task);
-  /// If task.domain has no coordinate of space, makes the box around the meshes its default.
+  /// Makes the box around the meshes the default of task.domain, if that has no coordinate of space.
   void take_domain_from_mesh(const Options& task);
   /// Reads the space and the equations. A subclass calls it first.
   const Space& read(const Options& task, Scope first = {});
@@ -75,7 +75,7 @@ class FieldTask : public training::FlatTask {
   void require_tables_cover(const at::Tensor& point, const std::string& term) const;
   void check_units_of_tables() const;
   void check_start(const Equations::Sites& all) const;
-  /// For each field with a truth, the network's value and then the true one.
+  /// Returns the network's value and then the true one, for each field that has a truth.
   [[nodiscard]] at::Tensor compared(const Truth& truth, const PointSet& set, const Functions& functions) const;
 
   std::map<std::string, Tabulated> tables_;

@@ -48,14 +48,15 @@ struct FieldProblem {
   const Equations& equations;
   const Equations::Sites& measured;
   const Scales& scales;
-  /// For each site of `measured`, the standard deviation of its residuals if that is given, and otherwise 0.
+  /// The standard deviation of the residuals at each site of `measured`, or 0 where it is not given.
   const std::vector<double>& noise;
 
   /// The fields and their derivatives by time that make up the state at one time. There are none unless the problem is
   /// one of initial values, which can be solved a window of time after another.
   [[nodiscard]] std::vector<Symbol> state() const;
   [[nodiscard]] bool has_noise() const { return std::ranges::any_of(measured, are_many); }
-  /// With more equations than fields, they may contradict each other although their residuals average out.
+  /// Whether there are more equations than fields. They may then contradict each other although their residuals average
+  /// out.
   [[nodiscard]] bool has_spare_equations() const {
     return equations.interior()->residuals.size() > space.fields.size();
   }

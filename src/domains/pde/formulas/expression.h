@@ -22,7 +22,7 @@ struct Symbol {
     kField,    ///< A function of the coordinates, which the network gives.
     kUnknown,  ///< A number that is fitted.
     kGiven,    ///< Anything else that is known at each point, and counts as constant.
-    kSampled   ///< The same, but it cannot be differentiated.
+    kSampled   ///< Like kGiven, but it cannot be differentiated.
   };
 
   Kind kind;
@@ -42,7 +42,8 @@ struct Function {
   std::string_view name;
   size_t arity;
   std::function<at::Tensor(const std::vector<at::Tensor>& arguments)> evaluate;
-  /// By argument i, where `self` is the call. It is empty for a function that is constant piece by piece.
+  /// Returns the derivative by argument i, where `self` is the call. It is empty for a function that is constant piece
+  /// by piece.
   std::function<Expression(const Expression& self, size_t i)> partial;
   bool jumps = false;  ///< A derivative by a coordinate would miss that.
   /// Bounds on its values, for one that is not among functions().

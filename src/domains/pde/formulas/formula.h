@@ -14,7 +14,7 @@ struct Scope {
     std::string origin;
   };
 
-  /// Those of space, then the parameters, and last time, "t".
+  /// The coordinates' names: those of space, then the parameters, and last time, "t".
   std::vector<std::string> coordinates;
   /// Names of anything else. One that holds a field takes suffixes, as in u_xy.
   std::map<std::string, Expression> names;

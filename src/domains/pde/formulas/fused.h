@@ -13,7 +13,7 @@ class FusedFormulas {
   /// `given` has the symbols that are not fitted. Their values broadcast to the `shape`.
   FusedFormulas(const Expressions& formulas, std::vector<int64_t> shape, const Evaluator::Lookup& given);
 
-  /// Writes them to [formulas, shape...]. `evaluator` has been prepared for them.
+  /// Writes the formulas' values to [formulas, shape...]. `evaluator` has been prepared for them.
   void write(Evaluator& evaluator, const Evaluator::Lookup& fitted, const at::Tensor& into) const;
 
  private:

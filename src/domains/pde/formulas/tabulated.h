@@ -18,7 +18,7 @@ struct Tabulated {
   /// table, and is NaN where a coordinate leaves its `range`.
   [[nodiscard]] Expression formula(const Scope& scope) const;
 
-  /// That of an argument, and as much more as a table of values at the centres of cells lacks.
+  /// An argument's range, widened by about a cell at each end, since a table may give values at the centres of cells.
   [[nodiscard]] std::pair<double, double> range(size_t argument) const;
 
   std::vector<std::string> arguments;

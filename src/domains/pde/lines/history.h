@@ -6,7 +6,7 @@
 
 namespace palmette::pde {
 
-/// Those states of a march that are needed to interpolate all the others, by splines of degree 5.
+/// The states of a march that are needed to interpolate all the others, by splines of degree 5.
 class History {
  public:
   static constexpr int kDegree = 5;

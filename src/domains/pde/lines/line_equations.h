@@ -26,7 +26,7 @@ class LineEquations {
 
   /// Whether each condition on the boundary decides one field's value there.
   [[nodiscard]] bool is_closed() const { return closed_; }
-  /// Whether each of those conditions holds at some node.
+  /// Whether each condition on the boundary holds at some node.
   [[nodiscard]] bool meets_every_condition() const { return met_.size() == problem_.equations.conditions().size(); }
   /// The Newton steps on faces that each rate takes.
   [[nodiscard]] int64_t closing_steps() const { return sweeps_ * std::ssize(closures_); }

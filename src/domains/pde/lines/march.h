@@ -16,7 +16,7 @@ class March {
 
   [[nodiscard]] bool has_arrived() const { return times.back() == breaks_.ends.back(); }
   [[nodiscard]] double steps_left() const { return (breaks_.ends.back() - times.back()) / step_; }
-  /// Of a step, in multiplications.
+  /// The estimated cost of a step, in multiplications.
   [[nodiscard]] double work() const;
   /// The latest state's fields, as [fields, nodes...], and the largest size that each has had.
   [[nodiscard]] at::Tensor fields() const;

@@ -16,8 +16,8 @@ class FourierNetwork {
     std::vector<int64_t> modes;  ///< Along each axis, the frequencies below this are kept.
   };
 
-  /// For each axis of a grid, the discrete Fourier transform to the kept modes and back. So few are quicker as a
-  /// product.
+  /// The discrete Fourier transform to the kept modes and back, for each axis of a grid. With so few modes, a matrix
+  /// product is the quicker way.
   struct Grid {
     std::vector<at::Tensor> forward, backward;
     at::Tensor coordinates;  ///< [nodes..., axes], in [-1, 1].

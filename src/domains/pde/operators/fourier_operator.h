@@ -14,7 +14,8 @@ void add_fourier_defaults(training::FlatRecipe& recipe);
 
 using TaskSection = std::function<Options(const TaskSetup&)>;
 
-/// `task` and `model` are the sections of any operator. The keys that this one has no use for are refused.
+/// Makes the task that trains a Fourier neural operator. `task` and `model` are the sections of any operator. The keys
+/// that this one has no use for are refused.
 std::unique_ptr<Task> make_fourier_operator(const TaskSetup& setup, const TaskSection& task, const Options& model);
 training::Prediction predict_fourier_operator(const training::StoredModel& stored, const Options& model,
                                               const training::Query& query);

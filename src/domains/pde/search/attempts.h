@@ -24,7 +24,7 @@ class Attempt {
   std::string title;  ///< Such as "a network of 700 weights".
 };
 
-/// In the order in which they are tried.
+/// The ways to solve a problem, in the order in which they are tried.
 enum Approach : uint8_t {
   kSmallSeries,
   kLines,

@@ -24,15 +24,16 @@ class FittedFields final : public FieldTask {
   /// What a search aims for: less than the accuracy if a field, such as 293 ± 5 K, varies little beside its size.
   [[nodiscard]] double aim() const;
   [[nodiscard]] const at::Tensor& weights() const { return weights_; }
-  /// From now on it validates, draws and stores this in place of its network.
-  /// `known` is its error, if the solver has estimated that.
+  /// Puts an expansion in the network's place: from now on the task validates, draws and stores it. `known` is its
+  /// error, if the solver has estimated that.
   void adopt(std::shared_ptr<const Expansion> expansion, std::optional<ErrorEstimate> known = {}) {
     std::tie(expansion_, known_) = std::pair(std::move(expansion), std::move(known));
   }
   [[nodiscard]] const Expansion* expansion() const { return expansion_.get(); }
   [[nodiscard]] const std::optional<ErrorEstimate>& known_error() const { return known_; }
   [[nodiscard]] ErrorEstimate estimate(const std::function<void()>& heartbeat) const;
-  /// `advice` ends the text if it is not solved, and nothing else is known to be the cause.
+  /// Returns the verdict for an error estimate. `advice` ends the text if the problem is not solved, and nothing else
+  /// is known to be the cause.
   [[nodiscard]] Verdict verdict_of(const ErrorEstimate& found, const std::string& advice) const;
   [[nodiscard]] Metrics fresh_terms() const override;
 

@@ -52,7 +52,7 @@ class SeriesBasis {
   void add_products(const at::Tensor& into, const ops::Derivative& by, const at::Tensor& factors, Tables& tables) const;
 
  private:
-  /// For each run, the product over all axes but the first, as [runs, points].
+  /// Returns each run's product over all axes but the first, as [runs, points].
   [[nodiscard]] at::Tensor other_axes(const ops::Derivative& by, Tables& tables) const;
 
   std::vector<Axis> axes_;

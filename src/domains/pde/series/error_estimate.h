@@ -8,7 +8,7 @@ namespace palmette::pde {
 struct ErrorEstimate {
   double error = 0;                ///< Relative, in the L2 norm, of the field or unknown for which that is largest.
   double noise = 0;                ///< The part of it that comes from the scatter of the measurements.
-  std::string worst;               ///< That field or unknown.
+  std::string worst;               ///< The field or unknown with the largest error.
   std::string term;                ///< The equation or condition with the largest residual.
   std::vector<double> error_bars;  ///< One standard deviation for each unknown.
   bool determined = true;          ///< If not, `worst` can change while every residual stays the same.

@@ -26,7 +26,7 @@ class Series final : public Solution {
   [[nodiscard]] Series at_degrees(const std::vector<SeriesBasis::Axis>& axes) const;
   /// Returns the series on a later window of time that keeps the values with which this one ends.
   [[nodiscard]] Series held(const std::vector<SeriesBasis::Axis>& axes) const;
-  /// For each axis, the norm of the coefficients beyond this share of its degree, in units of their fields' sizes.
+  /// Returns the norm of the coefficients beyond this share of each axis's degree, in units of their fields' sizes.
   [[nodiscard]] std::vector<double> tails(double share, const Scales& scales) const;
 
   SeriesBasis basis;

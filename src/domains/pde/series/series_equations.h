@@ -17,7 +17,7 @@ class Linearized {
   [[nodiscard]] bool damp_more();
   /// Returns the changes [count, weights] that cancel most of the weighted residuals [count, rows].
   [[nodiscard]] at::Tensor steps(const at::Tensor& residuals) const;
-  /// Returns what those changes do to the weighted residuals.
+  /// Returns what changes [count, weights] do to the weighted residuals.
   [[nodiscard]] at::Tensor times(const at::Tensor& changes) const;
   /// (J^T J)^-1 v, as far as the damping lets it be.
   [[nodiscard]] at::Tensor inverse_times(const at::Tensor& v) const;
@@ -33,13 +33,15 @@ class Linearized {
   double damping_ = 0;
 };
 
-/// Of each field. Their rows are dense, so any further ones are left out, which only widens an estimate of the error.
+/// The most measurements of each field that a series is fitted to. Their rows are dense, so any further ones are left
+/// out, which only widens an estimate of the error.
 inline constexpr int64_t kMostMeasurements = 20'000;
 
 /// A problem's equations, conditions and measurements, at points that suit a basis.
 class SeriesEquations {
  public:
-  /// With `before`, the box is a later window of time, whose state must start where that solution has it.
+  /// Places the problem's points in the basis's box. With `before`, the box is a later window of time, whose state must
+  /// start where that solution has it.
   SeriesEquations(const FieldProblem& problem, SeriesBasis basis, const Solution* before);
 
   [[nodiscard]] at::Tensor residuals(const Solution& solution) const;
@@ -58,7 +60,7 @@ class SeriesEquations {
   [[nodiscard]] int64_t first_measured_row() const { return first_rows_[first_measured_]; }
   /// The last rows say that each coefficient field is smooth, as if its curvature had been measured to be 0.
   [[nodiscard]] int64_t first_prior_row() const { return first_rows_[first_measured_ + problem_.measured.size()]; }
-  /// For errors [count, weights] on the window before, returns what they add to this one's residuals.
+  /// Returns what errors [count, weights] on the window before add to this window's residuals.
   [[nodiscard]] at::Tensor carried(const SeriesBasis& earlier, const at::Tensor& errors) const;
   /// The name of the equation or condition that has the most of these weighted residuals.
   [[nodiscard]] std::string worst_term(const at::Tensor& weighted) const;
@@ -66,7 +68,8 @@ class SeriesEquations {
   [[nodiscard]] PointSet even_points() const;
 
  private:
-  /// For each site from the first of measurements on, the standard deviation of its residuals; 0 if they are too few.
+  /// Returns the standard deviation of each site's residuals, from the first site of measurements on; 0 where they are
+  /// too few.
   [[nodiscard]] std::vector<double> deviations(const Solution& solution, const Scales& scales) const;
   /// Whether a site has points between each two breaks of its term.
   [[nodiscard]] bool sees_every_detail(const Collocation::Site& site) const;

@@ -16,7 +16,7 @@ struct PointSet {
   [[nodiscard]] PointSet chosen(const at::Tensor& indices) const;
   /// A coordinate's or a given symbol's values.
   [[nodiscard]] at::Tensor lookup(const Symbol& symbol) const;
-  /// Evaluates a formula of those symbols at each point.
+  /// Evaluates a formula of the coordinates and the given symbols at each point.
   [[nodiscard]] at::Tensor values(const Expression& formula) const;
 };
 
@@ -55,12 +55,12 @@ class Geometry {
   // for if few can be found, or if there are no more.
   [[nodiscard]] PointSet interior(int64_t count, uint64_t seed) const;
   [[nodiscard]] PointSet at_time(double time, int64_t count, uint64_t seed) const;
-  /// `count` is for the whole boundary. `place` may be null.
+  /// Returns points of the boundary that lie in `place`, which may be null. `count` is for the whole boundary.
   [[nodiscard]] PointSet boundary(int64_t count, uint64_t seed, const Expression& place) const;
   /// True at those points of the boundary that lie in the place, which may be null.
   [[nodiscard]] at::Tensor selects(const Expression& place, const PointSet& edge) const;
-  /// At each point of the boundary, the longest side of the box over the region's thickness there, to a factor of two.
-  /// It is 0 where that is below 8.
+  /// Returns the longest side of the box over the region's thickness at each point of the boundary, to a factor of two.
+  /// It is 0 where that ratio is below 8.
   [[nodiscard]] at::Tensor slenderness(const PointSet& edge) const;
   /// Returns the points of a grid with these axes. The last coordinate runs fastest.
   [[nodiscard]] static at::Tensor grid(const std::vector<at::Tensor>& axes);

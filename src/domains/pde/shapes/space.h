@@ -30,8 +30,9 @@ class Space {
   [[nodiscard]] Scope boundary_scope() const;
   /// Parses items such as "u = sin(x)", or a bare formula if there is one field. A field that has none gets null.
   [[nodiscard]] Expressions formulas_by_field(const std::vector<std::string>& items, const std::string& origin) const;
-  /// A table's points, as [coordinates, count], which must lie in the domain. Without a header it has `width` columns.
-  /// Its names are then read with regard to this space's.
+  /// Returns a table's points, as [coordinates, count], which must lie in the domain. A table without a header has
+  /// `width` columns. The names of this space's coordinates and fields become the table's reserved names, which match
+  /// only in their own letter case.
   [[nodiscard]] at::Tensor points_in(io::Table& table, int64_t width) const;
   /// Describes a point, as in "x = 0.5, t = 1".
   [[nodiscard]] std::string describe(const at::Tensor& point) const;

@@ -33,8 +33,8 @@ class Refinements {
  public:
   Refinements(const FieldProblem& problem, const Allowance& allowance);
 
-  /// `nodes` has, for each coordinate, the values at which the solver has read the problem. `doubt` is an error that
-  /// refinement would not show.
+  /// Adds a solution. `nodes` has, for each coordinate, the values at which the solver has read the problem. `doubt` is
+  /// an error that refinement would not show.
   void add(Spline solution, const std::vector<std::vector<double>>& nodes, double doubt);
   /// Estimates the latest solution's error afresh, from the values that a finer mesh has `given` at some points.
   void check(const PointSet& finer, const std::vector<std::vector<double>>& nodes, double doubt);

@@ -41,7 +41,7 @@ class LocalProducts {
 
   /// Moves to a column of [axes, count].
   void move_to(const at::TensorAccessor<double, 2>& points, int64_t column);
-  /// Their places in a tensor of coefficients, whose last axis runs fastest.
+  /// The products' places in a tensor of coefficients, whose last axis runs fastest.
   [[nodiscard]] const std::vector<int64_t>& places() const { return places_; }
   [[nodiscard]] const std::vector<double>& values(const ops::Derivative& by);
 
@@ -62,7 +62,8 @@ struct Spline {
     ops::Derivative by;
   };
 
-  /// `values` is [functions, nodes...], without the last node of a periodic axis. It is overwritten.
+  /// Returns the spline through values at the nodes. `values` is [functions, nodes...], without the last node of a
+  /// periodic axis. It is overwritten.
   static Spline through(const std::vector<std::vector<double>>& nodes, std::vector<Knots> axes, at::Tensor values);
   /// Reads what `stored` gave, and refuses what does not have so many axes and functions.
   static Spline from_stored(const at::Tensor& numbers, int64_t axes, int64_t functions);

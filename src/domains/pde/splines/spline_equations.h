@@ -39,7 +39,7 @@ class SplineEquations {
 
   [[nodiscard]] Site on_grid(const TermPtr& term, std::vector<std::vector<double>> lines, double weight) const;
   [[nodiscard]] Site thinned(const TermPtr& term, const PointSet& set, double weight) const;
-  /// For each slope of a site's term, how large its derivative is if the field changes by 1 from cell to cell.
+  /// Returns, for each slope of a site's term, how large its derivative is if the field changes by 1 from cell to cell.
   [[nodiscard]] std::vector<at::Tensor> steepness(const Site& site) const;
 
   const FieldProblem& problem_;
