@@ -17,7 +17,8 @@ ENVIRONMENTS = {
     "PALMETTE_RUNTIMES=tests/runtimes.yml": "language",
     "PALMETTE_CUDA=tests/cuda.yml": "simulated",
 }
-WORKERS = min(4, 1 + (os.process_cpu_count() or 1))  # One more than the cores, since tests often wait for a process.
+CORES = os.process_cpu_count() or 1
+WORKERS = min(4, 1 + CORES)  # One more than the cores, since tests often wait for a process.
 
 
 @dataclass
@@ -107,7 +108,8 @@ def run_python(selection: Selection) -> bool | None:
     if selection.quick:
         words.append("--quick")
     words += [f"--match={selection.pattern}"] if selection.pattern else ["-n", str(WORKERS), "--dist", "worksteal"]
-    status = subprocess.run([sys.executable, "-m", "pytest", *words]).returncode
+    share = {} if selection.pattern else {"OMP_NUM_THREADS": str(max(1, CORES // WORKERS))}
+    status = subprocess.run([sys.executable, "-m", "pytest", *words], env=os.environ | share).returncode
     return None if status == no_tests else status == 0
 
 

@@ -77,12 +77,12 @@ def test_each_method_learns_resumes_to_the_same_bits_and_equals_gloo(tmp_path, t
         < 0.95 * torch.tensor(json.loads((tmp_path / "whole/config.json").read_text())["vocab_size"]).log()
     )
     assert done["bytes_sent"] == sum(done["metrics"][f"rank{rank}.bytes_sent"] for rank in range(3)) > 0
-    train(rewound(tmp_path / "whole", tmp_path / "resumed"), text, *flags, "--resume", **changes)
-    assert same_bits(tmp_path / "resumed", tmp_path / "whole")
-    assert metrics(tmp_path / "resumed", "loss") == metrics(tmp_path / "whole", "loss")
     results = gloo(3, train_together, tmp_path / "run.toml", tmp_path / "gloo")
     assert same_bits(tmp_path / "gloo", tmp_path / "whole")
     assert {own["validation_loss"] for own in results} == {done["validation_loss"]}
+    gloo(3, train_together, tmp_path / "run.toml", rewound(tmp_path / "whole", tmp_path / "resumed"), resume=True)
+    assert same_bits(tmp_path / "resumed", tmp_path / "whole")
+    assert metrics(tmp_path / "resumed", "loss") == metrics(tmp_path / "whole", "loss")
 
 
 @pytest.mark.parametrize(

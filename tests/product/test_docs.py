@@ -17,6 +17,12 @@ TORCHRUN = (
 )
 
 
+@pytest.fixture(autouse=True)
+def all_threads(monkeypatch):
+    """The examples run as a reader would run them."""
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+
+
 def examples(page, language):
     found = re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert found

@@ -24,6 +24,7 @@ def wheel(tmp_path_factory):
         "CMAKE_CXX_COMPILER_LAUNCHER": "ccache",
         "CMAKE_COMPILE_WARNING_AS_ERROR": "ON",
         "CMAKE_LINKER_TYPE": "LLD",
+        "pybind11_DIR": re.search("pybind11_DIR:PATH=(.*)", (ROOT / "build" / "CMakeCache.txt").read_text())[1],
     }
     settings = ["-Cbuild-dir=build-wheel", *(f"-Ccmake.define.{key}={value}" for key, value in defines.items())]
     output_of(sys.executable, "-m", "pip", "wheel", "--no-build-isolation", "--no-deps", "-w", folder, *settings, ROOT)
@@ -104,6 +105,7 @@ def test_run_finds_the_domain_of_a_config_and_of_a_run(tmp_path):
         (["train", ROOT / "examples" / "poisson.toml", "--set", "task.kind=lm"], ["language", "pde"]),
         (["train", tmp_path / "plain.toml"], []),
         (["predict", tmp_path, "-o", "p.csv"], ["tabular"]),
+        (["report", tmp_path], ["tabular"]),
         (["methods"], []),
     ]:
         script = f'set -euo pipefail; root={ROOT}; {function}; domains_of "$@"'

@@ -87,6 +87,13 @@ def test_stages_with_a_codec_keep_the_zeros_of_a_pruned_model(tmp_path, text):
     assert distance(tmp_path / "tuned", tmp_path / "pruned") > 0
 
 
+def test_a_checkpoint_of_kept_entries_alone_is_refused_under_stages(tmp_path, text):
+    settings = PRUNING | {"sparse__sparsity": 0.95, "model__width": 128}
+    train(tmp_path / "run", text, **settings)
+    config = config_file(tmp_path, text, **settings, train__steps=24, **parallel(stages=2))
+    assert "cannot resume" in refusal("train", config, "-o", tmp_path / "run", "--ranks", 2, "--resume")
+
+
 def test_a_run_with_sparse_layers_goes_on_under_shards_and_back(tmp_path, text):
     settings = {"sparse__sparsity": 0.95, "model__init": "normal", "model__width": 128}
     assert train(tmp_path / "run", text, **settings)["metrics"]["sparse_layers"] > 0

@@ -49,38 +49,43 @@ def small_llama(folder):
     return folder
 
 
-@pytest.fixture(scope="module", params=["gpt2-row", "gpt2-channels", "llama-channels"])
-def pruned(request, programs, text, tmp_path_factory):
-    family, pattern = request.param.split("-")
-    folder = tmp_path_factory.mktemp(request.param)
-    model = (gpt2 if family == "gpt2" else small_llama)(folder / "dense")
+KINDS = ["gpt2-row", "gpt2-channels", "llama-channels"]
+
+
+@pytest.fixture(scope="module")
+def folders(programs, text, tmp_path_factory):
+    root = tmp_path_factory.mktemp("runtimes")
+    dense = {"gpt2": gpt2(root / "gpt2"), "llama": small_llama(root / "llama")}
     data = {"calibration": text, "samples": 4, "held_out": 1, "window": 128}
-    palmette.prune_model(model, folder / "pruned", method="wanda", pattern=pattern, sparsity=0.125, **data)
-    yield folder / "pruned"
-    shutil.rmtree(folder)
+    for kind in KINDS:
+        family, pattern = kind.split("-")
+        palmette.prune_model(dense[family], root / kind, method="wanda", pattern=pattern, sparsity=0.125, **data)
+    yield [root / kind for kind in KINDS]
+    shutil.rmtree(root)
 
 
-def test_llama_cpp_continues_a_prompt_alike_and_quantises(programs, pruned, tmp_path):
+def test_llama_cpp_continues_a_prompt_alike_and_quantises(programs, folders, tmp_path):
     def continued(file):
         flags = ["-n", 8, "--temp", 0, "-no-cnv", "--no-display-prompt", "-fa", "off", "-ctk", "f32", "-ctv", "f32"]
         return call(programs / "llama-completion", "-m", file, "-p", prompt, *flags).strip()
 
     prompt, whole, quantised = "a, b, c, d,", tmp_path / "m.gguf", tmp_path / "q.gguf"
-    call(programs / "python", "-I", Path(__file__).with_name("write_gguf.py"), pruned, whole)
-    expected = palmette.generate(pruned, prompt, tokens=8)["text"].strip()
-    assert continued(whole) == expected
-    call(programs / "llama-quantize", whole, quantised, "q8_0")
-    assert continued(quantised)[:3] == expected[:3]  # Rounding may change later tokens.
-    whole.unlink()
+    for pruned in folders:
+        call(programs / "python", "-I", Path(__file__).with_name("write_gguf.py"), pruned, whole)
+        expected = palmette.generate(pruned, prompt, tokens=8)["text"].strip()
+        assert continued(whole) == expected, pruned
+        call(programs / "llama-quantize", whole, quantised, "q8_0")
+        assert continued(quantised)[:3] == expected[:3], pruned  # Rounding may change later tokens.
+        whole.unlink()
 
 
-def test_lm_eval_gives_the_same_likelihoods_and_accuracies(programs, pruned, tmp_path):
+def test_lm_eval_gives_the_same_likelihoods_and_accuracies(programs, folders, tmp_path):
     asked = write_lines(tmp_path / "q.jsonl", questions(12))
-    printed = call(programs / "python", "-I", Path(__file__).with_name("ask_lm_eval.py"), pruned, asked)
-    theirs = json.loads(printed.splitlines()[-1])
-    ours = palmette.evaluate_choices(pruned, asked)
-    for found, expected in zip(ours["log_likelihoods"], theirs["log_likelihoods"], strict=True):
-        assert found == pytest.approx(expected, rel=1e-3)
-    assert [ours[key] for key in ("accuracy", "normalized_accuracy", "standard_error")] == pytest.approx(
-        [theirs[f"{key},none"] for key in ("acc", "acc_norm", "acc_stderr")]
-    )
+    printed = call(programs / "python", "-I", Path(__file__).with_name("ask_lm_eval.py"), asked, *folders)
+    for pruned, theirs in zip(folders, json.loads(printed.splitlines()[-1]), strict=True):
+        ours = palmette.evaluate_choices(pruned, asked)
+        for found, expected in zip(ours["log_likelihoods"], theirs["log_likelihoods"], strict=True):
+            assert found == pytest.approx(expected, rel=1e-3)
+        assert [ours[key] for key in ("accuracy", "normalized_accuracy", "standard_error")] == pytest.approx(
+            [theirs[f"{key},none"] for key in ("acc", "acc_norm", "acc_stderr")]
+        )

@@ -338,6 +338,11 @@ def test_a_network_that_rests_on_an_unstable_state_is_not_called_solved(tmp_path
     assert train(tmp_path, task, train={"steps": 30})["solved"] is False
 
 
+def test_a_rest_that_the_walls_make_stable_takes_long_windows(tmp_path):
+    task = HEAT | {"domain": LINE | {"t": [0, 1000]}, "equation": "u_t = u_xx + 5*u", "search": True}
+    assert train(tmp_path, task, train={"steps": 20})["solved"]
+
+
 def test_the_ground_state_of_a_narrow_well(tmp_path):
     task = {"domain": {"x": [-18, 18]}, "unknowns": {"E": 0.9}, "equation": "-u_xx + x^2*u = E*u", "boundary": "u = 0"}
     assert train(tmp_path, task)["metrics"]["unknowns.E"] == pytest.approx(1, rel=1e-8)

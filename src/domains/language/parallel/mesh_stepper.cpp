@@ -72,7 +72,11 @@ class MeshStepper final : public training::Stepper, public distributed::Worker {
   }
 
   [[nodiscard]] bool may_stop() const override { return constraint().finished(); }
-  [[nodiscard]] Metrics counters() const override { return constraint().counters(); }
+  [[nodiscard]] Metrics counters() const override {
+    Metrics all = constraint().counters();
+    all.erase("optimizer_bytes");  // They are only this rank's.
+    return all;
+  }
 
   [[nodiscard]] distributed::RankState state() override {
     distributed::RankState all;

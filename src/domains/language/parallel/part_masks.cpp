@@ -24,11 +24,12 @@ PartMasks::PartMasks(const CutSetup& setup, const Placement& placement, const Mo
       context_{setup.plan, replicas, parameters_, training::values_in(parameters_), trained},
       constraint_(std::make_unique<training::Constraint>()) {
   if (!setup.sparse) return;
-  for (const auto& [spec, slice] : part.members) {
-    require(!compress::is_gradual(setup.plan.sparse) || spec.role != Role::kHidden || !slice.whole() ||
-                placement.slices->size() == 1,
-            "every slice holds all of '{}', so it cannot be pruned under parallel.tensor", spec.name);
-  }
+  setup.group.together([&] {
+    if (!compress::is_gradual(setup.plan.sparse) || placement.slices->size() == 1) return;
+    for (const auto& [spec, slice] : part.members)
+      require(spec.role != Role::kHidden || !slice.whole(),
+              "every slice holds all of '{}', so it cannot be pruned under parallel.tensor", spec.name);
+  });
   if (distributed::ProcessGroup* holders = placement.replica.get(); holders->size() > 1)
     context_.holders = {holders->rank(), [holders](const at::Tensor& x) { return holders->all_gather(x); }};
   constraint_ = training::mask_constraint(setup, context_, nullptr, nullptr);

@@ -2,6 +2,7 @@
 
 #include <ATen/ATen.h>
 #include <ATen/CPUGeneratorImpl.h>
+#include <numbers>
 
 namespace palmette::pde {
 namespace {
@@ -67,7 +68,26 @@ at::Tensor holds_at(const Term& term, const Solution& solution, const PointSet& 
 
 bool has_space_derivative(const Symbol& s, int64_t time) { return ops::order_of(s.derivative) > s.derivative[time]; }
 
-/// The matrices A [points, state, state] of s' = A s, for a small change s of the state that is even in space.
+/// For a second derivative along an axis, the least wave number that the field's boundary values allow. Otherwise 0.
+double slowest_wave(const FieldProblem& problem, const Symbol& s) {
+  const int64_t axis = std::ranges::find(s.derivative, 2) - s.derivative.begin();
+  if (ops::order_of(s.derivative) != 2 || axis >= problem.space.scope.space() ||
+      std::ranges::count(problem.space.periodic, axis) > 0)
+    return 0;
+  const Geometry& geometry = problem.space.geometry();
+  const PointSet edge = geometry.boundary(64, 0, nullptr);
+  at::Tensor is_held = at::zeros({edge.size()}, at::kBool);
+  for (const Equations::Condition& condition : problem.equations.conditions()) {
+    const std::vector<Term::Partial>& slopes = condition.term->slopes;
+    if (slopes.size() == 1 && slopes[0].by == Symbol{Symbol::Kind::kField, s.index})
+      is_held |= geometry.selects(condition.place, edge);
+  }
+  const auto holds = [&](const at::Tensor& side) { return is_held.masked_select(side).all().item<bool>() ? 1 : 0; };
+  return (holds(edge.given[axis] > 0) + holds(edge.given[axis] < 0)) * std::numbers::pi / 4 / geometry.lengths()[axis];
+}
+
+/// The matrices A [points, state, state] of s' = A s, for a small change s of the state that is as even in space as it
+/// can be.
 at::Tensor reaction_rates(const FieldProblem& problem, const Solution& solution, const PointSet& set) {
   const std::vector<Symbol> state = problem.state();
   const Term& term = *problem.equations.interior();
@@ -83,6 +103,13 @@ at::Tensor reaction_rates(const FieldProblem& problem, const Solution& solution,
     both[1].select(1, i - size).select(1, place_of(rate)).fill_(-1);
   }
   for (const Term::Partial& p : term.slopes) {
+    const Symbol field{Symbol::Kind::kField, p.by.index};
+    if (const double wave = slowest_wave(problem, p.by); wave > 0 && place_of(field) < size) {
+      both[1]
+          .select(1, static_cast<int64_t>(p.residual))
+          .select(1, place_of(field))
+          .sub_(solution.values({p.value}, set)[0], wave * wave);
+    }
     Symbol lower = p.by;
     --lower.derivative[time];
     const bool is_state = place_of(p.by) < size;
@@ -91,7 +118,7 @@ at::Tensor reaction_rates(const FieldProblem& problem, const Solution& solution,
     both[is_state ? 1 : 0]
         .select(1, static_cast<int64_t>(p.residual))
         .select(1, place_of(is_state ? p.by : lower))
-        .copy_(solution.values({p.value}, set)[0]);
+        .add_(solution.values({p.value}, set)[0]);
   }
   const at::Tensor rows = both.nan_to_num_(0, 0, 0)[0].abs().amax(2, true);
   both.div_(rows.where(rows > 0, 1));

@@ -109,9 +109,14 @@ class Cells {
   }
 
   [[nodiscard]] at::Tensor is_known(const Intervals& boxes) const {
-    return ((boxes.low.unsqueeze(2) >= known_.low.unsqueeze(1)) & (boxes.high.unsqueeze(2) <= known_.high.unsqueeze(1)))
-        .all(0)
-        .any(1);
+    constexpr int64_t kAtOnce = 256;
+    at::Tensor found = at::zeros({boxes.low.size(1)}, at::kBool);
+    for (int64_t first = 0; first < known_.low.size(1); first += kAtOnce) {
+      const auto some = [&](const at::Tensor& x) { return x.slice(1, first, first + kAtOnce).unsqueeze(1); };
+      found |=
+          ((boxes.low.unsqueeze(2) >= some(known_.low)) & (boxes.high.unsqueeze(2) <= some(known_.high))).all(0).any(1);
+    }
+    return found;
   }
 
   /// Later searches leave out this box [axes, 1].
@@ -258,10 +263,11 @@ std::vector<Spike> spikes_of(const Expression& formula, const std::vector<double
                              const std::vector<double>& upper) {
   const UnitFormula unit(formula, lower, upper);
   constexpr int kMostInACell = 64;
+  constexpr size_t kMostSpikes = 4096;  // No mesh or march has breaks for so many, so more would change no verdict.
   Cells cells(unit);
   std::vector<Spike> all;
   at::Tensor searched = at::arange(cells.size());
-  for (int pass = 0; pass < kMostInACell && searched.numel() > 0; ++pass) {
+  for (int pass = 0; pass < kMostInACell && searched.numel() > 0 && all.size() < kMostSpikes; ++pass) {
     Outliers tops = cells.outliers(searched);
     const Intervals chords = climb_to_tops(unit, tops, cells.narrow());
     if (tops.signs.numel() == 0) break;

@@ -252,9 +252,9 @@ Metrics FittedFields::fresh_terms() const {
   if (!expansion_) return FieldTask::fresh_terms();
   Metrics all;
   for (const auto& [term, set, cheaper] : fresh_sites_) {
-    const at::Tensor approach = expansion_->values(term->residuals, set).square().mean(1);
-    for (int64_t i = 0; i < approach.numel(); ++i)
-      all["loss"] += term->weight * (all["loss." + term->names[i]] = approach[i].item<double>());
+    const at::Tensor means = expansion_->values(term->residuals, set).square().mean(1);
+    for (int64_t i = 0; i < means.numel(); ++i)
+      all["loss"] += term->weight * (all["loss." + term->names[i]] = means[i].item<double>());
   }
   return all;
 }

@@ -72,8 +72,9 @@ SeriesSolver::Fit SeriesSolver::fitted(Series series) {
     return equations.residuals(at);
   };
   // No fit gains by crossing a jump of its own formulas. In a window this short, one whole step does so harmlessly.
-  const bool is_short = length_of_window(series) < kShortest * problem_.space.geometry().lengths().back() ||
-                        (halvings_ > 0 && latest_ && latest_->residual < 10 * kRounding);
+  const double share = length_of_window(series) / problem_.space.geometry().lengths().back();
+  const bool is_short =
+      share < kShortest || (share < 1e4 * kShortest && halvings_ > 0 && latest_ && latest_->residual < 10 * kRounding);
   if (marches_ && jumps_ && is_short) {
     const Linearized system = equations.linearize(series, scales_for(series));
     series.weights = series.weights + system.steps((residuals * system.row_weights).unsqueeze(0))[0];
@@ -210,10 +211,10 @@ bool SeriesSolver::advance_in_time(const Fit& fit) {
   const double in_time = std::exchange(tails.back(), 0);
   // Without convergence the tails say nothing, and a shorter window is nearer to its first guess.
   const bool failed = !std::isfinite(fit.residual) || (!linear_ && fit.residual > 1e-2 && halvings_ < 2);
+  const bool is_at_a_jump = jumps_ && tails.size() == 1 && length < 1e-4 * geometry.lengths().back();
   // Halving stops gaining at the rounding, and where the conditions clash at the first time.
-  const bool gains = fit.residual < (jumps_ && tails.size() == 1 ? kRounding : tolerance_)
-                         ? idle_halvings_ == 0
-                         : tails.size() == 1 || idle_halvings_ < 3;
+  const bool gains = fit.residual < (is_at_a_jump ? kRounding : tolerance_) ? idle_halvings_ == 0
+                                                                            : tails.size() == 1 || idle_halvings_ < 3;
   const bool finer = fit.residual > tolerance_ && refine(fit);
   const bool shorter = (failed || in_time >= (finer ? 0.3 : 3) * std::ranges::max(tails)) && gains;
   if (!shorter && finer) return true;
