@@ -7,57 +7,6 @@
 namespace palmette::pde {
 namespace {
 
-/// The largest parts of some formulas that have no other symbol, and that are no polynomials or waves of it.
-Expressions sharp_parts_in(const Expressions& formulas, const Symbol& only) {
-  const auto is_sharp = [](const Expression& part) {
-    bool found = false;
-    visit_parts({part}, [&](const Expression& e) {
-      const std::string_view name = e->function != nullptr ? e->function->name : "+";
-      const std::optional<double> second = name == "^" || name == "/" ? constant_value(e->arguments[1]) : std::nullopt;
-      found |= !(name == "+" || name == "-" || name == "*" || name == "sin" || name == "cos" ||
-                 (second && (name == "/" || (*second > 0 && *second < 16))));
-      return !found;
-    });
-    return found;
-  };
-  Expressions all;
-  visit_parts(formulas, [&](const Expression& e) {
-    const std::set<Symbol> own = symbols_in(e);
-    if (own == std::set{only} && is_sharp(e))
-      all.push_back(substituted(e, {{only, symbol({Symbol::Kind::kCoordinate, 0})}}));
-    return own.size() > 1 && own.contains(only);
-  });
-  return all;
-}
-
-/// Whether some values between `low` and `high` leave out half of a stretch or a spike of these formulas of one
-/// coordinate.
-bool leave_out_a_band(const Expressions& formulas, const std::function<at::Tensor()>& values_of, double low,
-                      double high) {
-  at::Tensor values;
-  const double width = high - low, hair = 1e-9 * width;
-  const std::vector<double> ends = Breaks(formulas, 0, low - width, high + width).ends;
-  const auto is_left_out = [&](double from, double to) {
-    if (to <= low + hair || from >= high - hair) return false;
-    if (!values.defined()) values = values_of();
-    const at::Tensor both = at::tensor({std::max(from, low), std::min(to, high)}, at::kDouble);
-    const at::Tensor within = at::cat({both, values.masked_select((values > both[0]) & (values < both[1]))});
-    return std::get<0>(within.sort()).diff().max().item<double>() > (to - from) / 2;
-  };
-  for (size_t i = 2; i + 1 < ends.size(); ++i) {
-    if (is_left_out(ends[i - 1], ends[i])) return true;
-  }
-  // A band is a spike only beside a range that is some thousand times as wide.
-  for (const double margin : {width, 64 * width}) {
-    for (const Expression& formula : formulas) {
-      for (const Spike& spike : spikes_of(formula, {low - margin}, {high + margin})) {
-        if (is_left_out(spike.sides[0].low, spike.sides[0].high)) return true;
-      }
-    }
-  }
-  return false;
-}
-
 /// At which points each residual is small beside its terms.
 at::Tensor holds_at(const Term& term, const Solution& solution, const PointSet& set) {
   const at::Tensor residuals = solution.values(term.residuals, set).abs_(), sizes = at::zeros_like(residuals);
@@ -127,18 +76,24 @@ at::Tensor reaction_rates(const FieldProblem& problem, const Solution& solution,
 
 }  // namespace
 
-bool skips_a_band(const Term& term, const Solution& solution, const PointSet& read, const PointSet& ends) {
-  std::set<Symbol> fields;
-  for (const Term::Partial& p : term.slopes) fields.insert(p.by);
-  return std::ranges::any_of(fields, [&](const Symbol& s) {
-    const Expressions formulas = sharp_parts_in(term.residuals, s);
-    if (formulas.empty() || s.kind != Symbol::Kind::kField) return false;
-    const at::Tensor values = solution.values({symbol(s)}, read)[0];
-    const auto [least, most] = at::aminmax(at::cat({values, solution.values({symbol(s)}, ends)[0]}));
+bool skips_a_band(const Equations& equations, const TermPtr& term, const Solution& solution, const PointSet& read,
+                  const PointSet& ends) {
+  for (const Term::Partial& p : term->slopes) {
+    Bands& bands = equations.bands(term, p.by);
+    if (!bands.are_possible() || p.by.kind != Symbol::Kind::kField) continue;
+    const at::Tensor values = solution.values({symbol(p.by)}, read)[0];
+    const auto [least, most] = at::aminmax(at::cat({values, solution.values({symbol(p.by)}, ends)[0]}));
     const auto low = least.item<double>(), high = most.item<double>();
-    return high - low > 1e-9 * std::abs(high) && std::isfinite(high - low) &&
-           leave_out_a_band(formulas, [&] { return values.masked_select(holds_at(term, solution, read)); }, low, high);
-  });
+    if (!(high - low > 1e-9 * std::abs(high) && high - low < 1e100)) continue;
+    at::Tensor held;
+    for (const auto& [from, to] : bands.within(low, high)) {
+      if (!held.defined()) held = values.masked_select(holds_at(*term, solution, read));
+      const at::Tensor both = at::tensor({std::max(from, low), std::min(to, high)}, at::kDouble);
+      const at::Tensor inside = at::cat({both, held.masked_select((held > both[0]) & (held < both[1]))});
+      if (std::get<0>(inside.sort()).diff().max().item<double>() > (to - from) / 2) return true;
+    }
+  }
+  return false;
 }
 
 double growth_at_rest(const FieldProblem& problem, const Solution& solution, double from, double to, int64_t samples) {

@@ -7,7 +7,8 @@ namespace palmette::pde {
 
 /// Whether a field passes through a narrow band of its own values, such as that of a latent heat, without points all
 /// across it at which the term was `read` and holds. `ends` are further points, which only tell how far the field goes.
-bool skips_a_band(const Term& term, const Solution& solution, const PointSet& read, const PointSet& ends);
+bool skips_a_band(const Equations& equations, const TermPtr& term, const Solution& solution, const PointSet& read,
+                  const PointSet& ends);
 
 /// The logarithm of the factor by which a small change would grow while fields rest between two times. It is the
 /// largest integral of the growth rate of their reactions. Least squares drops a change that grows by more than its

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "domains/pde/equations/collocation.h"
+#include "domains/pde/formulas/bands.h"
 #include "domains/pde/formulas/breaks.h"
 #include "domains/pde/shapes/space.h"
 
@@ -48,6 +49,11 @@ class Equations {
     return detail().spikes.at(term);
   }
 
+  /// The bands of a symbol's values in a term, which remember what they have found.
+  [[nodiscard]] Bands& bands(const TermPtr& term, const Symbol& of) const {
+    return bands_.try_emplace({term, of}, term->residuals, of).first->second;
+  }
+
   /// The equations at `inside`, and each condition at points of its own, of which there are about `count` in all.
   [[nodiscard]] Sites sites(const PointSet& inside, int64_t count, uint64_t seed) const;
   /// The sites within a window of time, where a condition may have no place. There are `at_ends` points at the first
@@ -74,6 +80,7 @@ class Equations {
   TermPtr interior_, cheaper_, initial_, final_;
   std::vector<Condition> conditions_;
   mutable std::optional<Detail> detail_;
+  mutable std::map<std::pair<TermPtr, Symbol>, Bands> bands_;
 };
 
 }  // namespace palmette::pde

@@ -176,7 +176,7 @@ double SeriesEquations::overlooked(const Solution& solution, const at::Tensor& r
       times[0].fill_(basis_.axes().back().low);
       times[1].fill_(basis_.axes().back().high);
     }
-    if (skips_a_band(*sites_[s].term, solution, sites_[s].set, ends)) return 1;
+    if (skips_a_band(problem_.equations, sites_[s].term, solution, sites_[s].set, ends)) return 1;
   }
   const auto varies = [](const TermPtr& term) {
     return std::ranges::any_of(term->residuals, [](const Expression& residual) {

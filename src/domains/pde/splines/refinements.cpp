@@ -86,7 +86,8 @@ bool skips_a_band(const FieldProblem& problem, const Solution& solution,
   PointSet read{Geometry::grid(lines)};
   const Geometry& geometry = problem.space.geometry();
   if (!geometry.is_box()) read = read.chosen(geometry.contains(read.points).nonzero().flatten());
-  return read.size() > 0 && skips_a_band(*problem.equations.interior(), solution, read, read.slice(0, 1));
+  return read.size() > 0 &&
+         skips_a_band(problem.equations, problem.equations.interior(), solution, read, read.slice(0, 1));
 }
 
 }  // namespace
