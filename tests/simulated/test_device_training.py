@@ -250,7 +250,7 @@ def test_no_task_or_update_rule_waits_in_a_step(case, tmp_path):
 
 
 def test_a_step_under_a_memory_budget_does_not_wait(tmp_path):
-    """Timing the layers takes any number of waits, so this counts what is read: each step's loss and norm, at the end."""
+    """Timing the layers takes any number of waits, so this counts what is read: each step's loss and norm."""
     few, many = (counts_of_steps(tmp_path, n, TWINS, train__memory=8, optimizer__name="adamw") for n in (3, 6))
     assert many["downloaded"] - few["downloaded"] == 3 * 2 * 8
 

@@ -321,6 +321,14 @@ def test_what_the_fields_own_values_hide_is_solved(task, time, value, tmp_path):
     assert palmette.predict(tmp_path / "run", [[time]])["u"].item() == pytest.approx(value, rel=1e-5)
 
 
+@pytest.mark.parametrize("distance", ["(a - 2*b + 7.4*(a - 3.7))^2", "(a - 3.7)^2*44.56 + (b - 1.85)^2*40.8"])
+def test_a_peak_that_two_fields_make_between_them_counts(distance, tmp_path):
+    """Both distances are 7.4 |t - 3.7|."""
+    equations = ["a_t = 1", "b_t = 0.5", f"q_t = 7400*exp(-1e6*({distance}))"]
+    assert train(tmp_path, {"domain": {"t": [0, 10]}, "equation": equations, "initial": ["a", "b", "q = 1"]})["solved"]
+    assert palmette.predict(tmp_path / "run", [[10]])["q"].item() == pytest.approx(1 + math.pi**0.5, rel=1e-5)
+
+
 def test_a_seed_on_an_offset_grows(tmp_path):
     task = {
         "domain": {"x": [0, 1], "t": [0, 40]},
@@ -341,6 +349,15 @@ def test_a_network_that_rests_on_an_unstable_state_is_not_called_solved(tmp_path
 def test_a_rest_that_the_walls_make_stable_takes_long_windows(tmp_path):
     task = HEAT | {"domain": LINE | {"t": [0, 1000]}, "equation": "u_t = u_xx + 5*u", "search": True}
     assert train(tmp_path, task, train={"steps": 20})["solved"]
+
+
+def test_a_smooth_mode_is_not_taken_for_the_rough_one_near_the_guess(tmp_path):
+    """The L-shaped membrane's lowest eigenvalue is 9.6397, and its third is 2 pi^2."""
+    task = {"domain": {"x": [-1, 1], "y": [-1, 1]}, "region": "domain - box(0, 1, -1, 0)", "boundary": "u = 0"}
+    task |= {"equation": "-laplace(u) = k*u", "search": True}
+    done = train(tmp_path, task | {"unknowns": {"k": 9}}, train={"steps": 6})
+    assert not done["solved"] or done["metrics"]["unknowns.k"] == pytest.approx(9.6397, rel=0.01)
+    assert train(tmp_path, task | {"unknowns": {"k": 19.5}})["solved"]
 
 
 def test_the_ground_state_of_a_narrow_well(tmp_path):

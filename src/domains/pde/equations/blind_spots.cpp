@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 #include <ATen/CPUGeneratorImpl.h>
 #include <numbers>
+#include "domains/pde/formulas/intervals.h"
 
 namespace palmette::pde {
 namespace {
@@ -13,6 +14,24 @@ at::Tensor holds_at(const Term& term, const Solution& solution, const PointSet& 
   for (const Term::Partial& p : term.slopes)
     sizes[static_cast<int64_t>(p.residual)].add_(solution.values({call("*", {p.value, symbol(p.by)})}, set)[0].abs_());
   return (residuals <= 0.1 * sizes + 1e-6 * sizes.mean(1, true)).all(0);
+}
+
+/// A formula with the solution in place of its fields, and so of the coordinates alone.
+Expression along(const Expression& formula, const Solution& solution, int64_t dimensions) {
+  Expressions coordinates;
+  for (int64_t a = 0; a < dimensions; ++a) coordinates.push_back(symbol({Symbol::Kind::kCoordinate, a}));
+  std::map<Symbol, Expression> values;
+  for (const Symbol& s : symbols_in(formula)) {
+    if (!symbol(s)->fitted) continue;
+    const auto evaluate = [&solution, s](const std::vector<at::Tensor>& x) {
+      const std::vector<at::Tensor> all = at::broadcast_tensors(x);
+      return solution.values({symbol(s)}, {at::stack(all).view({std::ssize(all), -1})}).view_as(all[0]);
+    };
+    const auto enclose = [=](const std::vector<Intervals>& sides) { return range_at_corners(evaluate, sides); };
+    values[s] =
+        call(std::make_shared<Function>("solution", dimensions, evaluate, nullptr, false, enclose), coordinates);
+  }
+  return substituted(formula, values);
 }
 
 bool has_space_derivative(const Symbol& s, int64_t time) { return ops::order_of(s.derivative) > s.derivative[time]; }
@@ -92,6 +111,25 @@ bool skips_a_band(const Equations& equations, const TermPtr& term, const Solutio
       const at::Tensor inside = at::cat({both, held.masked_select((held > both[0]) & (held < both[1]))});
       if (std::get<0>(inside.sort()).diff().max().item<double>() > (to - from) / 2) return true;
     }
+  }
+  return false;
+}
+
+bool skips_a_coupling(const FieldProblem& problem, const Solution& solution, const Geometry& window,
+                      const PointSet& read) {
+  const Term& term = *problem.equations.interior();
+  if (problem.space.dimensions() > 4) return false;
+  for (const Expression& formula : sharp_couplings_in(term.residuals)) {
+    const std::vector<Spike> spikes =
+        spikes_of(along(formula, solution, problem.space.dimensions()), window.lower, window.upper);
+    if (spikes.empty()) continue;
+    const at::Tensor held = read.chosen(holds_at(term, solution, read).nonzero().flatten()).points;
+    const auto is_skipped = [&](const Spike& spike) {
+      std::vector<double> top(spike.sides.size());
+      std::ranges::transform(spike.sides, top.begin(), &Spike::Side::middle);
+      return window.contains(at::tensor(top, at::kDouble).unsqueeze(1)).item<bool>() && !spike.is_seen_at(held);
+    };
+    if (std::ranges::any_of(spikes, is_skipped)) return true;
   }
   return false;
 }

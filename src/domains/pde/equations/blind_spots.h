@@ -1,4 +1,4 @@
-// Three ways in which a solution can be far off although its residuals are small wherever they were looked at.
+// The ways in which a solution can be far off although its residuals are small wherever they were looked at.
 #pragma once
 
 #include "domains/pde/equations/solution.h"
@@ -9,6 +9,10 @@ namespace palmette::pde {
 /// across it at which the term was `read` and holds. `ends` are further points, which only tell how far the field goes.
 bool skips_a_band(const Equations& equations, const TermPtr& term, const Solution& solution, const PointSet& read,
                   const PointSet& ends);
+
+/// Whether the same happens to a peak that several fields make between them, within a window of time.
+bool skips_a_coupling(const FieldProblem& problem, const Solution& solution, const Geometry& window,
+                      const PointSet& read);
 
 /// The logarithm of the factor by which a small change would grow while fields rest between two times. It is the
 /// largest integral of the growth rate of their reactions. Least squares drops a change that grows by more than its

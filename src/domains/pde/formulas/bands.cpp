@@ -5,17 +5,19 @@
 namespace palmette::pde {
 namespace {
 
-/// The largest parts of some formulas that have no other symbol, and that are no polynomials or waves of it.
+/// Whether a call is anything but a polynomial or a wave of its arguments.
+bool is_sharp_call(const Expression& e) {
+  const std::string_view name = e->function != nullptr ? e->function->name : "+";
+  const std::optional<double> second = name == "^" || name == "/" ? constant_value(e->arguments[1]) : std::nullopt;
+  return name != "+" && name != "-" && name != "*" && name != "sin" && name != "cos" &&
+         !(second && (name == "/" || (*second > 0 && *second < 16)));
+}
+
+/// The largest parts of some formulas that have no other symbol, and that have such a call.
 Expressions sharp_parts_in(const Expressions& formulas, const Symbol& only) {
   const auto is_sharp = [](const Expression& part) {
     bool found = false;
-    visit_parts({part}, [&](const Expression& e) {
-      const std::string_view name = e->function != nullptr ? e->function->name : "+";
-      const std::optional<double> second = name == "^" || name == "/" ? constant_value(e->arguments[1]) : std::nullopt;
-      found |= !(name == "+" || name == "-" || name == "*" || name == "sin" || name == "cos" ||
-                 (second && (name == "/" || (*second > 0 && *second < 16))));
-      return !found;
-    });
+    visit_parts({part}, [&](const Expression& e) { return !(found |= is_sharp_call(e)); });
     return found;
   };
   Expressions all;
@@ -29,6 +31,17 @@ Expressions sharp_parts_in(const Expressions& formulas, const Symbol& only) {
 }
 
 }  // namespace
+
+Expressions sharp_couplings_in(const Expressions& formulas) {
+  Expressions all;
+  visit_parts(formulas, [&](const Expression& e) {
+    if (!e->fitted || !is_sharp_call(e)) return e->fitted;
+    const bool couples = symbols_in(e->function->name == "/" ? e->arguments[1] : e).size() > 1;
+    if (couples) all.push_back(e);
+    return !couples;
+  });
+  return all;
+}
 
 Bands::Bands(const Expressions& formulas, const Symbol& of) : formulas_(sharp_parts_in(formulas, of)) {}
 

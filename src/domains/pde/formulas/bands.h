@@ -22,4 +22,8 @@ class Bands {
   std::vector<std::pair<double, double>> found_;
 };
 
+/// The largest parts of some formulas that may peak where a field meets another, or a coordinate, such as
+/// exp(-(u - v)^2). No band of one symbol tells where.
+Expressions sharp_couplings_in(const Expressions& formulas);
+
 }  // namespace palmette::pde

@@ -48,7 +48,9 @@ void Breaks::surround(const Spike::Side& side) {
   };
   const double half = (side.high - side.low) / 2;
   if (has(side.low, half / 100) && has(side.high, half / 100)) return;
-  for (double step = std::max(half, kHair * (ends.back() - ends.front())); step < side.reach; step *= 3) {
+  const double first = std::max(half, kHair * (ends.back() - ends.front()));
+  for (int i = 0; first * std::pow(3, i) < side.reach; ++i) {
+    const double step = first * std::pow(3, i);
     for (const double x : {side.middle() - step, side.middle() + step}) {
       if (x > ends.front() && x < ends.back() && !has(x, step / 3) && std::ssize(ends) < 8 * kMostBreaks)
         ends.insert(std::ranges::upper_bound(ends, x), x);

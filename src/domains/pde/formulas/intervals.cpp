@@ -67,6 +67,18 @@ Intervals enclosure(const Expression& formula, const Intervals& boxes) {
   return walk(formula);
 }
 
+Intervals range_at_corners(const decltype(Function::evaluate)& evaluate, const std::vector<Intervals>& sides) {
+  std::vector<at::Tensor> values, point(sides.size());
+  for (size_t corner = 0; corner < size_t{1} << sides.size(); ++corner) {
+    for (size_t a = 0; a < sides.size(); ++a) point[a] = (corner >> a & 1) != 0 ? sides[a].high : sides[a].low;
+    values.push_back(evaluate(point));
+  }
+  std::ranges::transform(sides, point.begin(), [](const Intervals& side) { return (side.low + side.high) / 2; });
+  values.push_back(evaluate(point));
+  const auto [least, most] = at::aminmax(at::stack(values), 0);
+  return {least, most};
+}
+
 Intervals narrowed(Intervals brackets, const std::function<at::Tensor(const at::Tensor&)>& test, int times) {
   const at::Tensor first = test(brackets.low);
   for (int turn = 0; turn < times && first.numel() > 0; ++turn) {

@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 
 #include "core/require.h"
+#include "domains/pde/formulas/intervals.h"
 #include "domains/pde/shapes/geometry.h"
 #include "domains/pde/splines/spline_system.h"
 #include "train/task/repeated_rows.h"
@@ -74,7 +75,7 @@ Intervals coefficient_bounds(const Spline& spline, const std::vector<Intervals>&
   const at::Tensor boxes = at::stack(at::broadcast_tensors(ends)).view({std::ssize(ends), -1});
   const auto end = boxes.accessor<double, 2>();
   const at::Tensor coefficients = spline.coefficients.contiguous();
-  std::vector<double> least(boxes.size(1), INFINITY), most(boxes.size(1), -INFINITY);
+  std::vector<double> least(boxes.size(1), HUGE_VAL), most(boxes.size(1), -HUGE_VAL);
   for (int64_t box = 0; box < boxes.size(1); ++box) {
     const std::function<void(int64_t, int64_t)> visit = [&](int64_t a, int64_t place) {
       const Knots& axis = spline.axes[a];
@@ -119,15 +120,8 @@ Expression derivative_of(const std::shared_ptr<const Spline>& spline, const ops:
   };
   // Within one cell, its values at the corners and the centre tell more. A derivative has only those.
   const auto enclose = [=](const std::vector<Intervals>& ranges) {
-    std::vector<at::Tensor> values;
     at::Tensor is_small = at::ones({}, at::kBool);
-    for (size_t corner = 0; corner <= size_t{1} << ranges.size(); ++corner) {
-      std::vector<at::Tensor> point;
-      for (size_t a = 0; const auto& [low, high] : ranges)
-        point.push_back(corner >> ranges.size() > 0 ? (low + high) / 2 : ((corner >> a++ & 1) != 0 ? high : low));
-      values.push_back(evaluate(point));
-    }
-    const auto [least, most] = at::aminmax(at::stack(values), 0);
+    const auto [least, most] = range_at_corners(evaluate, ranges);
     if (ops::order_of(by) > 0) return Intervals{least, most};
     for (size_t a = 0; const auto& [low, high] : ranges) {
       const at::Tensor breaks = at::tensor(spline->axes[a++].breaks, at::kDouble);

@@ -215,12 +215,29 @@ double FittedFields::aim() const {
   return accuracy_ * std::max(share, 1e-3);
 }
 
+// A series finds the smooth modes of a region with corners more readily than the rough ones. Only the lowest has one
+// sign.
+bool FittedFields::may_have_skipped_a_mode() const {
+  if (!up_to_a_factor_ || space().geometry().is_box()) return false;
+  const at::Tensor found = values({symbol({Symbol::Kind::kField, 0}), symbol({Symbol::Kind::kUnknown, 0})},
+                                  space().geometry().interior(512, 0), held_out_);
+  const auto eigenvalue = found[1].mean().item<double>();
+  return (found[0].min() < -0.05 * found[0].max()).item<bool>() &&
+         std::abs(eigenvalue - space().guesses[0]) > 0.25 * std::abs(eigenvalue);
+}
+
 Verdict FittedFields::verdict_of(const ErrorEstimate& found, const std::string& advice) const {
   Verdict verdict{.solved = found.determined && found.error <= accuracy_, .error_estimate = found.reported()};
   for (size_t i = 0; i < found.error_bars.size() && found.determined; ++i)
     verdict.metrics["error_bars." + space().unknowns[i]] = found.error_bars[i];
   const std::string size = fmt::format("the relative error of {} is about {:.2g}", found.worst, found.error);
-  if (verdict.solved) {
+  if (verdict.solved && may_have_skipped_a_mode()) {
+    verdict.solved = false;
+    verdict.text = fmt::format(
+        "Not solved: this is a higher mode, far from the first guess of {0}, and a nearer one may have been missed. If "
+        "it is the one that you want, take its {0} as the guess.",
+        space().unknowns[0]);
+  } else if (verdict.solved) {
     verdict.text = fmt::format("Solved: {}.", size);
   } else if (!found.determined) {
     verdict.text = fmt::format(

@@ -44,6 +44,7 @@ class FittedFields final : public FieldTask {
   void choose_sizes(const Options& task);
   void add_measurements(const Options& task, PointSet all);
   void normalise_eigenfunction(const Options& task);
+  [[nodiscard]] bool may_have_skipped_a_mode() const;
 
   double accuracy_ = 0;
   std::vector<double> noise_;

@@ -151,7 +151,7 @@ ErrorEstimate estimate_from(const FieldProblem& problem, const Squares& squares)
   const auto place = errors.argmax().item<int64_t>();
   const at::Tensor bars = all.slice(0, std::ssize(problem.space.fields)).sqrt().nan_to_num().contiguous();
   return {.error = errors[place].item<double>(),
-          .noise = (squares.noisy / sizes)[place].sqrt().nan_to_num(0, 0).item<double>(),
+          .noise = problem.has_noise() ? (squares.noisy / sizes)[place].sqrt().nan_to_num(0, 0).item<double>() : 0,
           .worst = name_at(problem.space, place),
           .term = squares.worst_term.second,
           .error_bars = {bars.const_data_ptr<double>(), bars.const_data_ptr<double>() + bars.numel()}};

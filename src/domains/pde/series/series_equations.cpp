@@ -101,7 +101,8 @@ Geometry SeriesEquations::box(Geometry::Spread spread) const {
 }
 
 double SeriesEquations::weight_of(size_t site) const {
-  if (first_rows_[site] >= first_measured_row()) return kMeasurementWeight;
+  // The one value that fixes an eigenfunction's size is a condition. With less weight, the fit would sink to zero.
+  if (first_rows_[site] >= first_measured_row()) return problem_.has_noise() ? kMeasurementWeight : kConditionWeight;
   if (has_seam_ && site + 1 == sites_.size()) return kSeamWeight;
   return site > 0 ? kConditionWeight : 1;
 }
@@ -178,10 +179,11 @@ double SeriesEquations::overlooked(const Solution& solution, const at::Tensor& r
     }
     if (skips_a_band(problem_.equations, sites_[s].term, solution, sites_[s].set, ends)) return 1;
   }
+  if (skips_a_coupling(problem_, solution, box(Geometry::Spread::kEven), sites_[0].set)) return 1;
   const auto varies = [](const TermPtr& term) {
     return std::ranges::any_of(term->residuals, [](const Expression& residual) {
       return std::ranges::count(symbols_in(residual), Symbol::Kind::kCoordinate, &Symbol::kind) > 0 ||
-             !symbols_in_jumps(residual).empty();
+             !symbols_in_jumps(residual).empty() || !sharp_couplings_in({residual}).empty();
     });
   };
   if (std::ranges::none_of(problem_.equations.terms(), varies)) return 0;

@@ -23,6 +23,17 @@ int64_t degree_for(const SeriesBasis::Axis& axis, double factor) {
   return degree + (axis.periodic ? degree % 2 : 0);
 }
 
+Axes first_axes(const FieldProblem& problem) {
+  const Space& space = problem.space;
+  const bool marches = !problem.state().empty();
+  const int64_t products = space.dimensions() == 1 ? 10 : 20 * space.dimensions() * (marches ? 3 : 1);
+  if (!marches) return even_axes(space, products);
+  const double start = space.geometry().lower.back(), end = space.geometry().upper.back();
+  return even_axes(
+      space, products, space.dimensions() == 1 ? 16 : 8, start,
+      std::min(std::lerp(start, end, 0.25), problem.equations.breaks(space.dimensions() - 1).end_after(start)));
+}
+
 }  // namespace
 
 SeriesSolver::SeriesSolver(const FieldProblem& problem, const Limits& limits)
@@ -32,16 +43,8 @@ SeriesSolver::SeriesSolver(const FieldProblem& problem, const Limits& limits)
       marches_(!problem.state().empty()),
       linear_(problem.is_linear()),
       jumps_(problem.jumps_with_fields()),
-      largest_(problem.space.fields.size()) {
-  const Space& space = problem.space;
-  const double start = space.geometry().lower.back(), end = space.geometry().upper.back();
-  const int64_t products = space.dimensions() == 1 ? 10 : 20 * space.dimensions() * (marches_ ? 3 : 1);
-  const Axes axes = marches_ ? even_axes(space, products, space.dimensions() == 1 ? 16 : 8, start,
-                                         std::min(std::lerp(start, end, 0.25),
-                                                  problem.equations.breaks(space.dimensions() - 1).end_after(start)))
-                             : even_axes(space, products);
-  trial_ = Series::first_guess(problem, SeriesBasis(axes));
-}
+      trial_(Series::first_guess(problem, SeriesBasis(first_axes(problem)))),
+      largest_(problem.space.fields.size()) {}
 
 Scales SeriesSolver::scales_for(const Series& series) const {
   Scales scales = problem_.scales;
@@ -54,6 +57,20 @@ Scales SeriesSolver::scales_for(const Series& series) const {
     scales.sizes[i] = size > 0 ? std::max(size, (limits_.follows_decay ? 1e-100 : 1e-6) * guess) : guess;
   }
   return scales;
+}
+
+bool SeriesSolver::is_at_a_jump(const Series& series) const {
+  const double share = length_of_window(series) / problem_.space.geometry().lengths().back();
+  const bool has_stalled = halvings_ > 0 && latest_ && latest_->residual < 10 * kRounding;
+  return marches_ && jumps_ && share < (has_stalled ? 1e4 : 1) * kShortest;
+}
+
+SeriesSolver::Fit SeriesSolver::stepped_across(Series series) {
+  const SeriesEquations equations(problem_, series.basis, done_.windows.empty() ? nullptr : &done_.windows.back());
+  const Linearized system = equations.linearize(series, scales_for(series));
+  series.weights = series.weights + system.steps((equations.residuals(series) * system.row_weights).unsqueeze(0))[0];
+  work_ += system.work() + kWorkOfResiduals;
+  return {series, series.weights.isfinite().all().item<bool>() ? 0 : INFINITY, 0, scales_for(series)};
 }
 
 SeriesSolver::Fit SeriesSolver::fitted(Series series) {
@@ -71,16 +88,6 @@ SeriesSolver::Fit SeriesSolver::fitted(Series series) {
     work_ += kWorkOfResiduals + 100 * static_cast<double>(residuals.numel() * series.weights.numel());
     return equations.residuals(at);
   };
-  // No fit gains by crossing a jump of its own formulas. In a window this short, one whole step does so harmlessly.
-  const double share = length_of_window(series) / problem_.space.geometry().lengths().back();
-  const bool is_short =
-      share < kShortest || (share < 1e4 * kShortest && halvings_ > 0 && latest_ && latest_->residual < 10 * kRounding);
-  if (marches_ && jumps_ && is_short) {
-    const Linearized system = equations.linearize(series, scales_for(series));
-    series.weights = series.weights + system.steps((residuals * system.row_weights).unsqueeze(0))[0];
-    work_ += system.work() + kWorkOfResiduals;
-    return {series, series.weights.isfinite().all().item<bool>() ? 0 : INFINITY, 0, scales_for(series)};
-  }
   // One step of the system in hand, shortened until it gains. Returns the share of the residual that is left.
   const auto step = [&](int tries) {
     const double before = size(residuals);
@@ -211,9 +218,9 @@ bool SeriesSolver::advance_in_time(const Fit& fit) {
   const double in_time = std::exchange(tails.back(), 0);
   // Without convergence the tails say nothing, and a shorter window is nearer to its first guess.
   const bool failed = !std::isfinite(fit.residual) || (!linear_ && fit.residual > 1e-2 && halvings_ < 2);
-  const bool is_at_a_jump = jumps_ && tails.size() == 1 && length < 1e-4 * geometry.lengths().back();
+  const bool nears_a_jump = jumps_ && tails.size() == 1 && length < 1e-4 * geometry.lengths().back();
   // Halving stops gaining at the rounding, and where the conditions clash at the first time.
-  const bool gains = fit.residual < (is_at_a_jump ? kRounding : tolerance_) ? idle_halvings_ == 0
+  const bool gains = fit.residual < (nears_a_jump ? kRounding : tolerance_) ? idle_halvings_ == 0
                                                                             : tails.size() == 1 || idle_halvings_ < 3;
   const bool finer = fit.residual > tolerance_ && refine(fit);
   const bool shorter = (failed || in_time >= (finer ? 0.3 : 3) * std::ranges::max(tails)) && gains;
@@ -243,7 +250,7 @@ bool SeriesSolver::advance() {
 bool SeriesSolver::fit_next() {
   if (!marches_) done_.windows.clear();
 
-  const Fit fit = fitted(*trial_);
+  const Fit fit = is_at_a_jump(trial_) ? stepped_across(trial_) : fitted(trial_);
   if (!marches_ && latest_) done_.windows = {latest_->series};
   if (!marches_) return advance_steady(fit);
   const Geometry& geometry = problem_.space.geometry();

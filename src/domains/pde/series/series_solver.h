@@ -37,6 +37,10 @@ class SeriesSolver {
 
   [[nodiscard]] bool fit_next();
   [[nodiscard]] Fit fitted(Series series);
+  /// Whether a window has been halved to almost nothing at a jump of the formulas, which no fit gains by crossing.
+  [[nodiscard]] bool is_at_a_jump(const Series& series) const;
+  /// Takes one whole step of Gauss-Newton, which in so short a window crosses the jump harmlessly.
+  [[nodiscard]] Fit stepped_across(Series series);
   [[nodiscard]] Scales scales_for(const Series& series) const;
   [[nodiscard]] bool is_good(const Fit& fit) const;
   /// Sets the next trial to higher degrees in space, if the limit allows that.
@@ -51,7 +55,7 @@ class SeriesSolver {
   double tolerance_;  // Of the residuals, as a share of the size of their terms. Errors grow, so it is far smaller.
   bool marches_, linear_, jumps_;
   SeriesWindows done_;
-  std::optional<Series> trial_;
+  Series trial_;
   std::optional<Fit> latest_;             // Of the trial before, in this window.
   int halvings_ = 0, idle_halvings_ = 0;  // Of this window; and the latest of them that gained nothing.
   int calm_ = 0, patience_ = 1;           // Windows since the last halving, and how many it takes to try a longer one.

@@ -87,7 +87,8 @@ bool skips_a_band(const FieldProblem& problem, const Solution& solution,
   const Geometry& geometry = problem.space.geometry();
   if (!geometry.is_box()) read = read.chosen(geometry.contains(read.points).nonzero().flatten());
   return read.size() > 0 &&
-         skips_a_band(problem.equations, problem.equations.interior(), solution, read, read.slice(0, 1));
+         (skips_a_band(problem.equations, problem.equations.interior(), solution, read, read.slice(0, 1)) ||
+          skips_a_coupling(problem, solution, geometry, read));
 }
 
 }  // namespace
