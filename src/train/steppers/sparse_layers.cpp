@@ -33,14 +33,13 @@ void SparseLayers::set_leaf(size_t parameter, const at::Tensor& leaf) {
 }
 
 void SparseLayers::require_none_compact() const {
-  if (!chosen.any().item<bool>()) return;
   const TrainPlan& plan = context_.plan;
-  const optim::GroupOptimizer whole(plan.optimizer_name, plan.optimizer, optim::shapes_of(context_.parameters));
   for (int64_t k = 0; k < chosen.numel(); ++k) {
-    require(
-        !chosen[k].item<bool>() || !whole.is_elementwise(masks_.numbers[k]),
-        "cannot resume: the checkpoint holds only the kept entries of its sparse layers, which cannot be sharded. Go "
-        "on without parallel.shard.");
+    const Parameter& own = context_.parameters[masks_.numbers[k]];
+    if (!chosen[k].item<bool>() || own.value.numel() == 0) continue;
+    require(!optim::GroupOptimizer(plan.optimizer_name, plan.optimizer, optim::shapes_of({own})).is_elementwise(0),
+            "cannot resume: the checkpoint holds only the kept entries of its sparse layers, which cannot be shared "
+            "out. Go on without shards, stages, slices or train.memory.");
   }
 }
 

@@ -93,6 +93,14 @@ class MeshStepper final : public training::Stepper, public distributed::Worker {
     return all;
   }
 
+  void restore(const Fill& fill) override {
+    constraint().restore_shapes([&](distributed::RankState shapes) {
+      std::erase_if(shapes, [](const auto& item) { return item.first.ends_with(".mask"); });  // They come in pieces.
+      fill(shapes);
+    });
+    fill(state());
+  }
+
   void with_final_weights(const std::function<void()>& use) override {
     distributed::Sync& sync = *replica_groups_[0].sync;
     sync.make_whole(true);
