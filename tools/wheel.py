@@ -111,7 +111,7 @@ def try_out(wheel: Path, environment: Path, folder: Path) -> None:
                 raise RuntimeError(f"{binary.name} loads a library from outside the wheel:\n{loaded}")
         folder.mkdir()
         site = next(environment.glob("lib/python*/site-packages"))
-        for_cuda = next(site.rglob("libpalmette_cuda.so"))
+        for_cuda = next(site.rglob("libpalmette_device_cuda.so"))
         output_of(environment / "bin" / "python", "-I", "-c", f"import ctypes, torch; ctypes.CDLL({str(for_cuda)!r})")
         if b"ProcessGroupNCCL" not in for_cuda.read_bytes():
             raise RuntimeError("the CUDA library was built without NCCL")
