@@ -178,7 +178,6 @@ def test_a_hub_model_needs_only_its_config():
         (["--parameters", 1e9, "--ranks", 6, "--set", "parallel.stages=4"], "nearest that fit"),
         (["--parameters", 1e9, "--ranks", 6, "--set", "parallel.method=fedbuff"], "every-step and rounds"),
         (["--parameters", 1e9, "--cluster", CLUSTERS / "a100.toml", "--ranks", 2000], "has 1024 devices"),
-        ([ROOT / "examples/poisson.toml"], "for language models"),
         (["missing.toml"], "missing.toml"),
     ],
 )

@@ -106,6 +106,16 @@ def test_a_point_beyond_the_domain_is_warned_of(tmp_path):
         palmette.predict(tmp_path / "run", [[0.5], [3]])
 
 
+def test_the_error_is_not_measured_on_the_measurements(tmp_path):
+    (tmp_path / "m.csv").write_text("x,u\n0,0\n0.5,0.5\n")
+    (tmp_path / "r.csv").write_text("x,u\n0,0\n0.5,0.5\n1,2\n")
+    task = {"kind": "pde", "domain.x": [0, 1], "equation": "u_xx = 0", "measurements": tmp_path / "m.csv"}
+    settings = {"task": task, "train.steps": 30, "task.reference": tmp_path / "r.csv"}
+    assert palmette.train(None, tmp_path / "a", settings=settings)["error"] == pytest.approx(0.5, abs=1e-3)
+    with pytest.raises(ValueError, match="no point is held out"):
+        palmette.train(None, tmp_path / "b", settings=settings | {"task.reference": tmp_path / "m.csv"})
+
+
 def octahedron():
     return [np.diag(signs)[:: math.prod(signs)] * 0.7 for signs in itertools.product((-1, 1), repeat=3)]
 

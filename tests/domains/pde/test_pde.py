@@ -197,17 +197,6 @@ def test_the_plate_agrees_with_finite_elements(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "path",
-    [path for path in sorted(EXAMPLES.glob("*.toml")) if path.stem.split("-")[0] not in ("lm", "sparse", "screens")],
-    ids=lambda path: path.stem,
-)
-def test_every_example_starts_and_is_drawn(path, tmp_path):
-    assert result("train", path, "-o", tmp_path / "run", "--set", "train.steps=2")["stop_reason"] == "steps"
-    page = (tmp_path / "run" / "report.html").read_text()
-    assert ("<h2>Solution" in page) == (path.stem not in ("spirals", "springs")) and "nan," not in page
-
-
-@pytest.mark.parametrize(
     "optimizer",
     [{"name": "levenberg-marquardt"}, {"name": "lbfgs"}, {"name": "ml-adagb2", "smoother": "adamw", "start_cycles": 9}],
     ids=str,

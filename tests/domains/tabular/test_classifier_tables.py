@@ -196,16 +196,6 @@ def test_held_out_rows_never_reach_training(tmp_path):
     assert learnt(tmp_path, xor)[:2] == (48, 12)
 
 
-def test_the_error_is_not_measured_on_the_measurements(tmp_path):
-    (tmp_path / "m.csv").write_text("x,u\n0,0\n0.5,0.5\n")
-    (tmp_path / "r.csv").write_text("x,u\n0,0\n0.5,0.5\n1,2\n")
-    task = {"kind": "pde", "domain.x": [0, 1], "equation": "u_xx = 0", "measurements": tmp_path / "m.csv"}
-    settings = {"task": task, "train.steps": 30, "task.reference": tmp_path / "r.csv"}
-    assert palmette.train(None, tmp_path / "a", settings=settings)["error"] == pytest.approx(0.5, abs=1e-3)
-    with pytest.raises(ValueError, match="no point is held out"):
-        palmette.train(None, tmp_path / "b", settings=settings | {"task.reference": tmp_path / "m.csv"})
-
-
 def test_a_whole_batch_in_pieces_gives_the_loss_of_its_samples(tmp_path):
     rows = np.random.default_rng(0).normal(size=(40_000, 2))
     np.savez(tmp_path / "a.npz", x=rows, y=np.arange(40_000) % 900)
