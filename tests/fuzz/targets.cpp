@@ -266,6 +266,9 @@ const std::vector<FuzzTarget>& fuzz_targets() {
        "$MeshFormat\n4.1 0 8\n$EndMeshFormat\n$Entities\n0 0 1 0\n1 0 0 0 1 1 0 1 5 0\n$EndEntities\n$Nodes\n1 3 1 "
        "3\n2 1 0 3\n1\n2\n3\n"
        "0 0 0\n1 0 0\n0 1 0\n$EndNodes\n$Elements\n1 1 1 1\n2 1 2 1\n1 1 2 3\n$EndElements\n"},
+      {"msh 2, binary", mesh,
+       "$MeshFormat\n2.2 1 8\n\1\0\0\0\n$EndMeshFormat\n$Nodes\n1\n\1\0\0\0"s + std::string(24, '\0') +
+           "\n$EndNodes\n$Elements\n1\n\17\0\0\0\1\0\0\0\0\0\0\0\1\0\0\0\1\0\0\0\n$EndElements\n"s},
       {"table", array, "Title\n# note\nx;\"y\"\n1,5;2\n\n-3e2;4\n"},
       {"trace", [](const std::string& bytes) { trace(bytes); },
        "Title;;\n# a\n\"Obj id\";op;size\r\n1;\"a;\";2\n\n7;b;1e3\n"},

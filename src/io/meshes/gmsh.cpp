@@ -5,6 +5,7 @@
 #include <set>
 #include <unordered_map>
 
+#include <cstring>
 #include "io/meshes/words.h"
 
 namespace palmette::io {
@@ -14,23 +15,26 @@ using Corners = std::vector<int64_t>;
 using Tag = std::pair<int64_t, int64_t>;  // A dimension and a number.
 
 struct ElementType {
-  std::set<int64_t> numbers;  // Of each order.
+  std::map<int64_t, int64_t> nodes;  // By the number of the type of each order.
   int64_t dimension, corners;
   std::vector<Corners> sides;
 };
 
 const ElementType& element_type(int64_t number) {
   static const std::array<ElementType, 8> kTypes = {{
-      {{15}, 0, 1, {}},
-      {{1, 8, 26, 27, 28}, 1, 2, {}},
-      {{2, 9, 20, 21, 22, 23, 24, 25}, 2, 3, {{0, 1}, {1, 2}, {2, 0}}},
-      {{3, 10, 16, 36, 37}, 2, 4, {{0, 1}, {1, 2}, {2, 3}, {3, 0}}},
-      {{4, 11, 29, 30, 31}, 3, 4, {{0, 1, 2}, {0, 1, 3}, {0, 2, 3}, {1, 2, 3}}},
-      {{5, 12, 17, 92, 93}, 3, 8, {{0, 1, 2, 3}, {4, 5, 6, 7}, {0, 1, 5, 4}, {1, 2, 6, 5}, {2, 3, 7, 6}, {3, 0, 4, 7}}},
-      {{6, 13, 18}, 3, 6, {{0, 1, 2}, {3, 4, 5}, {0, 1, 4, 3}, {1, 2, 5, 4}, {2, 0, 3, 5}}},
-      {{7, 14, 19}, 3, 5, {{0, 1, 2, 3}, {0, 1, 4}, {1, 2, 4}, {2, 3, 4}, {3, 0, 4}}},
+      {{{15, 1}}, 0, 1, {}},
+      {{{1, 2}, {8, 3}, {26, 4}, {27, 5}, {28, 6}}, 1, 2, {}},
+      {{{2, 3}, {9, 6}, {20, 9}, {21, 10}, {22, 12}, {23, 15}, {24, 15}, {25, 21}}, 2, 3, {{0, 1}, {1, 2}, {2, 0}}},
+      {{{3, 4}, {10, 9}, {16, 8}, {36, 16}, {37, 25}}, 2, 4, {{0, 1}, {1, 2}, {2, 3}, {3, 0}}},
+      {{{4, 4}, {11, 10}, {29, 20}, {30, 35}, {31, 56}}, 3, 4, {{0, 1, 2}, {0, 1, 3}, {0, 2, 3}, {1, 2, 3}}},
+      {{{5, 8}, {12, 27}, {17, 20}, {92, 64}, {93, 125}},
+       3,
+       8,
+       {{0, 1, 2, 3}, {4, 5, 6, 7}, {0, 1, 5, 4}, {1, 2, 6, 5}, {2, 3, 7, 6}, {3, 0, 4, 7}}},
+      {{{6, 6}, {13, 18}, {18, 15}}, 3, 6, {{0, 1, 2}, {3, 4, 5}, {0, 1, 4, 3}, {1, 2, 5, 4}, {2, 0, 3, 5}}},
+      {{{7, 5}, {14, 14}, {19, 13}}, 3, 5, {{0, 1, 2, 3}, {0, 1, 4}, {1, 2, 4}, {2, 3, 4}, {3, 0, 4}}},
   }};
-  const auto* found = std::ranges::find_if(kTypes, [&](const ElementType& t) { return t.numbers.contains(number); });
+  const auto* found = std::ranges::find_if(kTypes, [&](const ElementType& t) { return t.nodes.contains(number); });
   require(found != kTypes.end(), "it has elements of type {}, which are not read", number);
   return *found;
 }
@@ -87,12 +91,38 @@ class GmshFile {
     std::set<int64_t> groups;
   };
 
+  /// A number of a section, which a binary file stores as a `Stored`.
+  template <class Stored>
+  Stored read() {
+    if (!binary_) return words_.number<Stored>();
+    Stored value{};
+    std::memcpy(&value, words_.bytes(sizeof value).data(), sizeof value);
+    require(std::isfinite(value), "it holds NaN or infinity");
+    return value;
+  }
+
+  int64_t read_id() { return old_ ? read<int32_t>() : read<int64_t>(); }
+  int64_t read_count() { return words_.checked_count(read_id()); }
+
+  template <class Stored>
+  void skip(int64_t count) {
+    for (; count > 0; --count) binary_ ? words_.bytes(sizeof(Stored)) : words_.next();
+  }
+
+  /// Binary numbers begin on the next line.
+  void begin_numbers() {
+    if (binary_ && words_.bytes(1) == "\r") words_.bytes(1);
+  }
+
   void read_format() {
     const std::string_view version = words_.next();
     old_ = version.starts_with('2');
-    require(
-        (old_ || version == "4.1") && words_.number<int>() == 0,
-        "it is binary, or of another version than 2 or 4.1. Convert it with `gmsh FILE -save -format msh41 -o NEW`.");
+    binary_ = words_.number<int>() != 0;
+    const bool has_usual_sizes = words_.number<int>() == sizeof(double);
+    begin_numbers();
+    require((old_ || version == "4.1") && (!binary_ || (has_usual_sizes && read<int32_t>() == 1)),
+            "it is of another version than 2 or 4.1, or from another kind of processor. Convert it with `gmsh FILE "
+            "-save -format msh41 -o NEW`.");
   }
 
   void read_names() {
@@ -103,66 +133,83 @@ class GmshFile {
   }
 
   void read_entities() {
-    const std::array counts = {words_.count(), words_.count(), words_.count(), words_.count()};
+    begin_numbers();
+    const std::array counts = {read_count(), read_count(), read_count(), read_count()};
     for (int64_t dimension = 0; dimension < 4; ++dimension) {
       for (int64_t i = 0; i < counts[dimension]; ++i) {
-        std::set<int64_t>& groups = entities_[{dimension, words_.number<int64_t>()}];
-        for (int bound = 0; bound < (dimension == 0 ? 3 : 6); ++bound) words_.next();
-        for (int64_t j = words_.count(); j > 0; --j) groups.insert(std::abs(words_.number<int>() + int64_t{0}));
-        words_.rest_of_line();
+        std::set<int64_t>& groups = entities_[{dimension, read<int32_t>()}];
+        skip<double>(dimension == 0 ? 3 : 6);
+        for (int64_t j = read_count(); j > 0; --j) groups.insert(std::abs(int64_t{read<int32_t>()}));
+        if (dimension > 0) skip<int32_t>(read_count());
       }
     }
   }
 
-  void read_node(int64_t number) {
-    nodes_[number] = {words_.number<double>(), words_.number<double>(), words_.number<double>()};
-    words_.rest_of_line();
-  }
+  void read_node(int64_t number) { nodes_[number] = {read<double>(), read<double>(), read<double>()}; }
 
   void read_old_nodes() {
-    for (int64_t i = words_.count(); i > 0; --i) read_node(words_.number<int64_t>());
+    int64_t count = words_.count();
+    for (begin_numbers(); count > 0; --count) read_node(read_id());
+  }
+
+  /// Reads the header of MSH 4.1's nodes or elements, and returns the number of their blocks.
+  int64_t read_blocks() {
+    begin_numbers();
+    const int64_t blocks = read_count();
+    skip<int64_t>(3);
+    return blocks;
   }
 
   void read_nodes() {
-    int64_t blocks = words_.count();
-    for (words_.rest_of_line(); blocks > 0; --blocks) {
-      for (int i = 0; i < 3; ++i) words_.number<int64_t>();
-      Corners numbers(words_.count());
-      for (int64_t& number : numbers) number = words_.number<int64_t>();
-      for (const int64_t number : numbers) read_node(number);
+    for (int64_t blocks = read_blocks(); blocks > 0; --blocks) {
+      const int32_t dimension = std::clamp(read<int32_t>(), 0, 3);
+      skip<int32_t>(1);
+      const bool is_parametric = read<int32_t>() != 0;
+      Corners numbers(read_count());
+      for (int64_t& number : numbers) number = read_id();
+      for (const int64_t number : numbers) {
+        read_node(number);
+        skip<double>(is_parametric ? dimension : 0);
+      }
     }
   }
 
   /// MSH 2 repeats an element for each of its groups.
-  void read_element(const ElementType& type, const std::set<int64_t>& groups) {
-    Corners corners(type.corners);
+  void read_element(int64_t number, const std::set<int64_t>& groups) {
+    const ElementType& type = element_type(number);
+    Corners corners(type.nodes.at(number));
     for (int64_t& corner : corners) {
-      corner = words_.number<int64_t>();
+      corner = read_id();
       if (!nodes_.contains(corner)) words_.fail("a node", fmt::to_string(corner));
     }
-    words_.rest_of_line();
+    corners.resize(type.corners);
     Element& element = elements_[type.dimension].emplace(sorted(corners), Element{&type, corners, {}}).first->second;
     element.groups.insert(groups.begin(), groups.end());
     element.groups.erase(0);
   }
 
+  /// As text, each element has its own type and count of tags. In binary, a run of them shares those.
   void read_old_elements() {
-    for (int64_t i = words_.count(); i > 0; --i) {
-      words_.number<int64_t>();
-      const ElementType& type = element_type(words_.number<int64_t>());
-      Corners tags(words_.count());
-      for (int64_t& tag : tags) tag = words_.number<int64_t>();
-      read_element(type, {tags.empty() ? 0 : tags[0]});
+    int64_t left = words_.count();
+    for (begin_numbers(); left > 0;) {
+      skip<int32_t>(binary_ ? 0 : 1);
+      const int64_t type = read_id(), run = binary_ ? read_count() : 1;
+      Corners tags(read_count());
+      for (int64_t i = 0; i < run; ++i, --left) {
+        skip<int32_t>(binary_ ? 1 : 0);
+        for (int64_t& tag : tags) tag = read_id();
+        read_element(type, {tags.empty() ? 0 : tags[0]});
+      }
+      require(run > 0, "it has an empty run of elements");
     }
   }
 
   void read_elements() {
-    int64_t blocks = words_.count();
-    for (words_.rest_of_line(); blocks > 0; --blocks) {
-      const Tag entity{words_.number<int64_t>(), words_.number<int64_t>()};
-      const ElementType& type = element_type(words_.number<int64_t>());
-      for (int64_t i = words_.count(); i > 0; --i) {
-        words_.number<int64_t>();
+    for (int64_t blocks = read_blocks(); blocks > 0; --blocks) {
+      const Tag entity{read<int32_t>(), read<int32_t>()};
+      const int64_t type = read<int32_t>();
+      for (int64_t i = read_count(); i > 0; --i) {
+        skip<int64_t>(1);
         read_element(type, entities_[entity]);
       }
     }
@@ -184,7 +231,7 @@ class GmshFile {
   }
 
   Words words_;
-  bool old_ = false;
+  bool old_ = false, binary_ = false;
   std::map<Tag, std::string> names_;
   std::map<Tag, std::set<int64_t>> entities_;  // The groups of each.
   std::unordered_map<int64_t, std::array<double, 3>> nodes_;

@@ -34,11 +34,19 @@ class Words {
   }
 
   /// A number of items that follow.
-  int64_t count() {
-    const auto value = number<int64_t>();
+  int64_t count() { return checked_count(number<int64_t>()); }
+
+  [[nodiscard]] int64_t checked_count(int64_t value) const {
     if (value < 0 || std::cmp_greater(value, text_.size() - at_))
       fail("a count that the file can hold", fmt::to_string(value));
     return value;
+  }
+
+  /// The next bytes, as they are.
+  std::string_view bytes(size_t size) {
+    if (size > text_.size() - at_) fail("more data", "");
+    at_ += size;
+    return text_.substr(at_ - size, size);
   }
 
   void expect(std::string_view wanted) {

@@ -151,7 +151,7 @@ def test_a_body_from_stl(name, contents, tmp_path):
     assert found["u"].isnan().equal(found["x"].abs() + found["y"].abs() + found["z"].abs() > 0.7001)
 
 
-@pytest.mark.parametrize("name", ["plate-2.msh", "plate-4.msh"])
+@pytest.mark.parametrize("name", ["plate-2.msh", "plate-4.msh", "plate-2-binary.msh", "plate-4-binary.msh"])
 def test_a_plate_from_gmsh_has_its_physical_groups(name, tmp_path):
     """Each condition is right only in its own place."""
     pin, rest = "u = where(abs(x - 0.7) < 0.21, x, 9) on hot_pin", "u_n = n_x on not inlet and not hot_pin"
@@ -178,12 +178,13 @@ def test_a_block_of_tetrahedra(tmp_path):
         (stl_bytes(octahedron()[1:]), "not closed"),
         (stl_bytes(octahedron())[:-9], "cut short"),
         (stl_text({"a": octahedron()})[:-40], "line 5.: expected"),
-        (b"$MeshFormat\n4.1 1 8\n\1\0\0\0\n", "it is binary"),
+        (b"$MeshFormat\n4.1 1 8\n\0\0\0\1\n", "another kind of processor"),
+        ((MESHES / "plate-4-binary.msh").read_bytes()[:-99], "expected more data"),
         (b"v 0 0 0\n", "neither STL nor"),
         (stl_bytes(octahedron() + [facet + 0.2 for facet in octahedron()]), "solids that overlap"),
         ((MESHES / "plate-4.msh").read_bytes(), "it has 2 coordinates, and task.domain has 3"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_faulty_mesh_is_refused(contents, message, tmp_path):
     (tmp_path / "m").write_bytes(contents)
