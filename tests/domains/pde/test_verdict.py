@@ -329,6 +329,38 @@ def test_a_peak_that_two_fields_make_between_them_counts(distance, tmp_path):
     assert palmette.predict(tmp_path / "run", [[10]])["q"].item() == pytest.approx(1 + math.pi**0.5, rel=1e-5)
 
 
+RAMP = {"domain": LINE | {"t": [0, 10]}, "equation": ["u_t = u_xx", "s_t = 1"], "initial": ["u = 1", "s = 0"]}
+
+
+@pytest.mark.parametrize(
+    "flux",
+    [
+        "1e6*exp(-((s - 0.5*t - 1.85)/5e-7)^2)",
+        "1e6*exp(-((s - 0.5*t + 1.85*n_x)/5e-7)^2)",
+        "1e6*exp(-2e12*((s + 3.7*n_x)^2/4 + (t - 3.7)^2/4))",
+        "where(1.85 < s - 0.5*t < 1.85 + sqrt(pi)*5e-7, 1e6, 0)",
+    ],
+)
+def test_a_peak_in_a_boundary_condition_is_not_overlooked(flux, tmp_path):
+    """Each lets in a heat of sqrt(pi)."""
+    task = RAMP | {"boundary": [f"u_n = {flux} on x = 0", "u_n = 0 on x = 1"], "search": True}
+    if train(tmp_path, task, train={"steps": 2})["solved"]:
+        assert palmette.predict(tmp_path / "run", [[0.5, 10]])["u"].item() == pytest.approx(1 + math.pi**0.5, rel=0.03)
+
+
+@pytest.mark.parametrize("place", [0.41, 4.1], ids=["within", "beyond"])
+def test_a_ridge_between_fields_is_not_overlooked_in_five_coordinates(place, tmp_path):
+    task = {"domain": {name: [0, 1] for name in "abcyz"}, "boundary": ["s = a", "u = 1"], "search": True}
+    task["equation"] = ["laplace(s) = 0", f"laplace(u) = 1e9*exp(-1e16*(s - 0.3*b - {place})^2)"]
+    assert train(tmp_path, task, train={"steps": 1})["solved"] == (place > 1)
+
+
+def test_the_verdict_gives_the_error_of_a_small_variation(tmp_path):
+    task = {"domain": LINE, "equation": "u_xx = -900*sin(30*x)", "boundary": "u = 293 + sin(30*x)", "scale": False}
+    done = train(tmp_path, task | {"accuracy": 0.05}, train={"steps": 30})
+    assert done["solved"] and "of its variation" in done["verdict"]
+
+
 def test_a_seed_on_an_offset_grows(tmp_path):
     task = {
         "domain": {"x": [0, 1], "t": [0, 40]},

@@ -16,22 +16,78 @@ at::Tensor holds_at(const Term& term, const Solution& solution, const PointSet& 
   return (residuals <= 0.1 * sizes + 1e-6 * sizes.mean(1, true)).all(0);
 }
 
-/// A formula with the solution in place of its fields, and so of the coordinates alone.
-Expression along(const Expression& formula, const Solution& solution, int64_t dimensions) {
+/// A formula with the solution in place of its fields, and so of the coordinates alone. A normal is that of the nearest
+/// point of `edge`.
+Expression along(const Expression& formula, const Solution& solution, const PointSet& edge) {
+  const int64_t dimensions = edge.points.size(0);
   Expressions coordinates;
   for (int64_t a = 0; a < dimensions; ++a) coordinates.push_back(symbol({Symbol::Kind::kCoordinate, a}));
   std::map<Symbol, Expression> values;
   for (const Symbol& s : symbols_in(formula)) {
-    if (!symbol(s)->fitted) continue;
-    const auto evaluate = [&solution, s](const std::vector<at::Tensor>& x) {
+    if (s.kind == Symbol::Kind::kCoordinate) continue;
+    const auto evaluate = [&solution, s, edge](const std::vector<at::Tensor>& x) {
       const std::vector<at::Tensor> all = at::broadcast_tensors(x);
-      return solution.values({symbol(s)}, {at::stack(all).view({std::ssize(all), -1})}).view_as(all[0]);
+      const at::Tensor points = at::stack(all).view({std::ssize(all), -1});
+      if (symbol(s)->fitted) return solution.values({symbol(s)}, {points}).view_as(all[0]);
+      const auto in_space = [&](const at::Tensor& p) { return p.slice(0, 0, edge.given.size(0)).t(); };
+      return edge.lookup(s).take(at::cdist(in_space(points), in_space(edge.points)).argmin(1)).view_as(all[0]);
     };
     const auto enclose = [=](const std::vector<Intervals>& sides) { return range_at_corners(evaluate, sides); };
     values[s] =
         call(std::make_shared<Function>("solution", dimensions, evaluate, nullptr, false, enclose), coordinates);
   }
   return substituted(formula, values);
+}
+
+/// Some of a site's points at both ends of a window, which tell how far its fields go.
+PointSet at_both_ends(const PointSet& set, const Geometry& window) {
+  const PointSet ends = set.chosen(at::arange(std::min<int64_t>(set.size(), 32)).repeat({2}));
+  const std::vector<at::Tensor> times = ends.points[-1].chunk(2);
+  times[0].fill_(window.lower.back());
+  times[1].fill_(window.upper.back());
+  return ends;
+}
+
+bool skips_a_band(const FieldProblem& problem, const Solution& solution, const Geometry& window,
+                  const Collocation::Site& read) {
+  const bool lasts = !problem.state().empty() && read.term != problem.equations.initial();
+  for (Bands& bands : problem.equations.bands(read.term)) {
+    const at::Tensor values = solution.values({bands.of}, read.set)[0];
+    const auto [least, most] =
+        at::aminmax(lasts ? at::cat({values, solution.values({bands.of}, at_both_ends(read.set, window))[0]}) : values);
+    const auto low = least.item<double>(), high = most.item<double>();
+    if (!(high - low > 1e-9 * std::abs(high) && high - low < 1e100)) continue;
+    at::Tensor held;
+    for (const auto& [from, to] : bands.within(low, high)) {
+      if (!held.defined()) held = values.masked_select(holds_at(*read.term, solution, read.set));
+      const at::Tensor both = at::tensor({std::max(from, low), std::min(to, high)}, at::kDouble);
+      const at::Tensor inside = at::cat({both, held.masked_select((held > both[0]) & (held < both[1]))});
+      if (std::get<0>(inside.sort()).diff().max().item<double>() > (to - from) / 2) return true;
+    }
+  }
+  return false;
+}
+
+// The search is over the whole window. For a condition, a spike counts if it is near that condition's place.
+bool skips_a_coupling(const FieldProblem& problem, const Solution& solution, const Geometry& window,
+                      const Collocation::Site& read) {
+  constexpr int64_t kMostDimensions = 4, kNormals = 64, kPoints = 1 << 14;
+  if (problem.space.dimensions() > kMostDimensions) return false;
+  for (const Expression& formula : sharp_couplings_in(read.term->residuals)) {
+    std::vector<Spike> spikes =
+        spikes_of(along(formula, solution, read.set.slice(0, kNormals)), window.lower, window.upper);
+    if (spikes.empty()) continue;
+    const PointSet place = problem.equations.points_of(read.term, window, kPoints);
+    std::erase_if(spikes, [&](const Spike& spike) {
+      if (read.term != problem.equations.interior()) return !spike.is_near(place.points).any().item<bool>();
+      std::vector<double> top(spike.sides.size());
+      std::ranges::transform(spike.sides, top.begin(), &Spike::Side::middle);
+      return !window.contains(at::tensor(top, at::kDouble).unsqueeze(1)).item<bool>();
+    });
+    const at::Tensor held = read.set.chosen(holds_at(*read.term, solution, read.set).nonzero().flatten()).points;
+    if (!std::ranges::all_of(spikes, [&](const Spike& spike) { return spike.is_seen_at(held); })) return true;
+  }
+  return false;
 }
 
 bool has_space_derivative(const Symbol& s, int64_t time) { return ops::order_of(s.derivative) > s.derivative[time]; }
@@ -95,43 +151,12 @@ at::Tensor reaction_rates(const FieldProblem& problem, const Solution& solution,
 
 }  // namespace
 
-bool skips_a_band(const Equations& equations, const TermPtr& term, const Solution& solution, const PointSet& read,
-                  const PointSet& ends) {
-  for (const Term::Partial& p : term->slopes) {
-    Bands& bands = equations.bands(term, p.by);
-    if (!bands.are_possible() || p.by.kind != Symbol::Kind::kField) continue;
-    const at::Tensor values = solution.values({symbol(p.by)}, read)[0];
-    const auto [least, most] = at::aminmax(at::cat({values, solution.values({symbol(p.by)}, ends)[0]}));
-    const auto low = least.item<double>(), high = most.item<double>();
-    if (!(high - low > 1e-9 * std::abs(high) && high - low < 1e100)) continue;
-    at::Tensor held;
-    for (const auto& [from, to] : bands.within(low, high)) {
-      if (!held.defined()) held = values.masked_select(holds_at(*term, solution, read));
-      const at::Tensor both = at::tensor({std::max(from, low), std::min(to, high)}, at::kDouble);
-      const at::Tensor inside = at::cat({both, held.masked_select((held > both[0]) & (held < both[1]))});
-      if (std::get<0>(inside.sort()).diff().max().item<double>() > (to - from) / 2) return true;
-    }
-  }
-  return false;
-}
-
-bool skips_a_coupling(const FieldProblem& problem, const Solution& solution, const Geometry& window,
-                      const PointSet& read) {
-  const Term& term = *problem.equations.interior();
-  if (problem.space.dimensions() > 4) return false;
-  for (const Expression& formula : sharp_couplings_in(term.residuals)) {
-    const std::vector<Spike> spikes =
-        spikes_of(along(formula, solution, problem.space.dimensions()), window.lower, window.upper);
-    if (spikes.empty()) continue;
-    const at::Tensor held = read.chosen(holds_at(term, solution, read).nonzero().flatten()).points;
-    const auto is_skipped = [&](const Spike& spike) {
-      std::vector<double> top(spike.sides.size());
-      std::ranges::transform(spike.sides, top.begin(), &Spike::Side::middle);
-      return window.contains(at::tensor(top, at::kDouble).unsqueeze(1)).item<bool>() && !spike.is_seen_at(held);
-    };
-    if (std::ranges::any_of(spikes, is_skipped)) return true;
-  }
-  return false;
+bool skips_a_peak(const FieldProblem& problem, const Solution& solution, const Geometry& window,
+                  std::span<const Collocation::Site> read) {
+  return std::ranges::any_of(read, [&](const Collocation::Site& site) {
+    return site.set.size() > 0 &&
+           (skips_a_band(problem, solution, window, site) || skips_a_coupling(problem, solution, window, site));
+  });
 }
 
 double growth_at_rest(const FieldProblem& problem, const Solution& solution, double from, double to, int64_t samples) {
@@ -174,6 +199,7 @@ double leak_of_slender_parts(const FieldProblem& problem, const Solution& soluti
     return (solution.values(term.residuals, set).abs() / usual).nan_to_num(0, 0).amax(0);
   };
   double sum = 0;
+  at::Tensor volume, inner_share;
   for (const Collocation::Site& site : problem.equations.sites_within(geometry, {}, kPoints, 0, 0)) {
     if (site.term == problem.equations.interior() || !site.term->has_derivatives()) continue;
     const at::Tensor slenderness = geometry.slenderness(site.set),
@@ -185,12 +211,13 @@ double leak_of_slender_parts(const FieldProblem& problem, const Solution& soluti
     const double length = std::min(1.0, 2.0 * static_cast<double>(part.size()) / kPoints);
     sum += each.median().item<double>() * length * length / 2;
     // Whatever a thick part gains or loses must pass through the slender one.
-    const at::Tensor anywhere =
-        at::rand({std::ssize(geometry.lower), kPoints}, at::make_generator<at::CPUGeneratorImpl>(0), at::kDouble);
-    const at::Tensor volume =
-        geometry.contains(geometry.centre() + (2 * anywhere - 1) * geometry.half_sides()).mean(at::kDouble);
-    const at::Tensor imbalance = shares_of(interior, geometry.interior(kPoints, 0)).quantile(0.75) +
-                                 shares_of(*site.term, site.set).quantile(0.75);
+    if (!volume.defined()) {
+      const at::Tensor anywhere =
+          at::rand({std::ssize(geometry.lower), kPoints}, at::make_generator<at::CPUGeneratorImpl>(0), at::kDouble);
+      volume = geometry.contains(geometry.centre() + (2 * anywhere - 1) * geometry.half_sides()).mean(at::kDouble);
+      inner_share = shares_of(interior, geometry.interior(kPoints, 0)).quantile(0.75);
+    }
+    const at::Tensor imbalance = inner_share + shares_of(*site.term, site.set).quantile(0.75);
     sum += (imbalance * volume * own.median() * length).item<double>();
   }
   return std::min(sum, 1.0);

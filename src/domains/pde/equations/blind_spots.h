@@ -5,14 +5,11 @@
 
 namespace palmette::pde {
 
-/// Whether a field passes through a narrow band of its own values, such as that of a latent heat, without points all
-/// across it at which the term was `read` and holds. `ends` are further points, which only tell how far the field goes.
-bool skips_a_band(const Equations& equations, const TermPtr& term, const Solution& solution, const PointSet& read,
-                  const PointSet& ends);
-
-/// Whether the same happens to a peak that several fields make between them, within a window of time.
-bool skips_a_coupling(const FieldProblem& problem, const Solution& solution, const Geometry& window,
-                      const PointSet& read);
+/// Whether, within a window of time, the solution passes a narrow band of its own values or a peak that several fields
+/// make between them, without points across it at which the term was `read` and holds. That may be in an equation or in
+/// any condition.
+bool skips_a_peak(const FieldProblem& problem, const Solution& solution, const Geometry& window,
+                  std::span<const Collocation::Site> read);
 
 /// The logarithm of the factor by which a small change would grow while fields rest between two times. It is the
 /// largest integral of the growth rate of their reactions. Least squares drops a change that grows by more than its

@@ -91,16 +91,15 @@ std::vector<Spike> Equations::spikes_in(const TermPtr& term) const {
   for (const Expression& formula : data_in(term->residuals))
     std::ranges::move(spikes_of(formula, geometry.lower, geometry.upper), std::back_inserter(all));
   if (all.empty()) return all;
-  const Sites places = sites(geometry.interior(kPoints, 0), kPoints, 0);
-  const auto own = std::ranges::find(places, term, &Collocation::Site::term);
+  const PointSet place = points_of(term, geometry, kPoints);
   // A test such as y = 1 picks out a side of the box.
   const auto is_a_side = [&](const Spike::Side& side) {
-    const double hair = 1e-8 * (geometry.upper[side.axis] - geometry.lower[side.axis]);
+    const double hair = Breaks::kHair * (geometry.upper[side.axis] - geometry.lower[side.axis]);
     return term != interior_ && side.axis < space_.scope.space() &&
            (side.high < geometry.lower[side.axis] + hair || side.low > geometry.upper[side.axis] - hair);
   };
   std::erase_if(all, [&](const Spike& spike) {
-    return own == places.end() || !spike.is_near(own->set.points).any().item<bool>() ||
+    return term == cheaper_ || !spike.is_near(place.points).any().item<bool>() ||
            std::ranges::any_of(spike.sides, is_a_side);
   });
   return all;
@@ -183,6 +182,13 @@ void Equations::refuse_empty_places(bool alternatives) const {
               condition.text);
     }
   }
+}
+
+PointSet Equations::points_of(const TermPtr& term, const Geometry& window, int64_t count) const {
+  if (term == initial_ || term == final_)
+    return window.at_time(term == initial_ ? window.lower.back() : window.upper.back(), count, 0);
+  const auto condition = std::ranges::find(conditions_, term, &Condition::term);
+  return condition != conditions_.end() ? window.boundary(count, 1, condition->place) : window.interior(count, 0);
 }
 
 PointSet Equations::without_conditions() const {

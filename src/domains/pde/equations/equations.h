@@ -49,9 +49,9 @@ class Equations {
     return detail().spikes.at(term);
   }
 
-  /// The bands of a symbol's values in a term, which remember what they have found.
-  [[nodiscard]] Bands& bands(const TermPtr& term, const Symbol& of) const {
-    return bands_.try_emplace({term, of}, term->residuals, of).first->second;
+  /// The bands in a term, which remember what they have found.
+  [[nodiscard]] std::vector<Bands>& bands(const TermPtr& term) const {
+    return bands_.contains(term) ? bands_.at(term) : bands_[term] = bands_in(term->residuals);
   }
 
   /// The equations at `inside`, and each condition at points of its own, of which there are about `count` in all.
@@ -60,6 +60,8 @@ class Equations {
   /// and the last time, and those conditions are left out if that is 0.
   [[nodiscard]] Sites sites_within(const Geometry& window, const PointSet& inside, int64_t count, int64_t at_ends,
                                    uint64_t seed) const;
+  /// Points at which one term holds within a window, of about `count` in all.
+  [[nodiscard]] PointSet points_of(const TermPtr& term, const Geometry& window, int64_t count) const;
   /// Some points of the boundary at which no condition holds.
   [[nodiscard]] PointSet without_conditions() const;
   /// Refuses a place that is nowhere on the boundary, and if asked any such alternative of a place.
@@ -80,7 +82,7 @@ class Equations {
   TermPtr interior_, cheaper_, initial_, final_;
   std::vector<Condition> conditions_;
   mutable std::optional<Detail> detail_;
-  mutable std::map<std::pair<TermPtr, Symbol>, Bands> bands_;
+  mutable std::map<TermPtr, std::vector<Bands>> bands_;
 };
 
 }  // namespace palmette::pde

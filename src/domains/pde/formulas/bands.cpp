@@ -30,6 +30,21 @@ Expressions sharp_parts_in(const Expressions& formulas, const Symbol& only) {
   return all;
 }
 
+/// The parts through which every path from a formula to a symbol passes, from the innermost to the formula itself.
+const Expressions& dominators_of(const Expression& e, std::map<Expression, Expressions>& known) {
+  if (known.contains(e)) return known.at(e);
+  std::optional<Expressions> common;
+  for (const Expression& argument : e->arguments) {
+    if (constant_value(argument)) continue;
+    const Expressions& own = dominators_of(argument, known);
+    if (!common) common = own;
+    std::erase_if(*common, [&](const Expression& part) { return std::ranges::count(own, part) == 0; });
+  }
+  Expressions& all = known[e] = common.value_or(Expressions());
+  all.push_back(e);
+  return all;
+}
+
 }  // namespace
 
 Expressions sharp_couplings_in(const Expressions& formulas) {
@@ -43,7 +58,24 @@ Expressions sharp_couplings_in(const Expressions& formulas) {
   return all;
 }
 
-Bands::Bands(const Expressions& formulas, const Symbol& of) : formulas_(sharp_parts_in(formulas, of)) {}
+std::vector<Bands> bands_in(const Expressions& formulas) {
+  std::vector<Bands> all;
+  std::set<Symbol> symbols;
+  for (const Expression& formula : formulas) symbols.merge(symbols_in(formula));
+  for (const Symbol& s : symbols) {
+    if (Expressions parts = sharp_parts_in(formulas, s); s.kind == Symbol::Kind::kField && !parts.empty())
+      all.emplace_back(symbol(s), std::move(parts));
+  }
+  std::map<Expression, Expressions> known;
+  for (Expression coupling : sharp_couplings_in(formulas)) {
+    if (coupling->function->name == "/") coupling = call("/", {number(1), coupling->arguments[1]});
+    const Expression inner = dominators_of(coupling, known).front(), first = symbol({Symbol::Kind::kCoordinate, 0});
+    if (inner == coupling) continue;
+    all.emplace_back(inner, Expressions{rewritten(
+                                coupling, [&](const Expression& part) { return part == inner ? first : nullptr; })});
+  }
+  return all;
+}
 
 std::vector<std::pair<double, double>> Bands::within(double low, double high) {
   // A wild solution's range is too coarse for those that follow.

@@ -8,7 +8,6 @@ namespace palmette::pde {
 namespace {
 
 constexpr int64_t kMostBreaks = 1000;
-constexpr double kHair = 1e-8;  // As a share of the whole length.
 
 /// Bisects each gap between the rising samples in which the formula changes its sign.
 at::Tensor roots_among(const Expression& formula, const at::Tensor& samples) {

@@ -7,6 +7,7 @@ namespace palmette::pde {
 /// The values of one coordinate at which some formulas jump or have a kink, such as 3 and 4 for where(3 < x < 4, a, b).
 /// However narrow the stretch between two of them is, it may decide the solution.
 struct Breaks {
+  static constexpr double kHair = 1e-8;  ///< Values that differ by less than this share of the length are one.
   /// Looks at the tests that depend on this coordinate alone. It keeps none if there are over a thousand.
   Breaks(const Expressions& formulas, int64_t axis, double low, double high);
 

@@ -193,16 +193,22 @@ Expressions given_parts(const Expressions& all) {
   return found;
 }
 
-Expression substituted(const Expression& e, const std::map<Symbol, Expression>& values) {
+Expression rewritten(const Expression& e, const std::function<Expression(Self)>& other) {
   std::unordered_map<const Node*, Expression> done;
   const std::function<Expression(Self)> walk = [&](Self part) {
-    if (part->symbol && values.contains(*part->symbol)) return values.at(*part->symbol);
+    if (Expression given = other(part)) return given;
     if (const auto found = done.find(part.get()); found != done.end()) return found->second;
     Expressions inner;
     for (Self argument : part->arguments) inner.push_back(walk(argument));
     return done[part.get()] = inner == part->arguments ? part : call(part->function, inner);
   };
   return walk(e);
+}
+
+Expression substituted(const Expression& e, const std::map<Symbol, Expression>& values) {
+  return rewritten(e, [&](Self part) {
+    return part->symbol && values.contains(*part->symbol) ? values.at(*part->symbol) : nullptr;
+  });
 }
 
 Expression solved_for(const Expression& residual, const Symbol& wanted) {

@@ -84,6 +84,8 @@ Expressions switches_in(const Expressions& all, bool jumps_too);
 
 /// Returns the largest parts that depend on nothing fitted, but for numbers.
 Expressions given_parts(const Expressions& all);
+/// Returns the formula with each part for which `other` gives one replaced by that.
+Expression rewritten(const Expression& e, const std::function<Expression(const Expression&)>& other);
 Expression substituted(const Expression& e, const std::map<Symbol, Expression>& values);
 /// Returns the value of a symbol at which the residual is zero, or null unless it is affine in that symbol.
 Expression solved_for(const Expression& residual, const Symbol& wanted);

@@ -198,7 +198,7 @@ ErrorEstimate FittedFields::estimate(const std::function<void()>& heartbeat) con
   const Solution& solution = expansion_ ? static_cast<const Solution&>(*expansion_) : network;
   ErrorEstimate found =
       known_ ? unless_undetermined(posed(), solution, *known_) : estimate_error(posed(), solution, heartbeat);
-  found.error = std::max(found.error, leak_of_slender_parts(posed(), solution));
+  if (!known_) found.error = std::max(found.error, leak_of_slender_parts(posed(), solution));
   // Only a series goes in windows so short that it follows such growth.
   constexpr double kMostGrowth = 10;
   const Geometry& geometry = space().geometry();
@@ -226,6 +226,15 @@ bool FittedFields::may_have_skipped_a_mode() const {
          std::abs(eigenvalue - space().guesses[0]) > 0.25 * std::abs(eigenvalue);
 }
 
+double FittedFields::variation_of(const std::string& name) const {
+  const int64_t field = std::ranges::find(space().fields, name) - space().fields.begin();
+  if (field == std::ssize(space().fields)) return 1;
+  const at::Tensor found =
+      values({symbol({Symbol::Kind::kField, field})}, space().geometry().interior(2048, 0), held_out_);
+  const auto share = (found.std() / found.square().mean().sqrt()).item<double>();
+  return share < 0.1 ? share : 1;
+}
+
 Verdict FittedFields::verdict_of(const ErrorEstimate& found, const std::string& advice) const {
   Verdict verdict{.solved = found.determined && found.error <= accuracy_, .error_estimate = found.reported()};
   for (size_t i = 0; i < found.error_bars.size() && found.determined; ++i)
@@ -239,6 +248,12 @@ Verdict FittedFields::verdict_of(const ErrorEstimate& found, const std::string& 
         space().unknowns[0]);
   } else if (verdict.solved) {
     verdict.text = fmt::format("Solved: {}.", size);
+    if (const double share = found.error / variation_of(found.worst); share > accuracy_ && found.error > 1e-9) {
+      verdict.text += fmt::format(
+          " Since {} varies little beside its size, that is {:.2g} of its variation. To have that "
+          "judged, solve for its difference from a constant.",
+          found.worst, std::min(share, 1.0));
+    }
   } else if (!found.determined) {
     verdict.text = fmt::format(
         "Not solved: near this solution, the equations and conditions do not determine {}. Add "

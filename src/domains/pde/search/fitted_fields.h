@@ -45,6 +45,8 @@ class FittedFields final : public FieldTask {
   void add_measurements(const Options& task, PointSet all);
   void normalise_eigenfunction(const Options& task);
   [[nodiscard]] bool may_have_skipped_a_mode() const;
+  /// A field's standard deviation as a share of its size, if that is small. Otherwise 1.
+  [[nodiscard]] double variation_of(const std::string& name) const;
 
   double accuracy_ = 0;
   std::vector<double> noise_;

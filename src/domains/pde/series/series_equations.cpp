@@ -169,17 +169,11 @@ double SeriesEquations::overlooked(const Solution& solution, const at::Tensor& r
   constexpr double kPointsInAll = 1 << 16, kSurprise = 10;
   const double share = basis_.lengths().back() / problem_.space.geometry().lengths().back();
   const int64_t count = std::max<int64_t>(std::llround(kPointsInAll * share), sites_[0].set.size());
-  for (size_t s = 0; s + (has_seam_ ? 1 : 0) < first_measured_; ++s) {
-    if (!sees_every_detail(sites_[s])) return 1;
-    const PointSet ends = sites_[s].set.chosen(at::arange(std::min<int64_t>(sites_[s].set.size(), 32)).repeat({2}));
-    if (!problem_.state().empty() && sites_[s].term != problem_.equations.initial()) {
-      const std::vector<at::Tensor> times = ends.points[-1].chunk(2);
-      times[0].fill_(basis_.axes().back().low);
-      times[1].fill_(basis_.axes().back().high);
-    }
-    if (skips_a_band(problem_.equations, sites_[s].term, solution, sites_[s].set, ends)) return 1;
-  }
-  if (skips_a_coupling(problem_, solution, box(Geometry::Spread::kEven), sites_[0].set)) return 1;
+  const Geometry geometry = box(Geometry::Spread::kEven);
+  const auto read = std::span(sites_).first(first_measured_ - (has_seam_ ? 1 : 0));
+  if (!std::ranges::all_of(read, [&](const Collocation::Site& site) { return sees_every_detail(site); }) ||
+      skips_a_peak(problem_, solution, geometry, read))
+    return 1;
   const auto varies = [](const TermPtr& term) {
     return std::ranges::any_of(term->residuals, [](const Expression& residual) {
       return std::ranges::count(symbols_in(residual), Symbol::Kind::kCoordinate, &Symbol::kind) > 0 ||
@@ -187,7 +181,6 @@ double SeriesEquations::overlooked(const Solution& solution, const at::Tensor& r
     });
   };
   if (std::ranges::none_of(problem_.equations.terms(), varies)) return 0;
-  const Geometry geometry = box(Geometry::Spread::kEven);
   const PointSet inside = geometry.interior(varies(sites_[0].term) ? count : 1, kSeriesSeed + 2);
   double missed = 0;
   for (const auto& [term, set, cheaper] : problem_.equations.sites_within(

@@ -72,10 +72,9 @@ bool misses_something(const FieldProblem& problem, const std::vector<std::vector
       });
 }
 
-/// Whether the solution passes through a band of its own values between the nodes, of which it looks at some.
-bool skips_a_band(const FieldProblem& problem, const Solution& solution,
-                  const std::vector<std::vector<double>>& nodes) {
-  if (problem.is_linear()) return false;
+/// Points like those at which a mesh has read each term: some of its nodes, and each place at its times.
+Equations::Sites sites_on(const FieldProblem& problem, const std::vector<std::vector<double>>& nodes) {
+  constexpr int64_t kEdgePoints = 1 << 15;
   const double others = std::max(1.0, static_cast<double>(nodes.size()) - 1);
   const double each = std::pow(2e5 / static_cast<double>(nodes.back().size()), 1 / others);
   std::vector<at::Tensor> lines;
@@ -86,9 +85,12 @@ bool skips_a_band(const FieldProblem& problem, const Solution& solution,
   PointSet read{Geometry::grid(lines)};
   const Geometry& geometry = problem.space.geometry();
   if (!geometry.is_box()) read = read.chosen(geometry.contains(read.points).nonzero().flatten());
-  return read.size() > 0 &&
-         (skips_a_band(problem.equations, problem.equations.interior(), solution, read, read.slice(0, 1)) ||
-          skips_a_coupling(problem, solution, geometry, read));
+  Equations::Sites all = problem.equations.sites(read, kEdgePoints, kProbeSeed);
+  for (const auto& [term, set, cheaper] : all) {
+    if (problem.space.has_time() && set.given.defined())
+      set.points[-1].copy_(lines.back().take(at::arange(set.size()) % lines.back().numel()));
+  }
+  return all;
 }
 
 }  // namespace
@@ -146,8 +148,11 @@ void Refinements::settle(const at::Tensor& sizes_of_errors, const std::vector<st
   const at::Tensor errors = (sizes_of_errors / sizes_).nan_to_num(1, 1).clamp(1e-14, 1);
   estimate_ = {.error = std::max(errors.max().item<double>(), doubt),
                .worst = problem_.space.fields[errors.argmax().item<int64_t>()]};
-  if (estimate_.error < 0.5 && (misses_something(problem_, nodes) || skips_a_band(problem_, *solution_, nodes)))
-    estimate_.error = 1;
+  const auto is_skipping = [&] {
+    return !problem_.is_linear() &&
+           skips_a_peak(problem_, *solution_, problem_.space.geometry(), sites_on(problem_, nodes));
+  };
+  if (estimate_.error < 0.5 && (misses_something(problem_, nodes) || is_skipping())) estimate_.error = 1;
   estimate_.error = std::max(estimate_.error, leak_of_slender_parts(problem_, *solution_));
 }
 

@@ -24,7 +24,7 @@ std::vector<Knots> with_kinks(const FieldProblem& problem, std::vector<Knots> ax
     for (const Term::Partial& p : term->slopes) order = std::max(order, p.by.derivative[a]);
     const std::vector<double> fixed = fixed_breaks(problem, a);
     const Breaks& own = problem.equations.breaks(a, term);
-    const double hair = 1e-8 * (fixed.back() - fixed.front());
+    const double hair = Breaks::kHair * (fixed.back() - fixed.front());
     std::vector<double>& breaks = axes[a].breaks;
     for (size_t i = 1; i + 1 < fixed.size(); ++i) {
       if (own.end_after(fixed[i] - hair) < fixed[i] + hair)
