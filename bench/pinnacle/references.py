@@ -13,14 +13,18 @@ from typing import Any
 import numpy as np
 from numpy import cos, exp, pi, sin
 from scipy import fft, sparse
-from scipy.interpolate import RegularGridInterpolator
+from scipy.interpolate import LinearNDInterpolator, RegularGridInterpolator
 from scipy.sparse.linalg import cg, splu
+from scipy.spatial import Delaunay
 
 Array = Any
 Solver = Callable[[int, Array], Array]
 SAMPLES = 2000
 DISCS = [(0.5, 0.5, 0.2), (0.4, -0.4, 0.4), (-0.2, -0.7, 0.1), (-0.6, 0.5, 0.3)]
 BALLS = [(0.4, 0.3, 0.6, 0.2), (0.6, 0.7, 0.6, 0.2), (0.2, 0.8, 0.7, 0.1), (0.6, 0.2, 0.3, 0.1)]
+PIPES = [(x, y, 1.0) for x in (-4, 4) for y in (-9, -3, 3, 9)] + [(0, y, 1.0) for y in (-6, 0, 6)]
+PIPES += [(x, y, 0.4) for x in (-3.2, 3.2) for y in (-6, 0, 6)]
+HOLES: dict[str, list[Any]] = {"poisson2d-cg": DISCS, "poisson3d-cg": BALLS, "heat2d-cg": PIPES}
 BLOCKS = np.random.default_rng(0).uniform([-1, -1, -1], [2, 1, 1], (5, 5, 3))  # log10 of a, and the two parts of f.
 
 
@@ -157,6 +161,61 @@ def heat2d_vc(n: int, points: Array) -> Array:
     return in_time(points, step, advance)
 
 
+def heat2d_cg(n: int, points: Array) -> Array:
+    """Linear elements with lumped masses, n of them to a unit of length, and BDF2."""
+    x, y = (a.ravel() for a in grid(np.linspace(-8, 8, 16 * n + 1), np.linspace(-12, 12, 24 * n + 1)))
+    kept, on_wall = distance(PIPES, x, y) > 0.6 / n, ((abs(x) == 8) | (abs(y) == 12)) / n
+    parts = [np.column_stack([x, y, on_wall, np.full(x.size, 0.1)])[kept]]  # With a share of the edge, and its heat.
+    for a, b, r in PIPES:
+        turns = centres(0, 2 * pi, int(8 * r * n))
+        share, outside = np.full_like(turns, 2 * pi * r / turns.size), np.full_like(turns, 5 if r == 1 else 1)
+        parts.append(np.column_stack([a + r * cos(turns), b + r * sin(turns), share, outside]))
+    nodes, edge, outside = np.split(np.vstack(parts), [2, 3], 1)
+    mesh = Delaunay(nodes)
+    cells = mesh.simplices[distance(PIPES, *nodes[mesh.simplices].mean(1).T) > 0]
+    sides = np.roll(nodes[cells], 1, 1) - np.roll(nodes[cells], -1, 1)
+    areas = abs(np.linalg.det(sides[:, :2])) / 2
+    entries = (sides @ sides.transpose(0, 2, 1) / (4 * areas[:, None, None])).ravel()
+    stiffness = sparse.coo_array((entries, (cells.repeat(3, 1).ravel(), np.tile(cells, 3).ravel())))
+    step = 0.1 / n
+    mass = np.bincount(cells.ravel(), areas.repeat(3) / 3) / step
+    first, later = (splu((stiffness + sparse.diags(k * mass + edge[:, 0])).tocsc(), "MMD_AT_PLUS_A") for k in (1, 1.5))
+    states = [np.zeros(len(nodes))] * 2
+
+    def advance(t: float) -> Callable[[Array], Array]:
+        source = mass * (2 * states[1] - states[0] / 2) + (edge * outside)[:, 0]
+        states[:] = states[1], (later if t else first).solve(source)
+        return lambda some: LinearNDInterpolator(mesh, states[1])(some[:, :2])
+
+    return in_time(points, step, advance)
+
+
+def gray_scott(n: int, points: Array) -> Array:
+    """A Fourier series, and the classical Runge-Kutta rule."""
+    (x, y), step = grid(*[np.arange(n) * 2 / n - 1] * 2), 1 / (n // 128)
+    kx, ky = pi * fft.fftfreq(n, 1 / n), pi * fft.rfftfreq(n, 1 / n)
+    diffusion = np.multiply.outer([-1e-5, -5e-6], np.add.outer(kx**2, ky**2))
+    seeds = [exp(-80 * ((x + a) ** 2 + (y + 0.4 * a) ** 2)) for a in (0.05, -0.05)]
+    state = fft.rfft2([1 - seeds[0], seeds[1]])
+
+    def change(w: Array) -> Array:
+        u, v = fft.irfft2(w)
+        return step * (diffusion * w + fft.rfft2([0.04 * (1 - u) - u * v * v, u * v * v - 0.1 * v]))
+
+    def values(some: Array) -> Array:
+        along_y = exp(1j * np.outer(some[:, 1] + 1, ky)) * np.where(ky > 0, 2, 1)
+        return ((exp(1j * np.outer(some[:, 0] + 1, kx)) @ state) * along_y).sum(2).real.T / n**2
+
+    def advance(_: float) -> Callable[[Array], Array]:
+        a = change(state)
+        b = change(state + a / 2)
+        c = change(state + b / 2)
+        state[:] += (a + 2 * b + 2 * c + change(state + c)) / 6
+        return values
+
+    return in_time(points, step, advance)
+
+
 def heat2d_lt(n: int, points: Array) -> Array:
     """A sine series, and the classical Runge-Kutta rule with an integrating factor."""
     line, k, step = np.arange(1, n) / n, pi * np.arange(1, n), 0.2 / (n // 24)
@@ -249,6 +308,8 @@ PROBLEMS: dict[str, tuple[Solver, int, int, str, list[tuple[float, float]]]] = {
     "poisson3d-cg": (poisson3d_cg, 70, 110, "x,y,z,u", [(0, 1)] * 3),
     "poisson2d-ms": (poisson2d_ms, 200, 400, "x,y,u", [(-10, 10)] * 2),
     "heat2d-vc": (heat2d_vc, 128, 224, "x,y,t,u", [(0, 1), (0, 1), (0.1, 5)]),
+    "heat2d-cg": (heat2d_cg, 8, 16, "x,y,t,u", [(-8, 8), (-12, 12), (0.1, 3)]),
+    "gray-scott": (gray_scott, 200, 300, "x,y,t,u,v", [(-1, 1), (-1, 1), (1, 200)]),
     "heat2d-lt": (heat2d_lt, 144, 216, "x,y,t,u", [(0, 1), (0, 1), (0.2, 100)]),
     "wave2d-cg": (wave2d_cg, 160, 320, "x,y,t,u", [(-1, 1), (-1, 1), (0.1, 5)]),
     "wave2d-ms": (wave2d_ms, 150, 300, "x,y,t,u", [(0, 1), (0, 1), (0.001, 100)]),
@@ -305,8 +366,8 @@ def main(name: str, place: str) -> None:
         )
         if ",t," in header:
             points[:, -1] = np.rint(points[:, -1] / ends[-1][0]) * ends[-1][0]
-        if name in ("poisson2d-cg", "poisson3d-cg"):
-            points = points[distance(DISCS if len(ends) == 2 else BALLS, *points.T) > 0.01]
+        if name in HOLES:
+            points = points[distance(HOLES[name], *points.T[: len(HOLES[name][0]) - 1]) > 0.01]
         rough, start = solver(coarse, points), time.perf_counter()
         values = solver(fine, points)
         found |= {
