@@ -106,8 +106,10 @@ CheckResult run_checks(const CheckOptions& options, const EventSink& sink) {
   const c10::TempDir scratch = c10::make_tempdir("palmette-check-");
   const auto clean = c10::make_scope_exit([&] { fs::remove_all(scratch.name); });
   for (const JobCheck& job : job_checks() | std::views::values) {
-    result.checks.push_back(judged({.name = job.name, .kind = "job", .tolerance = job.tolerance},
-                                   [&](Comparison& row) { return compare(job, result.device, scratch.name, row); }));
+    if (job.suits(result.device)) {
+      result.checks.push_back(judged({.name = job.name, .kind = "job", .tolerance = job.tolerance},
+                                     [&](Comparison& row) { return compare(job, result.device, scratch.name, row); }));
+    }
     progress.advance();
   }
   result.passed = std::ranges::count(result.checks, true, &Comparison::passed);

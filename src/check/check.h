@@ -17,6 +17,8 @@ struct JobCheck {
   /// Adds what it reads to a folder that all the checks share, unless another has.
   std::function<void(const fs::path& inputs)> prepare = [](const fs::path&) {};
   bool replays = false;  ///< On a device that captures graphs, it fails unless it has replayed one.
+  /// Whether a device has anything for it to check.
+  std::function<bool(const std::string& device)> suits = [](const std::string&) { return true; };
 };
 
 /// Called from the initialiser of a constant. Returns true.

@@ -135,6 +135,8 @@ class Problem {
   [[nodiscard]] virtual double cost() const { return static_cast<double>(size_of(layout())); }
   /// Whether several threads may evaluate it at once.
   [[nodiscard]] virtual bool concurrent() const { return true; }
+  /// Whether `gradient` only queues the same work on the device each time, with no upload or wait, as a graph needs.
+  [[nodiscard]] virtual bool replayable() const { return false; }
 
   [[nodiscard]] virtual Slope slope(const at::Tensor& x) const = 0;
   [[nodiscard]] virtual double value(const at::Tensor& x) const { return slope(x).value; }

@@ -38,6 +38,24 @@ void upload_into(const at::Tensor& target, const at::Tensor& x) {
                /*non_blocking=*/true);
 }
 
+Download::Download(std::vector<at::Tensor> tensors) : copies_(std::move(tensors)) {
+  std::optional<c10::Device> device;
+  for (at::Tensor& x : copies_) {
+    if (x.is_cpu()) continue;
+    device = x.device();
+    x = at::empty(x.sizes(), x.options().device(at::kCPU).pinned_memory(true)).copy_(x.detach(), /*non_blocking=*/true);
+  }
+  if (device) done_.emplace(device->type()).record(c10::impl::getDeviceGuardImpl(device->type())->getStream(*device));
+}
+
+const std::vector<at::Tensor>& Download::get() const {
+  if (done_) {
+    const c10::DeviceGuard current(done_->device());
+    done_->synchronize();
+  }
+  return copies_;
+}
+
 at::Tensor resident(const at::Tensor& constant, c10::Device device) {
   if (device.is_cpu()) return constant;
   struct Copy {

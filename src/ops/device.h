@@ -3,9 +3,12 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <c10/core/Event.h>
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <string>
+#include <vector>
 
 namespace palmette::ops {
 
@@ -26,6 +29,20 @@ void synchronize(c10::Device device);
 at::Tensor upload(const at::Tensor& x, c10::Device device);
 at::Tensor upload(const at::Tensor& x, const at::TensorOptions& like);
 void upload_into(const at::Tensor& target, const at::Tensor& x);
+
+/// Copies in main memory that a device makes when its queue comes to them, so that the host need not wait. A CPU tensor
+/// is its own copy.
+class Download {
+ public:
+  explicit Download(std::vector<at::Tensor> tensors);
+
+  /// Waits for these copies, and not for later work. Any thread may call it.
+  [[nodiscard]] const std::vector<at::Tensor>& get() const;
+
+ private:
+  std::vector<at::Tensor> copies_;
+  std::optional<c10::Event> done_;
+};
 
 /// Returns a device's copy of a CPU tensor that never changes. It is uploaded once, and kept while that tensor lives.
 at::Tensor resident(const at::Tensor& constant, c10::Device device);

@@ -13,6 +13,8 @@
 #include <atomic>
 #include <cstring>
 
+#include <mutex>
+#include <thread>
 #include "simulated/simulated.h"
 
 namespace palmette::simulated {
@@ -20,6 +22,9 @@ namespace {
 
 thread_local int current_index = 0;
 std::array<std::atomic<int64_t>, 2> bytes_in_use;
+
+std::mutex downloads_mutex;
+std::vector<std::pair<at::Tensor, std::string>> downloads;
 
 int64_t capacity() {
   static const char* const kGiven = std::getenv("PALMETTE_SIMULATED_MEMORY");
@@ -81,8 +86,18 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   [[nodiscard]] c10::Stream getDefaultStream(c10::Device device) const override { return getStream(device); }
   [[nodiscard]] c10::Stream exchangeStream(c10::Stream stream) const override { return stream; }
   [[nodiscard]] void* getStreamNativeHandle(c10::Stream /*stream*/) const override { return nullptr; }
-  void record(void** /*event*/, const c10::Stream& /*stream*/, c10::DeviceIndex /*device*/,
-              c10::EventFlag /*flag*/) const override {}
+  void record(void** event, const c10::Stream& /*stream*/, c10::DeviceIndex /*device*/,
+              c10::EventFlag /*flag*/) const override {
+    if (*event == nullptr) *event = new std::thread::id(std::this_thread::get_id());
+  }
+  void destroyEvent(void* event, c10::DeviceIndex /*device*/) const noexcept override {
+    delete static_cast<std::thread::id*>(event);
+  }
+  /// Only the thread that fills the queue is held up by waiting.
+  void synchronizeEvent(void* event) const override {
+    *static_cast<std::thread::id*>(event) == std::this_thread::get_id() ? wait_for_device("an event")
+                                                                        : finish_downloads();
+  }
   void block(void* /*event*/, const c10::Stream& /*stream*/) const override {}
   bool queryEvent(void* /*event*/) const override { return true; }
   void synchronizeStream(const c10::Stream& /*stream*/) const override { wait_for_device("synchronizing"); }
@@ -157,6 +172,18 @@ at::Tensor laid_over(const c10::Storage& storage, const at::Tensor& like) {
   x._set_conj(like.is_conj());
   x._set_neg(like.is_neg());
   return x;
+}
+
+void hold_back(const at::Tensor& downloaded) {
+  const std::scoped_lock lock(downloads_mutex);
+  downloads.emplace_back(downloaded, std::string(static_cast<const char*>(downloaded.data_ptr()), downloaded.nbytes()));
+  std::memset(downloaded.data_ptr(), 0xFF, downloaded.nbytes());
+}
+
+void finish_downloads() {
+  const std::scoped_lock lock(downloads_mutex);
+  for (const auto& [target, bytes] : std::exchange(downloads, {}))
+    std::ranges::copy(bytes, static_cast<char*>(target.data_ptr()));
 }
 
 bool is_pinned(const at::Tensor& x) { return x.storage().data_ptr().get_deleter() == free_pinned; }

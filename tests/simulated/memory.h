@@ -37,6 +37,10 @@ bool is_pinned(const at::Tensor& x);
 bool note_allocation(const c10::Storage& host);
 bool note_use(const Memory& memory);
 
+/// Spoils the target of a copy that the host has not waited for, until some thread does.
+void hold_back(const at::Tensor& downloaded);
+void finish_downloads();
+
 /// Counts a wait, which no graph can hold.
 void wait_for_device(const std::string& reason);
 

@@ -127,6 +127,7 @@ bool note_use(const Memory& memory) {
 void wait_for_device(const std::string& reason) {
   TORCH_CHECK(capturing == nullptr, "a graph cannot hold ", reason, ", which waits for the device");
   count(kWaits);
+  finish_downloads();
 }
 
 }  // namespace palmette::simulated

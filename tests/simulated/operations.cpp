@@ -47,9 +47,11 @@ class Call {
     TORCH_CHECK(name_.find("mkldnn") == std::string::npos && !name_.ends_with("_for_cpu"), "CUDA has no ", name_);
     find_device();
     name_ == "copy_" ? count_copy() : check_arguments();
+    const bool is_in_flight = name_ == "copy_" && arguments_[2].toBool() && is_pinned(arguments_[0].toTensor());
     for (c10::IValue& argument : arguments_) argument = on_host(argument);
     Stack results = arguments_;
     run_on_host(operation_, results);
+    if (is_in_flight) hold_back(results[0].toTensor());
     if (does_work()) launched(device_, repetition(results));
     for (const auto& [original, host] : stand_ins_) take_changes(original, host);
     for (c10::IValue& result : results) result = mapped(result, [&](const at::Tensor& x) { return on_device(x); });
@@ -76,12 +78,12 @@ class Call {
     }
   }
 
-  /// CUDA waits after a copy to the host, and after one from it unless that is asked not to and from pinned memory.
+  /// CUDA waits after a copy to or from the host, unless it is asked not to and that memory is pinned.
   void count_copy() const {
     const at::Tensor &to = arguments_[0].toTensor(), &from = arguments_[1].toTensor();
     if (to.numel() == 0 || (!to.is_cpu() && !from.is_cpu())) return;
     count(to.is_cpu() ? kDownloadedBytes : kUploadedBytes, static_cast<int64_t>(to.nbytes()));
-    if (to.is_cpu() || !arguments_[2].toBool() || !is_pinned(from))
+    if (!arguments_[2].toBool() || !is_pinned(to.is_cpu() ? to : from))
       wait_for_device(to.is_cpu() ? "a download" : "an upload");
     TORCH_CHECK(!note_use(memory_of((to.is_cpu() ? from : to).storage())), "a graph cannot hold an upload");
   }

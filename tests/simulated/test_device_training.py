@@ -167,6 +167,19 @@ def test_ranks_take_a_device_each_and_their_gradients_stay_there(settings, tmp_p
     longer = counted(*words, *sets(on_ranks(settings | QUIET | {"train.steps": 7})), device="simulated", env=TWINS)[1]
     assert counts["on_first"] > 0 and longer["collectives"] > counts["collectives"]
     assert longer["waits"] == counts["waits"] and longer["downloaded"] - counts["downloaded"] < 200
+    assert longer["replays"] - counts["replays"] == (0 if settings.get("shard") == 3 else 2 * 3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "settings", [{"stages": 2, "cuts": 3, "model.tied": "true"}, {"tensor": 2, "model.heads": 2}], ids=str
+)
+def test_stages_and_slices_do_not_wait_in_a_step(settings, tmp_path):
+    def waits(steps):
+        own = on_ranks(settings | QUIET | {"train.steps": steps})
+        return agree(tmp_path / str(steps), "lm", own, "--ranks", 2, device="simulated")["waits"]
+
+    assert waits(2) == waits(4)
 
 
 @pytest.mark.slow
@@ -218,6 +231,40 @@ def test_a_step_is_replayed_and_never_waits(optimizer, tmp_path):
     assert more["waits"] == 0 and more["replays"] == 3
     assert more["uploaded"] == 3 * 2 * 4 * 16 * 8 and more["downloaded"] == 3 * 2 * 8  # Ids, and then loss and norm.
     assert more["launches"] <= 3 * (40 if optimizer == "adamw" else 400)
+
+
+@pytest.mark.parametrize(("every", "replays"), [(0, 8), (5, 3)])
+def test_the_gradient_of_a_pde_is_replayed_while_its_points_stay(every, replays, tmp_path):
+    settings = SMALL_FIELD | {"optimizer.name": "adamw", "train.steps": 10, "task.resample_every": every}
+    assert agree(tmp_path, "poisson", settings, tolerance=1e-6)["replays"] == replays
+
+
+WHOLE_BATCH = {name: (name, SMALL_FIELD) for name in ("allen-cahn", "burgers", "inverse", "klein-gordon", "plate")} | {
+    "tests": ("poisson", SMALL_FIELD | {"task.equation": "laplace(u) = where(u > 0, 1, sign(u_x)) + max(u, 2)^u"}),
+    "values built in": ("poisson", SMALL_FIELD | {"task.build_in": "true"}),
+    "kan": ("poisson", SMALL_FIELD | {"model.kind": "kan"}),
+    "resnet": ("poisson", SMALL_FIELD | {"model.kind": "resnet"}),
+    "operator": ("antiderivative", {"model.width": 6, "train.batch": 0}),
+    "classify": ("spirals", SMALL_NETWORK | {"train.batch": 0}),
+    "regress": ("springs", SMALL_NETWORK | {"train.batch": 0}),
+}
+
+
+@pytest.mark.parametrize("case", WHOLE_BATCH)
+def test_a_gradient_on_the_whole_batch_is_replayed(case, tmp_path):
+    example, settings = WHOLE_BATCH[case]
+    assert agree(tmp_path, example, settings | {"optimizer.name": "adamw"}, env={})["replays"] == 2
+
+
+@pytest.mark.parametrize(("argument", "replays"), [("x", 2), ("u", 0)])
+def test_no_graph_is_tried_for_a_table_of_a_field(argument, replays, tmp_path):
+    (tmp_path / "k.csv").write_text(f"{argument},k\n0,2\n0.5,1\n1,3\n")
+    settings = SMALL_FIELD | {
+        "task.tables.k": tmp_path / "k.csv",
+        "task.equation": "k*laplace(u) = 1",
+        "optimizer.name": "adamw",
+    }
+    assert agree(tmp_path, "poisson", settings)["replays"] == replays
 
 
 WITHOUT_WAITS = {

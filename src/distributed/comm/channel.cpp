@@ -7,6 +7,7 @@
 #include <deque>
 
 #include "core/require.h"
+#include "ops/device.h"
 
 namespace palmette::distributed {
 namespace {
@@ -61,9 +62,10 @@ struct Channel::Queues {
     for (bool last = false; !last;) {
       std::unique_lock lock(mutex);
       changed.wait(lock, [&] { return !outgoing[peer].empty(); });
-      const auto [envelope, contents] = std::move(outgoing[peer].front());
+      const auto [envelope, download] = std::move(outgoing[peer].front());
       outgoing[peer].pop_front();
       lock.unlock();
+      const std::vector<Message> contents = messages_of(peer, download.get());
       last = *envelope.const_data_ptr<int64_t>() == kLast;
       transport->exchange_aside(ProcessGroup::kPair, messages_of(peer, {envelope}), {}, kBusyNap);
       if (!contents.empty()) transport->exchange_aside(ProcessGroup::kPair, contents, {}, kBusyNap);
@@ -103,7 +105,7 @@ struct Channel::Queues {
   std::set<int> peers;
   std::mutex mutex;
   std::condition_variable changed;
-  std::map<int, std::deque<std::pair<at::Tensor, std::vector<Message>>>> outgoing;
+  std::map<int, std::deque<std::pair<at::Tensor, ops::Download>>> outgoing;
   std::map<std::pair<int, Key>, Tensors> arrived;
   std::multiset<int> working;  // The peer of each thread.
   std::string failure;
@@ -143,9 +145,9 @@ void Channel::send(int peer, const Key& key, const Tensors& tensors) {
   }
   TORCH_CHECK(queues_->peers.contains(peer), "no post is open to rank ", peer);
   const at::Tensor envelope = envelope_of({key, tensors});
-  std::vector<Message> contents = messages_of(peer, tensors);
+  ops::Download contents(tensors);
   group_.count_sent(static_cast<int64_t>(envelope.nbytes()));
-  for (const Message& message : contents) group_.count_sent(message.bytes.numel());
+  for (const at::Tensor& x : tensors) group_.count_sent(static_cast<int64_t>(x.nbytes()));
   const std::scoped_lock lock(queues_->mutex);
   queues_->outgoing[peer].emplace_back(envelope, std::move(contents));
   queues_->changed.notify_all();

@@ -19,7 +19,8 @@ class Channel {
   /// this rank gives up, and they throw that error.
   ~Channel();
 
-  /// Queues a message and returns at once. The tensors must not change afterwards. The peer may be this rank.
+  /// Queues a message and returns at once, also on a GPU. The tensors must not change afterwards. The peer may be this
+  /// rank.
   void send(int peer, const Key& key, const Tensors& tensors);
   /// Whether take would return or throw at once.
   [[nodiscard]] bool has(int peer, const Key& key) const;

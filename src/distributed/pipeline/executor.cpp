@@ -2,6 +2,7 @@
 
 #include <ATen/ATen.h>
 #include <c10/core/GradMode.h>
+#include "ops/device.h"
 
 namespace palmette::distributed {
 namespace {
@@ -50,7 +51,7 @@ void Executor::return_tied_gradients(int batch) {
     if (tie.owner != group_.rank()) continue;
     at::Tensor& sum = tie.weight.mutable_grad();
     for (const at::Tensor& more : channel_.take(tie.reader, {kWeightsGradient, i, batch}))
-      sum = sum.defined() ? sum.add_(more.to(sum.device())) : more.to(tie.weight.device());
+      sum = sum.defined() ? sum.add_(ops::upload(more, sum.device())) : ops::upload(more, tie.weight.device());
   }
 }
 
@@ -99,7 +100,8 @@ void Executor::run(std::span<const Action> actions) {
     for (int64_t i = 0; i < std::ssize(stage_work_.tied_weights) && begins; ++i) {
       const TiedWeight& tie = stage_work_.tied_weights[i];
       if (tie.reader == group_.rank())
-        tie.weight.variable_data().copy_(channel_.take(tie.owner, {kWeight, i, batch})[0]);
+        tie.weight.variable_data().copy_(
+            ops::upload(channel_.take(tie.owner, {kWeight, i, batch})[0], tie.weight.device()));
     }
     const Tensors received = awaited(action);
     const double start = clock_.seconds();

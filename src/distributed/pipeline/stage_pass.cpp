@@ -5,6 +5,7 @@
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/autograd.h>
 
+#include "ops/device.h"
 #include "ops/nn/split_backward.h"
 
 namespace palmette::distributed {
@@ -79,7 +80,7 @@ Tensors StagePass::run(const Move& move) {
 
 Tensors StagePass::forward(const Tensors& inputs) {
   Tensors& first = inputs_[recompute_plan_.moves[0].layer];
-  for (const at::Tensor& x : inputs) first.push_back(x.to(device_));
+  for (const at::Tensor& x : inputs) first.push_back(ops::upload(x, device_));
   Tensors outputs;
   while (next_ < recompute_plan_.turn) outputs = run(recompute_plan_.moves[next_++]);
   return outputs;
@@ -91,7 +92,7 @@ Tensors StagePass::back(int layer, const Tensors& gradients, bool split) {
   size_t taken = 0;
   for (const at::Tensor& y : graph.outputs) {
     if (!has_gradient(y)) continue;
-    const at::Tensor seed = gradients.empty() ? at::ones_like(y) : gradients.at(taken++).to(y.device());
+    const at::Tensor seed = gradients.empty() ? at::ones_like(y) : ops::upload(gradients.at(taken++), y.device());
     if (!y.requires_grad()) continue;
     roots.push_back(y);
     seeds.push_back(seed);

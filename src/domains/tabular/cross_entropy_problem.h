@@ -30,6 +30,7 @@ class CrossEntropyProblem final : public Problem {
   [[nodiscard]] double cost() const override { return network_->cost() * static_cast<double>(samples()); }
   [[nodiscard]] Slope slope(const at::Tensor& x) const override;
   [[nodiscard]] at::Tensor gradient(const at::Tensor& x) const override;
+  [[nodiscard]] bool replayable() const override { return true; }
   [[nodiscard]] double value(const at::Tensor& x) const override;
   [[nodiscard]] std::vector<LossTerm> loss_terms() const override;
   [[nodiscard]] TermSlopes term_slopes(const at::Tensor& x) const override;

@@ -20,6 +20,7 @@ class SquaredErrorProblem final : public Problem {
   [[nodiscard]] double cost() const override { return network_->cost() * static_cast<double>(samples()); }
   [[nodiscard]] Slope slope(const at::Tensor& x) const override;
   [[nodiscard]] at::Tensor gradient(const at::Tensor& x) const override;
+  [[nodiscard]] bool replayable() const override { return true; }
   [[nodiscard]] double value(const at::Tensor& x) const override { return unread_value(x).item<double>(); }
   /// Returns the loss as a float64 scalar on the device, without waiting for it.
   [[nodiscard]] at::Tensor unread_value(const at::Tensor& x) const;

@@ -115,7 +115,9 @@ class RecordedGradients final : public GradientSource {
 
 class FlatGradients final : public GradientSource {
  public:
-  FlatGradients(StepContext& context, FlatLoss& loss) : context_(context), loss_(loss) {}
+  FlatGradients(StepContext& context, FlatLoss& loss, PassKind kind) : context_(context), loss_(loss) {
+    if (kind == PassKind::kReplayed) graph_.emplace();
+  }
 
   /// Ranks may be anywhere within a span, so a task's points change only between two.
   void begin_span(const Stepper::Request& request, int64_t steps) override {
@@ -126,7 +128,7 @@ class FlatGradients final : public GradientSource {
     const ProblemPtr whole = loss_.problem(request.batch_of(turn.step));
     const ProblemPtr& own = shares_(whole, turn.share, static_cast<double>(whole->samples()));
     // The log measures the loss afresh, so a step needs it only to tell divergence, which the gradient's norm does too.
-    const Slope found = context_.defers ? Slope{0, own->gradient(weights())} : own->slope(weights());
+    const Slope found = context_.defers ? Slope{0, queued_gradient(own)} : own->slope(weights());
     const std::vector<Parameter> parts = parameters_in(found.gradient, whole->layout());
     for (size_t i = 0; i < parts.size(); ++i) {
       context_.leaves[i].mutable_grad() = parts[i].value;
@@ -152,9 +154,20 @@ class FlatGradients final : public GradientSource {
  private:
   [[nodiscard]] at::Tensor weights() const { return optim::gathered(context_.leaves); }
 
+  /// A graph serves for as long as the steps have the same problem, such as the same points.
+  at::Tensor queued_gradient(const ProblemPtr& problem) {
+    if (graph_ && problem != replayed_) graph_->forget();
+    replayed_ = problem;
+    if (!graph_ || !problem->replayable()) return problem->gradient(weights());
+    return (*graph_)({}, context_.leaves[0].device(),
+                     [&](const Tensors&) { return Tensors{problem->gradient(weights())}; })[0];
+  }
+
   StepContext& context_;
   FlatLoss& loss_;
   LatestShare shares_;
+  ProblemPtr replayed_;
+  std::optional<ops::Replayed> graph_;
 };
 
 }  // namespace
@@ -163,8 +176,8 @@ std::unique_ptr<GradientSource> recorded_gradients(StepContext& context, Recorde
   return std::make_unique<RecordedGradients>(context, loss, kind);
 }
 
-std::unique_ptr<GradientSource> flat_gradients(StepContext& context, FlatLoss& loss) {
-  return std::make_unique<FlatGradients>(context, loss);
+std::unique_ptr<GradientSource> flat_gradients(StepContext& context, FlatLoss& loss, PassKind kind) {
+  return std::make_unique<FlatGradients>(context, loss, kind);
 }
 
 }  // namespace palmette::training

@@ -61,9 +61,11 @@ class GradientStepper final : public Stepper, public distributed::Worker {
     context_.defers = queued && !solver_ && (at_once || plan.sync_traits().every_step || plan.sync_traits().rounds);
     if (context_.defers) queue = setup.device;
     PassKind kind = at_once || solver_ ? PassKind::kPlain : PassKind::kStreamed;
-    if (queued && at_once && !setup.sparse) kind = PassKind::kReplayed;
+    // Collectives on a device do not overlap its work, so a graph loses nothing by keeping the gradients to its end.
+    const bool would_overlap = plan.sync_traits().every_step && setup.group.size() > 1 && !setup.group.is_connected();
+    if (context_.defers && !setup.sparse && plan.shard() < 2 && !would_overlap) kind = PassKind::kReplayed;
     source_ = recorded != nullptr ? recorded_gradients(context_, *recorded, kind)
-                                  : flat_gradients(context_, *setup.objective.flat_loss());
+                                  : flat_gradients(context_, *setup.objective.flat_loss(), kind);
     constraint_ =
         setup.sparse ? mask_constraint(setup, context_, source_.get(), sparse) : std::make_unique<Constraint>();
     make_sync(at_once);

@@ -81,7 +81,7 @@ class GradientSource {
   [[nodiscard]] virtual NamedState state() const { return {}; }
 };
 
-/// How a pass under autograd runs.
+/// How a pass runs.
 enum class PassKind : uint8_t {
   kPlain,
   kStreamed,  ///< Gradients leave for the other ranks during the backward pass.
@@ -91,7 +91,7 @@ enum class PassKind : uint8_t {
 /// Micro-batches under autograd.
 std::unique_ptr<GradientSource> recorded_gradients(StepContext& context, RecordedLoss& loss, PassKind kind);
 /// The gradient of a loss of one vector.
-std::unique_ptr<GradientSource> flat_gradients(StepContext& context, FlatLoss& loss);
+std::unique_ptr<GradientSource> flat_gradients(StepContext& context, FlatLoss& loss, PassKind kind);
 
 /// Masks on the hidden matrices, which a gradual method narrows round by round. It must be made while the weights are
 /// whole. If `loss` is not null, the layers move to its sparse kernels as they thin out. Pruning by gradients needs a

@@ -94,10 +94,7 @@ class MeshStepper final : public training::Stepper, public distributed::Worker {
   }
 
   void restore(const Fill& fill) override {
-    constraint().restore_shapes([&](distributed::RankState shapes) {
-      std::erase_if(shapes, [](const auto& item) { return item.first.ends_with(".mask"); });  // They come in pieces.
-      fill(shapes);
-    });
+    masks_->restore_shapes(fill);
     fill(state());
   }
 

@@ -15,6 +15,8 @@ std::vector<Parameter> with_absent(const CutSetup& setup, std::vector<Parameter>
   return own;
 }
 
+std::string key_of_mask(const Parameter& p) { return fmt::format("sparse/{}.mask", p.name); }
+
 }  // namespace
 
 PartMasks::PartMasks(const CutSetup& setup, const Placement& placement, const ModelPart& part,
@@ -41,11 +43,18 @@ void PartMasks::begin(distributed::Sync& sync, std::vector<distributed::Paramete
   constraint_->begin();
 }
 
+void PartMasks::restore_shapes(const training::Stepper::Fill& fill) const {
+  constraint_->restore_shapes([&](distributed::RankState shapes) {
+    for (const Parameter& p : parameters_) shapes.erase(key_of_mask(p));  // Those come later, in pieces.
+    fill(shapes);
+  });
+}
+
 void PartMasks::add_state(distributed::RankState& all) const {
   distributed::RankState own;
   constraint_->add_state(own);
   for (size_t i = 0; i < parameters_.size(); ++i) {
-    auto mask = own.extract(fmt::format("sparse/{}.mask", parameters_[i].name));
+    auto mask = own.extract(key_of_mask(parameters_[i]));
     if (mask.empty() || i >= part_.members.size()) continue;
     mask.mapped().among = &context_.group;
     hold_pieces(all, mask.key(), mask.mapped(), part_.members[i].slice);

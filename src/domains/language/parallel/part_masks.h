@@ -19,6 +19,8 @@ class PartMasks {
              optim::GroupOptimizer& optimizer);
   /// Adds the masks as pieces of the whole ones, so that any layout can resume from them.
   void add_state(distributed::RankState& all) const;
+  /// Restores that part of a checkpoint from which the shapes of the rest follow.
+  void restore_shapes(const training::Stepper::Fill& fill) const;
 
   [[nodiscard]] training::Constraint& constraint() const { return *constraint_; }
 

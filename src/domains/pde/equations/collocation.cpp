@@ -218,7 +218,8 @@ class Collocation::ChunkPass {
       const double centre = ops::order_of(s.derivative) == 0 ? network_.centres.const_data_ptr<double>()[s.index] : 0;
       return centre != 0 ? sized(channel(jets_, s), s) + centre : sized(channel(jets_, s), s);
     });
-    return ops::upload(value, x_.device());
+    // Only a constant can be elsewhere. Filling needs no upload, which a graph could not hold.
+    return value.device() == x_.device() ? value : at::full({}, value.item(), value.options().device(x_.device()));
   }
 
   [[nodiscard]] at::Tensor trunk_seeds(const at::Tensor& seeds, int64_t first, int64_t count) const {
@@ -321,6 +322,18 @@ Slope Collocation::slope(const at::Tensor& x) const {
 }
 
 at::Tensor Collocation::gradient(const at::Tensor& x) const { return pull(x, {}); }
+
+// A table is evaluated on the host, so one of a field makes each gradient wait.
+bool Collocation::replayable() const {
+  bool has_table = false;
+  for (const Site& site : sites_) {
+    visit_parts(site.term->residuals, [&](const Expression& e) {
+      has_table |= e->fitted && e->function != nullptr && e->function->name == "table";
+      return e->fitted;
+    });
+  }
+  return !has_table;
+}
 
 std::vector<LossTerm> Collocation::loss_terms() const {
   std::vector<LossTerm> all;
