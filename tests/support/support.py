@@ -137,6 +137,7 @@ def result(*words, **options):
     assert done.stdout, done.stderr
     found = json.loads(done.stdout)
     assert done.returncode == (1 if found.get("solved") is False else 0), done.stderr
+    assert "no graph could be captured" not in done.stderr  # On a real GPU, some of those end the run.
     return found
 
 
