@@ -95,6 +95,8 @@ CheckResult run_checks(const CheckOptions& options, const EventSink& sink) {
   if (!result.own_kernels)
     emit(sink, Event::Kind::kWarning,
          "this Palmette was built without nvcc, so it has no kernels or graphs for the device");
+  if (const ops::DeviceModule* module = ops::module_of(device); module != nullptr && module->make_backend == nullptr)
+    emit(sink, Event::Kind::kWarning, "this Palmette was built without NCCL, so it has no collectives to check");
   Progress progress(sink, "checking", static_cast<double>(ops::tuned_operations().size() + job_checks().size()));
   for (const ops::TunedOperation& operation : ops::tuned_operations()) {
     if (host ? operation.on_cpu : operation.on_devices && (result.own_kernels || !operation.kernel)) {

@@ -8,6 +8,7 @@
 #endif
 
 #include <array>
+#include <map>
 
 #include "backend/cuda/kernels.h"
 #include "ops/device_module.h"
@@ -16,13 +17,19 @@
 namespace palmette::ops {
 namespace {
 
+/// The default stream cannot be captured. It is always the same other one, since cuBLAS keeps a workspace for each.
+c10::cuda::CUDAStream capture_stream(c10::Device device) {
+  thread_local std::map<c10::DeviceIndex, c10::cuda::CUDAStream> streams;
+  return streams.try_emplace(device.index(), c10::cuda::getStreamFromPool(false, device.index())).first->second;
+}
+
 class CudaGraph final : public Graph {
  public:
   CudaGraph(c10::Device device, const std::function<void()>& work) {
     const c10::cuda::CUDAGuard current(device);
     c10::cuda::device_synchronize();
     c10::cuda::CUDACachingAllocator::emptyCache();  // The graph has a pool of its own, and cannot use this memory.
-    const c10::cuda::CUDAStreamGuard aside(c10::cuda::getStreamFromPool());  // The default stream cannot be captured.
+    const c10::cuda::CUDAStreamGuard aside(capture_stream(device));
     graph_.capture_begin({0, 0}, cudaStreamCaptureModeThreadLocal);  // Other threads, such as NCCL's, may go on.
     std::exception_ptr failure;
     try {

@@ -50,7 +50,8 @@ Download::Download(std::vector<at::Tensor> tensors) : copies_(std::move(tensors)
 
 const std::vector<at::Tensor>& Download::get() const {
   if (done_) {
-    const c10::DeviceGuard current(done_->device());
+    // Ending the event goes back to the thread's device, and would otherwise open a context on the first one.
+    c10::impl::getDeviceGuardImpl(done_->device_type())->setDevice(done_->device());
     done_->synchronize();
   }
   return copies_;

@@ -36,7 +36,7 @@ class Download {
  public:
   explicit Download(std::vector<at::Tensor> tensors);
 
-  /// Waits for these copies, and not for later work. Any thread may call it.
+  /// Waits for these copies, and not for later work. Any thread may call it, and is then on their device.
   [[nodiscard]] const std::vector<at::Tensor>& get() const;
 
  private:

@@ -98,6 +98,7 @@ class Call {
         !name_.starts_with("index") && !name_.starts_with("repeat_interleave") && !name_.starts_with("linalg_lstsq") &&
         (operation_.hasTag(at::Tag::dynamic_output_shape) || operation_.hasTag(at::Tag::data_dependent_output));
     waits |= is_one_of(name_, {"_linalg_eigh", "_linalg_svd", "linalg_eig", "linalg_lstsq"});
+    waits |= name_ == "where" && std::ranges::any_of(tensors, &at::Tensor::is_cpu);  // CUDA uploads such a scalar.
     for (const at::Tensor& x : tensors) {
       const bool is_index = indexes && &x != tensors.data() && !x.is_floating_point() && x.dim() > 0;
       TORCH_CHECK(!x.is_cpu() || is_index || (x.dim() == 0 && takes_scalars), name_,

@@ -14,6 +14,8 @@ namespace {
 using Corners = std::vector<int64_t>;
 using Tag = std::pair<int64_t, int64_t>;  // A dimension and a number.
 
+constexpr size_t kMostGroups = 64;
+
 struct ElementType {
   std::map<int64_t, int64_t> nodes;  // By the number of the type of each order.
   int64_t dimension, corners;
@@ -58,7 +60,10 @@ class GmshFile {
   }
 
   [[nodiscard]] Surface surface() const {
-    const auto is_raised = [&](const auto& node) { return node.second[2] != nodes_.begin()->second[2]; };
+    const auto offset = [&](const auto& node, int axis) { return std::abs(node.second[axis] - nodes_.begin()->second[axis]); };
+    double extent = 0;
+    for (const auto& node : nodes_) extent = std::max({extent, offset(node, 0), offset(node, 1)});
+    const auto is_raised = [&](const auto& node) { return offset(node, 2) > 1e-12 * extent; };
     const int64_t space = std::ranges::any_of(nodes_, is_raised) ? 3 : 2;
     std::map<Corners, Corners> outer;  // The sides that only one element has.
     for (const auto& [key, element] : elements_[space]) {
@@ -140,6 +145,7 @@ class GmshFile {
         std::set<int64_t>& groups = entities_[{dimension, read<int32_t>()}];
         skip<double>(dimension == 0 ? 3 : 6);
         for (int64_t j = read_count(); j > 0; --j) groups.insert(std::abs(int64_t{read<int32_t>()}));
+        require(groups.size() <= kMostGroups, "a part of it is in over {} physical groups", kMostGroups);
         if (dimension > 0) skip<int32_t>(read_count());
       }
     }

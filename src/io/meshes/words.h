@@ -54,7 +54,9 @@ class Words {
   }
 
   [[noreturn]] void fail(std::string_view wanted, std::string_view found) const {
-    refuse("line {}: expected {} and found {}", 1 + std::ranges::count(text_.substr(0, at_), '\n'), wanted,
+    const std::string_view read = text_.substr(0, at_);
+    require(read.find('\0') == std::string_view::npos, "byte {}: expected {}", at_, wanted);
+    refuse("line {}: expected {} and found {}", 1 + std::ranges::count(read, '\n'), wanted,
            found.empty() ? "the end" : fmt::format("'{:.40}'", found));
   }
 

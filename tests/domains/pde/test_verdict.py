@@ -329,6 +329,20 @@ def test_a_peak_that_two_fields_make_between_them_counts(distance, tmp_path):
     assert palmette.predict(tmp_path / "run", [[10]])["q"].item() == pytest.approx(1 + math.pi**0.5, rel=1e-5)
 
 
+@pytest.mark.parametrize(
+    "pulse", ["1e5*(tanh((a - b - 1.85)/1e-6) - tanh((a - b - 1.85001)/1e-6))", "2e5*(a > 3.7)*(b < 1.85001)"]
+)
+def test_a_pulse_that_two_steps_make_counts(pulse, tmp_path):
+    task = {"domain": {"t": [0, 10]}, "equation": ["a_t = 1", "b_t = 0.5", f"q_t = {pulse}"], "initial": ["a", "b", "q = 1"]}
+    if train(tmp_path, task | {"search": True}, train={"steps": 30})["solved"]:
+        assert palmette.predict(tmp_path / "run", [[10]])["q"].item() == pytest.approx(5, rel=0.03)
+
+
+def test_a_band_between_the_values_of_two_walls_is_not_passed(tmp_path):
+    wall = "T_n = where(273 < T < 277, 12, 10)*(where(x < 0.1, 293, 253) - T)"
+    assert train(tmp_path, {"domain": {"x": [0, 0.2]}, "equation": "T_xx = 0", "boundary": wall})["solved"]
+
+
 RAMP = {"domain": LINE | {"t": [0, 10]}, "equation": ["u_t = u_xx", "s_t = 1"], "initial": ["u = 1", "s = 0"]}
 
 
@@ -339,6 +353,7 @@ RAMP = {"domain": LINE | {"t": [0, 10]}, "equation": ["u_t = u_xx", "s_t = 1"], 
         "1e6*exp(-((s - 0.5*t + 1.85*n_x)/5e-7)^2)",
         "1e6*exp(-2e12*((s + 3.7*n_x)^2/4 + (t - 3.7)^2/4))",
         "where(1.85 < s - 0.5*t < 1.85 + sqrt(pi)*5e-7, 1e6, 0)",
+        "5e4*(tanh((s - 0.5*t - 1.85)/1e-6) - tanh((s - 1.85 - sqrt(pi)*5e-6 - 0.5*t)/1e-6))",
     ],
 )
 def test_a_peak_in_a_boundary_condition_is_not_overlooked(flux, tmp_path):

@@ -48,21 +48,40 @@ PointSet at_both_ends(const PointSet& set, const Geometry& window) {
   return ends;
 }
 
+/// Whether two groups of points of the boundary lie on one piece of it, as far as their spacing tells.
+bool are_joined(const FieldProblem& problem, const at::Tensor& points, const at::Tensor& first, const at::Tensor& second) {
+  constexpr int64_t kMost = 512;
+  const at::Tensor places = (points / problem.space.geometry().half_sides()).slice(0, 0, problem.space.scope.space()).t();
+  const auto some = [&](const at::Tensor& which) {
+    const at::Tensor all = places.index({which});
+    return all.slice(0, 0, {}, all.size(0) / kMost + 1);
+  };
+  const at::Tensor both = at::cat({some(first), some(second)}), distances = at::cdist(both, both).fill_diagonal_(INFINITY);
+  const int64_t count = some(first).size(0);
+  const double reach = std::min(0.9, 4 * distances.amin(1).max().item<double>() + 1e-6);
+  return distances.slice(0, 0, count).slice(1, count).le(reach).any().item<bool>();
+}
+
 bool skips_a_band(const FieldProblem& problem, const Solution& solution, const Geometry& window,
                   const Collocation::Site& read) {
   const bool lasts = !problem.state().empty() && read.term != problem.equations.initial();
   for (Bands& bands : problem.equations.bands(read.term)) {
-    const at::Tensor values = solution.values({bands.of}, read.set)[0];
-    const auto [least, most] =
-        at::aminmax(lasts ? at::cat({values, solution.values({bands.of}, at_both_ends(read.set, window))[0]}) : values);
-    const auto low = least.item<double>(), high = most.item<double>();
+    const PointSet ends = lasts ? at_both_ends(read.set, window) : read.set.slice(0, 1);
+    const at::Tensor own = solution.values({bands.of}, read.set)[0], values = at::cat({own, solution.values({bands.of}, ends)[0]});
+    const auto low = values.min().item<double>(), high = values.max().item<double>();
     if (!(high - low > 1e-9 * std::abs(high) && high - low < 1e100)) continue;
     at::Tensor held;
     for (const auto& [from, to] : bands.within(low, high)) {
-      if (!held.defined()) held = values.masked_select(holds_at(*read.term, solution, read.set));
+      if (!held.defined()) held = own.masked_select(holds_at(*read.term, solution, read.set));
       const at::Tensor both = at::tensor({std::max(from, low), std::min(to, high)}, at::kDouble);
-      const at::Tensor inside = at::cat({both, held.masked_select((held > both[0]) & (held < both[1]))});
-      if (std::get<0>(inside.sort()).diff().max().item<double>() > (to - from) / 2) return true;
+      const at::Tensor seen = std::get<0>(at::cat({both, held.masked_select((held > both[0]) & (held < both[1]))}).sort());
+      const auto [gap, place] = seen.diff().max(0);
+      if (gap.item<double>() <= (to - from) / 2) continue;
+      // Two walls may have values on either side of a band, which then nothing passes.
+      const at::Tensor below = values <= seen[place], above = values >= seen[place + 1];
+      if (!read.set.given.defined() || !(below | above).all().item<bool>() ||
+          are_joined(problem, at::cat({read.set.points, ends.points}, 1), below, above))
+        return true;
     }
   }
   return false;

@@ -45,6 +45,22 @@ const Expressions& dominators_of(const Expression& e, std::map<Expression, Expre
   return all;
 }
 
+/// A formula without the terms that have no step, and how many steps it has. It is null if there are none.
+std::pair<Expression, int> steps_of(const Expression& e, std::map<Expression, std::pair<Expression, int>>& known) {
+  if (e->function == nullptr) return {};
+  if (known.contains(e)) return known.at(e);
+  const std::string_view name = e->function->name;
+  if (is_sharp_call(e) && name != "/" && name != "^" && name != "sqrt" && name != "log") return {e, 1};
+  Expressions arguments = e->arguments;
+  int count = 0;
+  for (Expression& argument : arguments) {
+    const auto [own, steps] = steps_of(argument, known);
+    count = std::min(count + steps, 2);
+    if (own || name == "+" || name == "-") argument = own ? own : number(0);
+  }
+  return known[e] = {count > 0 ? call(e->function, arguments) : nullptr, count};
+}
+
 }  // namespace
 
 Expressions sharp_couplings_in(const Expressions& formulas) {
@@ -55,6 +71,11 @@ Expressions sharp_couplings_in(const Expressions& formulas) {
     if (couples) all.push_back(e);
     return !couples;
   });
+  std::map<Expression, std::pair<Expression, int>> known;
+  for (const Expression& formula : formulas) {
+    const auto [steps, count] = steps_of(formula, known);
+    if (count > 1 && steps->fitted && symbols_in(steps).size() > 1) all.push_back(steps);
+  }
   return all;
 }
 

@@ -29,7 +29,7 @@ class Bands {
 std::vector<Bands> bands_in(const Expressions& formulas);
 
 /// The largest parts of some formulas that may peak where a field meets another, or a coordinate, such as
-/// exp(-(u - v)^2). No band of one symbol tells where.
+/// exp(-(u - v)^2), and the parts in which two steps may make a pulse. No band of one symbol tells where.
 Expressions sharp_couplings_in(const Expressions& formulas);
 
 }  // namespace palmette::pde

@@ -58,6 +58,15 @@ Expression derive(Self root, bool across_jumps, const std::function<Expression(c
   return walk(root);
 }
 
+/// CUDA's `where` would wait to upload a constant.
+at::Tensor chosen(Values v) {
+  const auto elsewhere = std::ranges::find_if_not(v, &at::Tensor::is_cpu);
+  const auto placed = [&](const at::Tensor& x) {
+    return elsewhere != v.end() && x.is_cpu() ? at::full({}, x.item(), x.options().device(elsewhere->device())) : x;
+  };
+  return at::where(placed(v[0]) != 0, placed(v[1]), placed(v[2]));
+}
+
 }  // namespace
 
 const std::vector<Function>& functions() {
@@ -102,7 +111,7 @@ const std::vector<Function>& functions() {
        [](Self e, size_t i) { return i == 0 ? call("<<", e->arguments) : number(1) - call("<<", e->arguments); }},
       {"max", 2, [](Values v) { return at::maximum(v[0], v[1]); },
        [](Self e, size_t i) { return i == 1 ? call("<<", e->arguments) : number(1) - call("<<", e->arguments); }},
-      {"where", 3, [](Values v) { return at::where(v[0] != 0, v[1], v[2]); }, nullptr}};
+      {"where", 3, chosen, nullptr}};
   return kAll;
 }
 
