@@ -60,7 +60,9 @@ class GmshFile {
   }
 
   [[nodiscard]] Surface surface() const {
-    const auto offset = [&](const auto& node, int axis) { return std::abs(node.second[axis] - nodes_.begin()->second[axis]); };
+    const auto offset = [&](const auto& node, int axis) {
+      return std::abs(node.second[axis] - nodes_.begin()->second[axis]);
+    };
     double extent = 0;
     for (const auto& node : nodes_) extent = std::max({extent, offset(node, 0), offset(node, 1)});
     const auto is_raised = [&](const auto& node) { return offset(node, 2) > 1e-12 * extent; };

@@ -109,6 +109,18 @@ HARD = {
         "boundary": "u = U",
         "exact": "U",
     },
+    "a plate that only radiates": {
+        "domain": {"x": [0, 0.01]},
+        "equation": "T_xx = 0",
+        "boundary": ["-15*T_x = 1361 on x = 0", "-15*T_x = 5e-8*T^4 on x = 0.01"],
+        "exact": "(1361/5e-8)^0.25 + 1361/15*(0.01 - x)",
+    },
+    "a wire that only radiates": {
+        "domain": {"r": [0, 1e-3]},
+        "equation": "100*(T_rr + T_r/r) + 1e8 = 0",
+        "boundary": ["T_r = 0 on r = 0", "-100*T_r = 2e-8*(T^4 - 300^4) on r = 1e-3"],
+        "exact": "(5e4/2e-8 + 300^4)^0.25 + 2.5e5*(1e-6 - r^2)",
+    },
     "a field that is zero": {
         "domain": {"x": [0, 2], "y": [0, 1]},
         "equation": ["u*u_x + v*u_y + p_x = laplace(u)/10", "u*v_x + v*v_y + p_y = laplace(v)/10", "u_x + v_y"],
@@ -196,6 +208,32 @@ def test_an_eigenvalue_near_the_guess(guess, value, tmp_path):
     task = {"domain": LINE, "unknowns": {"k": guess}, "equation": "-u_xx = k*u", "boundary": "u = 0"}
     done = train(tmp_path, task | {"exact": f"sin({value**0.5}*x)"})
     assert done["solved"] and done["error"] < 1e-8 and done["metrics"]["unknowns.k"] == pytest.approx(value, rel=1e-9)
+
+
+def test_a_diode_charges_its_capacitor(tmp_path):
+    """At v = 0 the exponential is 1e83, which is no guide to v's size. The value is that of SciPy's Radau."""
+    equation = "1e-4*v_t = 1e-12*(exp((5*sin(2*pi*50*t) - v)/0.026) - 1) - v/1000"
+    assert train(tmp_path, {"domain": {"t": [0, 0.01]}, "equation": equation, "initial": "v = 0"})["solved"]
+    assert palmette.predict(tmp_path / "run", [[0.01]])["v"].item() == pytest.approx(4.208264, rel=1e-5)
+
+
+def test_uptake_stays_on_its_side_of_the_pole(tmp_path):
+    """Oxygen runs out inside, so the flux at the surface follows from the first integral."""
+    task = {"domain": {"x": [0, 1e-3]}, "equation": "2e-9*c_xx = 0.01*c/(0.001 + c)"}
+    assert train(tmp_path, task | {"boundary": ["c_x = 0 on x = 0", "c = 0.2 on x = 1e-3"]})["solved"]
+    inner, near, surface = palmette.predict(tmp_path / "run", [[0], [1e-3 - 1e-8], [1e-3]])["c"].tolist()
+    assert abs(inner) < 1e-4
+    assert (surface - near) / 1e-8 == pytest.approx((1e7 * (0.2 - 0.001 * math.log(201))) ** 0.5, rel=1e-2)
+
+
+@pytest.mark.parametrize("times", [[1.0], [1.0, 3, 6]])
+def test_given_noise_counts_although_few_measurements_fit_exactly(times, tmp_path):
+    t = np.array(times)
+    np.savetxt(tmp_path / "m.csv", np.c_[t, 10 * np.exp(-0.3 * t)], delimiter=",", header="t,c", comments="")
+    task = {"domain": {"t": [0, 6]}, "unknowns": {"k": 0.1}, "equation": "c_t = -k*c", "initial": "c = 10"}
+    done = train(tmp_path, task | {"measurements": tmp_path / "m.csv", "noise": "c = 0.5"})
+    assert not done["solved"] and done["metrics"]["unknowns.k"] == pytest.approx(0.3, rel=1e-4)
+    assert done["metrics"]["error_bars.k"] == pytest.approx(0.5 / np.linalg.norm(10 * t * np.exp(-0.3 * t)), rel=0.3)
 
 
 def test_an_error_bar_is_that_of_least_squares(tmp_path):
@@ -333,7 +371,11 @@ def test_a_peak_that_two_fields_make_between_them_counts(distance, tmp_path):
     "pulse", ["1e5*(tanh((a - b - 1.85)/1e-6) - tanh((a - b - 1.85001)/1e-6))", "2e5*(a > 3.7)*(b < 1.85001)"]
 )
 def test_a_pulse_that_two_steps_make_counts(pulse, tmp_path):
-    task = {"domain": {"t": [0, 10]}, "equation": ["a_t = 1", "b_t = 0.5", f"q_t = {pulse}"], "initial": ["a", "b", "q = 1"]}
+    task = {
+        "domain": {"t": [0, 10]},
+        "equation": ["a_t = 1", "b_t = 0.5", f"q_t = {pulse}"],
+        "initial": ["a", "b", "q = 1"],
+    }
     if train(tmp_path, task | {"search": True}, train={"steps": 30})["solved"]:
         assert palmette.predict(tmp_path / "run", [[10]])["q"].item() == pytest.approx(5, rel=0.03)
 

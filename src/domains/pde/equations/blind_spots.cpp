@@ -49,14 +49,17 @@ PointSet at_both_ends(const PointSet& set, const Geometry& window) {
 }
 
 /// Whether two groups of points of the boundary lie on one piece of it, as far as their spacing tells.
-bool are_joined(const FieldProblem& problem, const at::Tensor& points, const at::Tensor& first, const at::Tensor& second) {
+bool are_joined(const FieldProblem& problem, const at::Tensor& points, const at::Tensor& first,
+                const at::Tensor& second) {
   constexpr int64_t kMost = 512;
-  const at::Tensor places = (points / problem.space.geometry().half_sides()).slice(0, 0, problem.space.scope.space()).t();
+  const at::Tensor places =
+      (points / problem.space.geometry().half_sides()).slice(0, 0, problem.space.scope.space()).t();
   const auto some = [&](const at::Tensor& which) {
     const at::Tensor all = places.index({which});
     return all.slice(0, 0, {}, all.size(0) / kMost + 1);
   };
-  const at::Tensor both = at::cat({some(first), some(second)}), distances = at::cdist(both, both).fill_diagonal_(INFINITY);
+  const at::Tensor both = at::cat({some(first), some(second)}),
+                   distances = at::cdist(both, both).fill_diagonal_(INFINITY);
   const int64_t count = some(first).size(0);
   const double reach = std::min(0.9, 4 * distances.amin(1).max().item<double>() + 1e-6);
   return distances.slice(0, 0, count).slice(1, count).le(reach).any().item<bool>();
@@ -67,14 +70,16 @@ bool skips_a_band(const FieldProblem& problem, const Solution& solution, const G
   const bool lasts = !problem.state().empty() && read.term != problem.equations.initial();
   for (Bands& bands : problem.equations.bands(read.term)) {
     const PointSet ends = lasts ? at_both_ends(read.set, window) : read.set.slice(0, 1);
-    const at::Tensor own = solution.values({bands.of}, read.set)[0], values = at::cat({own, solution.values({bands.of}, ends)[0]});
+    const at::Tensor own = solution.values({bands.of}, read.set)[0],
+                     values = at::cat({own, solution.values({bands.of}, ends)[0]});
     const auto low = values.min().item<double>(), high = values.max().item<double>();
     if (!(high - low > 1e-9 * std::abs(high) && high - low < 1e100)) continue;
     at::Tensor held;
     for (const auto& [from, to] : bands.within(low, high)) {
       if (!held.defined()) held = own.masked_select(holds_at(*read.term, solution, read.set));
       const at::Tensor both = at::tensor({std::max(from, low), std::min(to, high)}, at::kDouble);
-      const at::Tensor seen = std::get<0>(at::cat({both, held.masked_select((held > both[0]) & (held < both[1]))}).sort());
+      const at::Tensor seen =
+          std::get<0>(at::cat({both, held.masked_select((held > both[0]) & (held < both[1]))}).sort());
       const auto [gap, place] = seen.diff().max(0);
       if (gap.item<double>() <= (to - from) / 2) continue;
       // Two walls may have values on either side of a band, which then nothing passes.
@@ -176,6 +181,40 @@ bool skips_a_peak(const FieldProblem& problem, const Solution& solution, const G
     return site.set.size() > 0 &&
            (skips_a_band(problem, solution, window, site) || skips_a_coupling(problem, solution, window, site));
   });
+}
+
+bool crosses_a_pole(const Solution& solution, const Collocation::Site& site) {
+  constexpr int64_t kSteps = 64, kRounds = 6;
+  Expressions denominators;
+  visit_parts(site.term->residuals, [&](const Expression& e) {
+    const std::string_view name = e->function ? e->function->name : "";
+    if (name == "/" && e->arguments[1]->fitted) denominators.push_back(e->arguments[1]);
+    if (name == "^" && e->fitted && constant_value(e->arguments[1]).value_or(0) < 0)
+      denominators.push_back(e->arguments[0]);
+    return e->fitted;
+  });
+  if (denominators.empty() || site.set.given.defined()) return false;
+  const at::Tensor values = solution.values(denominators, site.set).nan_to_num_();
+  for (int64_t i = 0; const Expression& denominator : denominators) {
+    const at::Tensor own = values[i++];
+    // A field that only touches zero, as the depth at a front does, may pass it by the error of its fit.
+    if (!(own.min() < -1e-3 * own.max()).item<bool>() || !(own.max() > -1e-3 * own.min()).item<bool>()) continue;
+    const PointSet ends = site.set.chosen(at::stack({own.argmin(), own.argmax()}));
+    PointSet around = ends;
+    for (int round = 0; round < kRounds; ++round) {
+      const PointSet line{at::lerp(around.points.slice(1, 0, 1), around.points.slice(1, 1),
+                                   at::linspace(0, 1, kSteps + 1, at::kDouble))};
+      const auto first =
+          solution.values({denominator}, line)[0].slice(0, 1).ge(0).to(at::kInt).argmax().item<int64_t>();
+      around = {line.points.slice(1, first, first + 2)};
+    }
+    const at::Tensor usual = solution.values(site.term->residuals, ends).abs_().sum(1);
+    for (const Term::Partial& p : site.term->slopes)
+      usual[static_cast<int64_t>(p.residual)].add_(
+          solution.values({call("*", {p.value, symbol(p.by)})}, ends).abs_().sum());
+    if ((solution.values(site.term->residuals, around).abs_().amin(1) > 100 * usual).any().item<bool>()) return true;
+  }
+  return false;
 }
 
 double growth_at_rest(const FieldProblem& problem, const Solution& solution, double from, double to, int64_t samples) {

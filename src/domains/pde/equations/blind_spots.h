@@ -11,6 +11,10 @@ namespace palmette::pde {
 bool skips_a_peak(const FieldProblem& problem, const Solution& solution, const Geometry& window,
                   std::span<const Collocation::Site> read);
 
+/// Whether a denominator changes its sign between points of a site, and the residual is unbounded there. Beyond such a
+/// pole lies another branch, as c < -K is of c / (K + c), on which the equation may hold at every point that is read.
+bool crosses_a_pole(const Solution& solution, const Collocation::Site& site);
+
 /// The logarithm of the factor by which a small change would grow while fields rest between two times. It is the
 /// largest integral of the growth rate of their reactions. Least squares drops a change that grows by more than its
 /// basis can follow, and the solution then stays on an unstable state.

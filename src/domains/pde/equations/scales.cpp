@@ -56,8 +56,8 @@ class Balance {
 };
 
 /// Each field's mean over the values that conditions and measurements give it.
-std::vector<double> given_means(const Space& space, std::span<const Collocation::Site> conditions, const Scales& zero,
-                                const Functions& functions) {
+std::vector<Mean> given_means(const Space& space, std::span<const Collocation::Site> conditions, const Scales& zero,
+                              const Functions& functions) {
   std::vector<Mean> means(space.fields.size());
   for (const Collocation::Site& site : conditions) {
     const Balance balance(space, site, zero, functions);
@@ -71,10 +71,31 @@ std::vector<double> given_means(const Space& space, std::span<const Collocation:
       if (std::isfinite(mean)) means[p.by.index] = {means[p.by.index].sum + mean, means[p.by.index].count + 1};
     }
   }
-  std::vector<double> all;
-  all.reserve(means.size());
-  for (const Mean& mean : means) all.push_back(mean.sum / std::max(1.0, mean.count));
-  return all;
+  return means;
+}
+
+/// The positive level at which a term that is flat at zero, as radiation's T^4 is, matches the rest of its residual.
+/// Without such a term it is 0. From zero, Newton's method would stand still or find the negative root.
+double balancing_level(const Space& space, const Equations::Sites& sites, const Scales& scales, int64_t field,
+                       const Functions& functions) {
+  const Symbol own{Symbol::Kind::kField, field};
+  for (const Collocation::Site& site : sites) {
+    const Balance at_zero(space, site, scales, functions);
+    for (const Term::Partial& p : site.term->slopes) {
+      if (p.by != own || !symbols_in(p.value).contains(own)) continue;
+      const Expression& residual = site.term->residuals[p.residual];
+      const at::Tensor rest = at_zero.at_centres(residual);
+      const double load = typical(rest) + at_zero.responses(p.residual)[field] * scales.sizes[field];
+      Scales raised = scales;
+      const Balance there(space, site, raised, functions);
+      double& level = raised.centres[field] = 1e-3 * scales.sizes[field];
+      for (int turn = 0; turn < 80 && typical(there.at_centres(residual) - rest) < load; ++turn) level *= 1.5;
+      if (typical(there.at_centres(residual) - rest) >= load &&
+          typical(there.at_centres(p.value)) > 10 * typical(at_zero.at_centres(p.value)))
+        return level;
+    }
+  }
+  return 0;
 }
 
 /// The size at which a field balances the sources and the `settled` fields, or 0 if nothing drives it. A condition
@@ -95,7 +116,8 @@ double balancing_size(const Space& space, const Equations::Sites& sites, bool ha
       double load = typical(balance.at_centres(site.term->residuals[i]));
       for (size_t other = 0; other < settled.size(); ++other)
         load += settled[other] ? others[other] * scales.sizes[other] : 0;
-      const double size = load / balance.responses(i)[field];
+      // An exponential answers far less strongly on one side of its centre.
+      const double size = load / std::max(balance.responses(i)[field], others[field]);
       if (!std::isnormal(size)) continue;
       if (!has_interior || &site != sites.data()) {
         by_conditions = std::max(by_conditions, size);
@@ -124,7 +146,9 @@ Scales balanced_scales(const Space& space, const Equations::Sites& sites, bool h
   const size_t fields = space.fields.size();
   Scales scales{std::vector<double>(fields), std::vector<double>(fields)};
   for (const double guess : space.guesses) scales.sizes.push_back(guess != 0 ? std::abs(guess) : 1);
-  scales.centres = scales.means = given_means(space, std::span(sites).subspan(has_interior ? 1 : 0), scales, functions);
+  const std::vector<Mean> given = given_means(space, std::span(sites).subspan(has_interior ? 1 : 0), scales, functions);
+  for (const Mean& mean : given) scales.means.push_back(mean.sum / std::max(1.0, mean.count));
+  scales.centres = scales.means;
   const auto settle = [&](size_t field, std::vector<bool> others, bool by_any = false) {
     others[field] = false;
     double& size = scales.sizes[field];
@@ -145,6 +169,11 @@ Scales balanced_scales(const Space& space, const Equations::Sites& sites, bool h
   }
   for (size_t field = 0; field < fields; ++field) {
     if (!driven[field]) settle(field, settled, /*by_any=*/!settled[field]);  // A flux follows from its definition.
+  }
+  for (size_t field = 0; field < fields; ++field) {
+    if (has_interior && given[field].count == 0 && scales.sizes[field] > 0)
+      scales.centres[field] = scales.means[field] =
+          balancing_level(space, sites, scales, static_cast<int64_t>(field), functions);
   }
   for (size_t field = 0; field < fields; ++field) {
     double &centre = scales.centres[field], &size = scales.sizes[field];

@@ -8,7 +8,7 @@ namespace palmette::pde {
 /// About which value each field lies, and how far it strays from that. The sizes of the unknowns follow the fields'.
 struct Scales {
   std::vector<double> centres, sizes;
-  std::vector<double> means;  ///< Of the values that the conditions give each field.
+  std::vector<double> means;  ///< Of the values that the conditions give each field, or else its likely level.
 
   [[nodiscard]] size_t place_of(const Symbol& s) const {
     return s.index + (s.kind == Symbol::Kind::kUnknown ? centres.size() : 0);

@@ -54,7 +54,9 @@ struct FieldProblem {
   /// The fields and their derivatives by time that make up the state at one time. There are none unless the problem is
   /// one of initial values, which can be solved a window of time after another.
   [[nodiscard]] std::vector<Symbol> state() const;
-  [[nodiscard]] bool has_noise() const { return std::ranges::any_of(measured, are_many); }
+  [[nodiscard]] bool has_noise() const {
+    return std::ranges::any_of(measured, are_many) || std::ranges::any_of(noise, [](double own) { return own > 0; });
+  }
   /// Whether there are more equations than fields. They may then contradict each other although their residuals average
   /// out.
   [[nodiscard]] bool has_spare_equations() const {

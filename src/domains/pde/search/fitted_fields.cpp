@@ -199,6 +199,8 @@ ErrorEstimate FittedFields::estimate(const std::function<void()>& heartbeat) con
   ErrorEstimate found =
       known_ ? unless_undetermined(posed(), solution, *known_) : estimate_error(posed(), solution, heartbeat);
   if (!known_) found.error = std::max(found.error, leak_of_slender_parts(posed(), solution));
+  if (crosses_a_pole(solution, {posed().equations.interior(), space().geometry().interior(4096, 0)}))
+    found.error = std::max(found.error, 1.0);
   // Only a series goes in windows so short that it follows such growth.
   constexpr double kMostGrowth = 10;
   const Geometry& geometry = space().geometry();

@@ -110,8 +110,7 @@ Squares squares_over(const FieldProblem& problem, const std::vector<Stretch>& st
     const at::Tensor signs = at::randint(2, {draws + noisy_draws, rest.size(1)}, random, at::kDouble).mul_(2).sub_(1);
     signs.slice(0, 0, draws).slice(1, equations.first_measured_row()).zero_();
     signs.slice(0, draws).slice(1, 0, equations.first_measured_row()).zero_();
-    rest.slice(1, equations.first_prior_row()).fill_(system.noise);  // What only smoothness decides is that uncertain.
-    at::Tensor sources = at::cat({residuals, signs * rest});
+    at::Tensor sources = at::cat({residuals, signs * equations.uncertainties(rest[0], system.noise)});
     if (earlier) sources += equations.carried(*earlier, errors) * system.row_weights;
     errors = system.steps(sources);
     errors += system.steps(sources + system.times(errors));  // The normal equations lose digits.
@@ -143,7 +142,9 @@ ErrorEstimate estimate_from(const FieldProblem& problem, const Squares& squares)
   // A field that the correction cancels is truly zero, and its error counts against the size that was expected.
   const at::Tensor expected = at::tensor(problem.scales.sizes, at::kDouble).square();
   const at::Tensor doubt = at::minimum(0.01 * squares.solution, 4 * squares.scattered + 1e-8 * squares.solution);
-  const at::Tensor vanishes = squares.corrected < doubt + 1e-20 * expected;
+  // One that is merely far below that size is zero only beside another that is not: the size may be a bad guess.
+  const at::Tensor is_tiny = squares.corrected < 1e-20 * expected;
+  const at::Tensor vanishes = (squares.corrected <= doubt) | (is_tiny & ~is_tiny.all());
   const double missed = squares.overlooked > 0 && vanishes.all().item<bool>() ? 1 : squares.overlooked;
   const at::Tensor sizes = at::where(vanishes, at::maximum(expected, squares.solution), squares.corrected);
   const at::Tensor all = squares.direct + squares.scattered + squares.noisy;

@@ -144,6 +144,26 @@ double SeriesEquations::bias(const at::Tensor& weighted) const {
   return largest;
 }
 
+// A fit follows few measurements closely, whatever their noise. So their scatter is pooled, and counts for the degrees
+// of freedom that the unknowns leave. What only smoothness decides is as uncertain as a measurement.
+at::Tensor SeriesEquations::uncertainties(const at::Tensor& weighted, double noise) const {
+  constexpr int64_t kFewToPool = 100;
+  const at::Tensor all = weighted.clone();
+  const auto count = static_cast<double>(first_prior_row() - first_measured_row());
+  const double freedom = std::max(1.0, count - static_cast<double>(problem_.space.unknowns.size()));
+  for (size_t i = 0; i < problem_.measured.size(); ++i) {
+    const at::Tensor own = all.slice(0, first_rows_[first_measured_ + i], first_rows_[first_measured_ + i + 1]);
+    const double scatter = std::sqrt(own.square().mean().item<double>() * count / freedom);
+    if (problem_.noise[i] > 0) {
+      own.fill_(std::max(scatter, noise));
+    } else if (own.numel() < kFewToPool) {
+      own.fill_(scatter);
+    }
+  }
+  all.slice(0, first_prior_row()).fill_(noise);
+  return all;
+}
+
 bool SeriesEquations::sees_every_detail(const Collocation::Site& site) const {
   const bool is_edge = site.set.given.defined(), is_whole = !is_edge && problem_.space.geometry().is_box();
   for (int64_t a = 0; a < problem_.space.dimensions(); ++a) {

@@ -53,6 +53,10 @@ class SeriesEquations {
   /// The largest mean of any term's weighted residuals, as a share of its size. Rounding and unresolved detail average
   /// out, so this is what conditions that contradict each other leave.
   [[nodiscard]] double bias(const at::Tensor& weighted) const;
+  [[nodiscard]] const Collocation::Site& interior() const { return sites_[0]; }
+  /// Returns how uncertain each weighted row is, from what a fit leaves of it. `noise` is that of a weighted
+  /// measurement.
+  [[nodiscard]] at::Tensor uncertainties(const at::Tensor& weighted, double noise) const;
   /// Numbers that decide the linearisation: the degrees, the lengths, the times, and a sample of the slopes.
   [[nodiscard]] at::Tensor signature(const Solution& solution) const;
 

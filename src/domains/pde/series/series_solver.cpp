@@ -12,6 +12,7 @@ constexpr double kWorkOfResiduals = 2e7;  // The least, in multiplications, that
 constexpr double kMostGrowth = 2;         // Of a small change within one window, as a logarithm.
 constexpr double kShortest = 1e-10;       // Of half the time.
 constexpr double kTail = 0.8;
+constexpr int kMostShortenings = 16;  // Of a step that would take the solution across a pole.
 constexpr int64_t kHighestUsefulDegree = 1200;
 
 using Axes = std::vector<SeriesBasis::Axis>;
@@ -93,6 +94,11 @@ SeriesSolver::Fit SeriesSolver::fitted(Series series) {
     const double before = size(residuals);
     const at::Tensor change = system_->steps((residuals * system_->row_weights).unsqueeze(0))[0];
     Series there = series;
+    for (int i = 0; i < kMostShortenings && !linear_; ++i) {
+      there.weights = series.weights + change;
+      if (!crosses_a_pole(there, equations.interior())) break;
+      change.mul_(0.6);
+    }
     for (int i = 0; i < tries; ++i) {
       there.weights = series.weights.add(change, std::pow(0.4, i));
       const at::Tensor found = evaluated(there);
