@@ -35,6 +35,7 @@ dependencies:
   - zlib=1
   - openmpi=5
   - highs=1.15
+  - cpp-httplib=0.43
   # The Python module, tests, lint and benchmarks
   - python=3.13
   - pybind11=3
@@ -46,6 +47,7 @@ dependencies:
   - transformers=5
   - accelerate=1
   - peft
+  - openai=2
   - pillow
   - pyarrow-core
   - lightning=2

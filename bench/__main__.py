@@ -2,7 +2,21 @@ import argparse
 import re
 from pathlib import Path
 
-from . import cache, distributed, optimizers, pde, pipeline, prune, python, sparse, sparse_training, train, tune, vlm
+from . import (
+    cache,
+    chat,
+    distributed,
+    optimizers,
+    pde,
+    pipeline,
+    prune,
+    python,
+    sparse,
+    sparse_training,
+    train,
+    tune,
+    vlm,
+)
 from .harness import Results
 
 SUITES = {
@@ -18,6 +32,7 @@ SUITES = {
         sparse_training,
         optimizers,
         vlm,
+        chat,
         tune,
         cache,
     )

@@ -41,6 +41,10 @@ verbs::Value value_of(py::handle given, Type type) {
       return given.cast<Settings>();
     case Type::kReward:
       return given.cast<verbs::Reward>();
+    case Type::kJson:
+      if (py::isinstance<py::list>(given) || py::isinstance<py::dict>(given))
+        return py::module_::import("json").attr("dumps")(given).cast<std::string>();
+      return given.cast<std::filesystem::path>().string();
     case Type::kArray:
       if (py::isinstance(given, py::module_::import("torch").attr("Tensor"))) return given.cast<at::Tensor>();
       [[fallthrough]];
@@ -53,8 +57,8 @@ verbs::Value value_of(py::handle given, Type type) {
 
 py::dict described(const verbs::Verb& verb) {
   using py::literals::operator""_a;
-  constexpr std::array kTypes = {"",     "flag",     "switch", "integer", "seed",  "real",     "text",  "name",
-                                 "path", "integers", "texts",  "names",   "paths", "settings", "array", "reward"};
+  constexpr std::array kTypes = {"",         "flag",  "switch", "integer", "seed",     "real", "text",  "name",  "path",
+                                 "integers", "texts", "names",  "paths",   "settings", "json", "array", "reward"};
   constexpr std::array kNeeds = {"optional", "leading", "required", "in_command", "each"};
   constexpr std::array kFrontEnds = {"both", "command", "python"}, kReturns = {"json", "columns", "report"};
   const auto name_in = [](const auto& names, auto value) { return names.at(static_cast<size_t>(value)); };

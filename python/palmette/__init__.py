@@ -16,7 +16,8 @@ from ._compress.sparse_training import SparseTraining
 from ._domains.caching import Cache
 from ._domains.pde import Solution
 from ._sparse import PackedLinear, SparseConv2d, SparseLinear
-from ._sparse.swap import load_packed, to_dense, to_sparse
+from ._sparse.files import load_packed, save_packed
+from ._sparse.swap import to_dense, to_sparse
 from ._verbs import *  # noqa: F403
 
 __all__ = [
@@ -36,6 +37,7 @@ __all__ = [
     "optim",
     "prune",
     "prune_layer",
+    "save_packed",
     "to_dense",
     "to_sparse",
 ]

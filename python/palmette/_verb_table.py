@@ -25,6 +25,7 @@ _ANNOTATIONS = {
     "paths": f"{_PATH} | Sequence[{_PATH}]",
     "settings": "Mapping[str, object]",
     "array": "Any",
+    "json": "Any",
     "reward": "Callable[[str, dict[str, Any]], float]",
 }
 # The arguments that follow from a verb's traits, each with its trait, its annotation and its meaning.

@@ -25,7 +25,9 @@ std::string without_non_finite(std::string_view text) {
 }
 
 /// The checks are a pass of their own that keeps nothing. With a callback, keeping a list of n objects would take n^2.
-Json parse_checked(std::string_view text, const std::string& origin, bool unique_keys) {
+template <class Parsed>
+Parsed parse_checked(std::string_view text, const std::string& origin, bool unique_keys) {
+  constexpr size_t kMostOrderedKeys = 4096;  // Each is looked for among all the others.
   using Step = Json::parse_event_t;
   std::vector<std::set<std::string>> keys;  // Of the object at each depth.
   const auto check = [&](int depth, Step step, const Json& key) {
@@ -36,30 +38,40 @@ Json parse_checked(std::string_view text, const std::string& origin, bool unique
     }
     if (unique_keys && step == Step::key && !keys[depth - 1].insert(key.get<std::string>()).second)
       refuse("{} has the field {} twice in one object, so one of them would be lost", origin, excerpt(key));
+    if (std::is_same_v<Parsed, OrderedJson> && step == Step::key)
+      require(keys[depth - 1].size() <= kMostOrderedKeys, "{} has an object of over {} fields", origin,
+              kMostOrderedKeys);
     return false;
   };
   try {
     std::ignore = Json::parse(text, check);
-    return Json::parse(text);
+    return Parsed::parse(text);
   } catch (const Json::exception& error) {
     const std::string_view reason = error.what();
     refuse("{} is not valid JSON: {:.200}", origin, reason.substr(reason.find("] ") + 2));
   }
 }
 
-Json parse_lenient(std::string_view text, const std::string& origin, bool unique_keys) {
+template <class Parsed>
+Parsed parse_lenient(std::string_view text, const std::string& origin, bool unique_keys) {
   const bool strict = text.find("NaN") == std::string_view::npos && text.find("Infinity") == std::string_view::npos;
-  return strict ? parse_checked(text, origin, unique_keys)
-                : parse_checked(without_non_finite(text), origin, unique_keys);
+  return strict ? parse_checked<Parsed>(text, origin, unique_keys)
+                : parse_checked<Parsed>(without_non_finite(text), origin, unique_keys);
 }
 
 }  // namespace
 
-Json parse_json(std::string_view text, const std::string& origin) { return parse_checked(text, origin, false); }
+Json parse_json(std::string_view text, const std::string& origin) { return parse_checked<Json>(text, origin, false); }
 
-Json parse_python_json(std::string_view text, const std::string& origin) { return parse_lenient(text, origin, false); }
+Json parse_python_json(std::string_view text, const std::string& origin) {
+  return parse_lenient<Json>(text, origin, false);
+}
 
-Json parse_record(std::string_view text, const std::string& origin) { return parse_lenient(text, origin, true); }
+Json parse_record(std::string_view text, const std::string& origin) { return parse_lenient<Json>(text, origin, true); }
+
+OrderedJson parse_ordered(std::string_view text, const std::string& origin) {
+  return parse_lenient<OrderedJson>(text, origin, true);
+}
 
 Json read_json(const fs::path& path) {
   constexpr int64_t kLargest = int64_t{256} << 20;

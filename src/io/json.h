@@ -12,6 +12,9 @@ namespace palmette::io {
 
 using Json = nlohmann::json;
 
+/// JSON whose objects keep the order of their keys, which a chat template shows to the model.
+using OrderedJson = nlohmann::ordered_json;
+
 inline constexpr int kDeepestJson = 64;
 
 /// Parses JSON, and refuses text that is malformed or nests deeper than kDeepestJson. `origin` names the source in
@@ -24,6 +27,9 @@ Json parse_python_json(std::string_view text, const std::string& origin);
 
 /// Parses a record as parse_python_json does, but refuses an object that has a field twice.
 Json parse_record(std::string_view text, const std::string& origin);
+
+/// Parses a record in the order in which it is written. It also refuses an object of over 4096 fields.
+OrderedJson parse_ordered(std::string_view text, const std::string& origin);
 
 /// A JSON object from a file of at most 256 MiB, in any encoding that decode_text reads.
 Json read_json(const fs::path& path);

@@ -15,8 +15,11 @@ at::Tensor Linear::with_bias(const at::Tensor& x, const at::Tensor& bias) const 
   if (!adapter_.down.defined()) return unadapted(x, bias);
   const at::ScalarType type = c10::GradMode::is_enabled() ? training_type_ : at::kFloat;
   if (adapter_.masked) return ops::linear(x, merged_weight(), bias, type);
+  // The first block's input is the same at every step, so the adapter salts the choice.
+  const bool drops = adapter_.dropout > 0 && c10::GradMode::is_enabled();
+  const at::Tensor input = drops ? ops::dropout(x, adapter_.dropout, adapter_.up.detach()[0].sum()) : x;
   return unadapted(x, bias).add_(
-      ops::linear(ops::linear(x, adapter_.down, {}, type) * adapter_.scale, adapter_.up, {}, type));
+      ops::linear(ops::linear(input, adapter_.down, {}, type) * adapter_.scale, adapter_.up, {}, type));
 }
 
 at::ScalarType Linear::input_type(const at::Tensor& x) const {

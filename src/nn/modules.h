@@ -36,9 +36,10 @@ class Linear {
   const ops::RightFactor& prepared(int64_t rows) const;
 
   /// The layer then acts as if its weight had `scale` up down added. If `masked`, that is added only where the weight
-  /// is not zero, so that a pruned weight stays pruned when the two are merged.
-  void adapt(at::Tensor down, at::Tensor up, double scale, bool masked) {
-    adapter_ = {std::move(down), std::move(up), scale, masked};
+  /// is not zero, so that a pruned weight stays pruned when the two are merged. Otherwise `dropout` acts on the
+  /// adapter's input in training.
+  void adapt(at::Tensor down, at::Tensor up, double scale, bool masked, double dropout = 0) {
+    adapter_ = {std::move(down), std::move(up), scale, masked, dropout};
   }
   /// The weight with its adapter added, if it has one.
   [[nodiscard]] at::Tensor merged_weight() const;
@@ -67,6 +68,7 @@ class Linear {
     at::Tensor down, up;
     double scale = 1;
     bool masked = false;
+    double dropout = 0;
   };
 
   [[nodiscard]] at::Tensor unadapted(const at::Tensor& x, const at::Tensor& bias) const;

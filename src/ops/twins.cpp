@@ -131,7 +131,7 @@ Twins packed_attention_twins(Inputs& in, at::ScalarType type) {
   const auto heads = [&](int64_t count) { return in.normal({1, tokens, count, width}, type); };
   return differentiated({heads(4), heads(2), heads(2)}, [=](const Tensors& x, bool tuned) -> Tensors {
     const auto form = tuned ? packed_attention : packed_attention_reference;
-    return {form(x[0], x[1], x[2], segments, 0.25, tokens), form(x[0], x[1], x[2], segments, 0.25, unit)};
+    return {form(x[0], x[1], x[2], segments, 0.25, tokens, 0), form(x[0], x[1], x[2], segments, 0.25, unit, 0)};
   });
 }
 

@@ -32,6 +32,7 @@ enum class Type : uint8_t {
   kNames,
   kPaths,
   kSettings,  ///< KEY=VALUE, which may be repeated; in Python a mapping.
+  kJson,      ///< The path of a JSON file, or in Python also its list or dict.
   kArray,     ///< A path, or in Python also the values themselves.
   kReward     ///< A Python function that scores an answer.
 };

@@ -56,8 +56,8 @@ class VerbTable {
   }
 
   /// Adds a field that sets a member of the options.
-  template <class T>
-  VerbTable& field(T Options::* member, Field field) {
+  template <class T, class Owner>
+  VerbTable& field(T Owner::* member, Field field) {
     if (field.type == Type::kOfMember) field.type = type_of<T>();
     return this->field(std::move(field), [member](Options& o, const Value& value) { o.*member = value_as<T>(value); });
   }

@@ -10,8 +10,10 @@
 #include "domains/language/chat/rewards.h"
 #include "domains/language/images/image_processor.h"
 #include "domains/language/inference/questions.h"
+#include "domains/language/jinja/template.h"
 #include "domains/language/model/config.h"
 #include "domains/language/plan/cluster.h"
+#include "domains/language/serving/tool_calls.h"
 #include "domains/language/text/corpus.h"
 #include "domains/language/text/token_files.h"
 #include "domains/language/tokenizer/detokenizer.h"
@@ -87,7 +89,7 @@ void samples(const std::string& bytes) {
 void conversation(const std::string& bytes) {
   const io::Json record = io::parse_json(bytes, "fuzz");
   io::FieldAudit audit({}, "fuzz");
-  io::RecordFields fields(record, audit);
+  io::RecordFields fields(record, audit, [&] { return io::OrderedJson(record); });
   const language::Conversation read = language::parse_conversation(
       fields, record.contains("chosen") ? language::RecordUse::kPairs : language::RecordUse::kAnswers, true);
   for (const char* name : {"click", "exact"}) {
@@ -197,6 +199,18 @@ void tokenizer(const std::string& bytes) {
   io::reading("fuzz", [&] { return language::Tokenizer(json).encode(" ab <s> abab 12 e\u0301\n\U0001F333"); });
 }
 
+void chat_template(const std::string& bytes) {
+  const auto variables =
+      io::OrderedJson::parse(R"({"m":[{"role":"user","content":" a,é "},{"role":"x","n":[1,2.5,null]}]})");
+  std::ignore = jinja::Template(bytes).render(variables, {}, 1 << 20);
+}
+
+void tool_calls(const std::string& bytes) {
+  language::CallReader reader({"f"});
+  std::ignore = reader.add(bytes.substr(0, bytes.size() / 2), false);
+  std::ignore = reader.add(bytes.substr(bytes.size() / 2), true);
+}
+
 void config(const std::string& bytes) {
   const io::Json json = io::parse_json(bytes, "fuzz");
   io::reading("fuzz", [&] { return language::parse_config(json); });
@@ -242,6 +256,20 @@ const std::vector<FuzzTarget>& fuzz_targets() {
        R"({"model_type":"qwen2","num_hidden_layers":2,"hidden_size":16,"num_attention_heads":2,"num_key_value_heads":1,
 "use_sliding_window":true,"layer_types":["full_attention","sliding_attention"],"eos_token_id":[1],
 "rope_scaling":{"type":"yarn","factor":4.0,"beta_fast":32}})"},
+      {"mixture config", config,
+       R"({"model_type":"qwen3_moe","num_hidden_layers":2,"num_experts":4,"num_experts_per_tok":2,"mlp_only_layers":[0]})"},
+      {"gemma config", config,
+       R"({"model_type":"gemma3_text","num_hidden_layers":2,"rope_scaling":{"rope_type":"linear","factor":8},
+"rope_parameters":{"full_attention":{},"sliding_attention":{"rope_theta":10}}})"},
+      {"template", chat_template,
+       R"({% macro f(a, b=[1]) %}{{ a|tojson(indent=1) ~ b[-1:] }}{% endmacro %}{% set s = namespace(n=0) %}
+{%- for x in m[::-1] if x.role is string %}{% set s.n = s.n + loop.index ** 2 // 3 % 5 %}{% generation %}
+{{- x.get('content', "\u00e9").strip().split(',')|join('-')|upper if not loop.first else f(x) }}{% endgeneration %}
+{% else %}{# c #}{% endfor -%} {{ '%s' % s.n }}{{ m|selectattr('role', 'in', ('x',))|map(attribute='n')|list * 2 }})"},
+      {"tool calls", tool_calls, R"(a <tool_call>{"name":"f","arguments":{"b":[1]}}</tool_call><tool_call>)"},
+      {"record with tools", conversation,
+       R"({"tools":[{"function":{"name":"f"}}],"messages":[{"role":"user","content":"a"},{"role":"assistant",
+"tool_calls":[{"function":{"name":"f","arguments":"{}"}}]},{"role":"tool","content":"b"},{"role":"assistant","content":"c"}]})"},
       {"shard", shard, "\x88\xD8\x34\x01\x01\0\0\0\x02\0\0\0"s + std::string(1016, '\0')},
       {"checkpoint", [](const std::string& bytes) { io::Checkpoint(OnDisk(bytes, "checkpoint").path); },
        checkpoint_sample()},

@@ -75,14 +75,14 @@ TEST_P(Layers, AttentionBothWaysAndInPackedSegmentsMatchesATen) {
   };
   const at::Tensor all = at::ones({90, 90}, at::kBool), seen = at::zeros_like(all);
   for (const auto attend : {ops::attention, ops::attention_reference})
-    expect_same_function(attend(q, k, v, 0.3, ops::kBothWays), masked(all), {q, k, v});
+    expect_same_function(attend(q, k, v, 0.3, ops::kBothWays, 0), masked(all), {q, k, v});
   const std::vector<ops::Segment> segments = {{1, 0, 1}, {60, 1, 60}, {28, 61, 28, 1, 60}, {1, 89, 1, 1, 60}};
   for (const ops::Segment& s : segments) {
     seen.narrow(0, s.first_key, s.keys).narrow(1, s.first_key, s.keys).fill_(true).tril_();
     seen.narrow(0, s.first_key, s.keys).narrow(1, s.first_shared, s.shared).fill_(true);
   }
   for (const auto attend : {ops::packed_attention, ops::packed_attention_reference})
-    expect_same_function(attend(q, k, v, segments, 0.3, 100), masked(seen.clone()), {q, k, v});
+    expect_same_function(attend(q, k, v, segments, 0.3, 100, 0), masked(seen.clone()), {q, k, v});
 
   const c10::NoGradGuard decoding;
   const std::vector<ops::Segment> next = {{1, 70, 5, 3, 40}, {1, 80, 1, 3, 40}};
@@ -139,6 +139,15 @@ TEST_P(Layers, AttentionsGradientsMatchATen) {
       }
     }
   }
+}
+
+TEST(Layers, DropoutKeepsItsShareInEveryRowAndColumn) {
+  const at::Tensor x = at::ones({400, 400}), kept = ops::dropout(x, 0.25);
+  EXPECT_TRUE((kept.eq(0) | kept.sub(4.0 / 3).abs().lt(1e-6)).all().item<bool>());
+  EXPECT_NEAR(kept.mean().item<double>(), 1, 0.01);
+  for (const int64_t axis : {0, 1}) EXPECT_LT(kept.mean(axis).sub(1).abs().max().item<double>(), 0.15);
+  EXPECT_NEAR((kept * ops::dropout(x, 0.25, at::ones({}))).mean().item<double>(), 1,
+              0.02);  // Another salt is independent.
 }
 
 TEST(AttentionTwin, HasTheSecondDerivativeOfFiniteDifferences) {

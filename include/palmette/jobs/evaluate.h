@@ -20,6 +20,8 @@ struct EvaluateOptions {
   std::optional<int64_t> windows;
   std::string device = "cpu";
   ReadOptions reading;
+  std::string chat_template;  ///< This and the next are for a file of conversations.
+  std::vector<std::string> ignore_fields;
 };
 
 struct EvaluateResult {
@@ -28,9 +30,12 @@ struct EvaluateResult {
   int64_t window = 0;
   std::string text_sha256;
   double seconds = 0;
+  int64_t tokens = 0;         ///< Those that were scored.
+  int64_t conversations = 0;  ///< If there are any, each is a window, and `window` is the longest.
 };
 
-/// A language model's perplexity on a text, in float32. Throws InputError or RunError.
+/// A language model's perplexity on a text, or on the answers of conversations, in float32. Throws InputError or
+/// RunError.
 EvaluateResult evaluate(const EvaluateOptions& options, const EventSink& sink = {});
 
 /// The options of evaluate_choices().

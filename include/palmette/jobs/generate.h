@@ -19,6 +19,7 @@ struct Completion {
   std::string text;          ///< What follows the prompt, without special tokens and up to any stop.
   std::vector<int64_t> ids;  ///< The new tokens, with the one that stopped them.
   std::string stop_reason;   ///< "length", "context", "token" or "text".
+  std::vector<int64_t> prompt_ids;
 };
 
 /// The options of generate(). The fields mean what the flags of `palmette generate` do.
@@ -44,6 +45,12 @@ struct GenerateOptions {
   std::optional<double> prefix_memory;
   std::string prefix_policy;
   ReadOptions reading;
+  /// A conversation to answer, in place of prompts: a JSON file, or the JSON itself.
+  std::string messages;
+  std::optional<std::string> system;
+  std::string chat_template;
+  std::optional<double> repetition_penalty;
+  bool model_defaults = false;
 };
 
 struct GenerateResult {

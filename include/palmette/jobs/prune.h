@@ -39,6 +39,7 @@ struct PruneOptions {
   std::string weights;                     ///< As in PackOptions.
   std::vector<std::string> ignore_fields;  ///< Of conversations in `calibration`.
   ReadOptions reading;
+  std::string chat_template;  ///< For those conversations, in place of the model's own.
 };
 
 struct PruneResult {

@@ -55,6 +55,8 @@ class Task : public Objective {
   [[nodiscard]] virtual Settings hashes() const = 0;
   /// The files that its records name, such as images. The config's keys do not show these inputs.
   [[nodiscard]] virtual std::vector<std::filesystem::path> named_files() const { return {}; }
+  /// The samples after which all have been drawn once, for a task that has the trait `epochs`.
+  [[nodiscard]] virtual int64_t samples_in_epoch() const { return 0; }
   /// Whether any of the hidden matrices that it began with is pruned.
   [[nodiscard]] virtual bool starts_pruned() const;
   /// Called once training has ended, before the model is written. `heartbeat` is called now and then, and may throw.
@@ -108,6 +110,7 @@ struct TaskTraits {
   bool error = false;       ///< Its validation gives "error", so that train.target_error applies.
   bool blocks = false;      ///< Its model has repeated blocks, which can be recomputed or multiplied in bfloat16.
   bool rewards = false;     ///< It takes a reward function.
+  bool epochs = false;      ///< It goes through a list of samples, and gives samples_in_epoch.
   bool convex = false;      ///< Its loss is convex in a model without hidden layers.
   bool reseedable = false;  ///< The seed only orders its samples, so a resumed run may be given another.
 };

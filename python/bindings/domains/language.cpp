@@ -1,10 +1,12 @@
 // Binds a packed model, for palmette.load_packed.
+#include <ATen/ATen.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include "bindings/domain_bindings.h"
 #include "bindings/events.h"
 #include "core/require.h"
+#include "core/text.h"
 #include "domains/language/compress/packing.h"
 
 namespace py = pybind11;
@@ -27,6 +29,18 @@ struct PackedModel {
     return found == matrices.end() ? std::nullopt : std::optional(found->second.panels.for_decoding());
   }
 
+  /// A tensor as transformers has it in memory, where the experts are stacked.
+  [[nodiscard]] at::Tensor tensor(const std::string& name) const {
+    const std::optional<language::Mixture>& mixture = model.config().mixture;
+    if (!mixture) return model.load(name);
+    std::vector<at::Tensor> pieces;
+    for (const language::TensorSpec& spec : language::tensor_specs(model.config(), model.tied())) {
+      if (spec.stacked && spec.stacked->tensor == name) pieces.push_back(model.load(spec.name));
+    }
+    if (!pieces.empty()) return at::cat(pieces).unflatten(0, {mixture->experts, -1});
+    return model.load(replaced(name, ".mlp.gate.", "." + mixture->router + "."));
+  }
+
   io::ModelSource source;
   language::LanguageModel model;
 };
@@ -36,8 +50,7 @@ void bind_packed_model(py::module_& module) {
   py::class_<PackedModel>(module, "PackedModel")
       .def(py::init<const std::string&, py::handle>(), without_gil)
       .def("folder", [](const PackedModel& self) { return self.source.folder().string(); })
-      .def(
-          "tensor", [](const PackedModel& self, const std::string& name) { return self.model.load(name); }, without_gil)
+      .def("tensor", &PackedModel::tensor, without_gil)
       .def("matrix", &PackedModel::matrix, without_gil);
 }
 

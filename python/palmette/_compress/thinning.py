@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .._sparse import SparseConv2d, SparseLinear, _SparseLayer
-from .._sparse.swap import _swap
+from .._sparse.swap import swap_layers
 from ..optim._optimizer import _Optimizer
 
 _ELEMENTWISE = ("SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "Adagrad", "Adadelta", "RMSprop", "Rprop", "ASGD")
@@ -60,7 +60,7 @@ class Thin:
         else:
             del layer.values
             layer.whole = dense.weight
-        _swap(model, {dense: layer})
+        swap_layers(model, {dense: layer})
         layer._tied.clear()
 
     def undo(self) -> None:
@@ -68,7 +68,7 @@ class Thin:
             self._dense.weight.detach().copy_(self._spread(self._layer.values.detach()))
             self._dense.weight.requires_grad_(self._layer.values.requires_grad)
             self._replace(self._layer.values, self._dense.weight, self._spread)
-        _swap(self._model, {self._layer: self._dense.train(self._layer.training)})
+        swap_layers(self._model, {self._layer: self._dense.train(self._layer.training)})
 
     def _stored(self, x: Tensor) -> Tensor:
         return x.t() if self._layer._transposed else x

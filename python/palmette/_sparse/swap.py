@@ -1,13 +1,9 @@
 """Swapping a whole model's layers for sparse ones, and back."""
 
-import os
 from collections import Counter
 
-import torch
 from torch import nn
 
-from .. import _core
-from .._progress import Listener
 from .._structure import is_conv1d, layers_in
 from . import PackedLinear, SparseConv2d, SparseLinear, Substitute
 
@@ -50,39 +46,18 @@ def to_sparse(
         names.append(layer.name)
     if not swaps:
         raise ValueError("no layer has enough zeros to be swapped. Prune the model first, or lower min_sparsity.")
-    _swap(model, swaps)
+    swap_layers(model, swaps)
     return names
 
 
 def to_dense(model: nn.Module) -> list[str]:
     """Undoes `to_sparse` or `load_packed`, with the weights as they are now. Returns the layers' names."""
     found = {name: module for name, module in model.named_modules() if isinstance(module, Substitute) and name}
-    _swap(model, {module: module.dense() for module in found.values()})
+    swap_layers(model, {module: module.dense() for module in found.values()})
     return list(found)
 
 
-def load_packed(source: str | os.PathLike[str], *, progress: bool | None = None) -> nn.Module:
-    """The transformers model of a folder that `palmette pack` wrote, with PackedLinear layers that read it in place."""
-    with Listener(progress) as listener:
-        packed = _core.PackedModel(os.fspath(source), listener)
-    import transformers
-    from transformers.initialization import no_init_weights
-
-    config = transformers.AutoConfig.from_pretrained(packed.folder())
-    with no_init_weights():  # Memory that is never written takes no room.
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
-    model.tie_weights()
-    if os.path.exists(os.path.join(packed.folder(), "generation_config.json")):
-        model.generation_config = transformers.GenerationConfig.from_pretrained(packed.folder())
-    names = {parameter: name for name, parameter in model.named_parameters()}
-    matrices = {layer.module: packed.matrix(names[layer.parameter]) for layer in layers_in(model)}
-    _swap(model, {module: PackedLinear(module, _matrix=matrix) for module, matrix in matrices.items() if matrix})
-    for name, parameter in model.named_parameters():
-        parameter.data = packed.tensor(name)
-    return model
-
-
-def _swap(model: nn.Module, swaps: dict[nn.Module, nn.Module]) -> None:
+def swap_layers(model: nn.Module, swaps: dict[nn.Module, nn.Module]) -> None:
     for parent in list(model.modules()):
         for name, child in list(parent._modules.items()):
             if child in swaps:

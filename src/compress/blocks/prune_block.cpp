@@ -121,7 +121,8 @@ class BlockRun {
   void drop_unread_outputs() {
     for (size_t i = 0; i + 1 < block_.layers.size(); ++i) {
       const at::Tensor& weight = block_.layers[i].linear->weight();
-      masks_[i] = masks_.back().any(0).unsqueeze(1).expand_as(weight).contiguous();
+      const int64_t parts = weight.size(0) / masks_.back().size(1);  // One layer may hold both the gate and the values.
+      masks_[i] = masks_.back().any(0).repeat({parts}).unsqueeze(1).expand_as(weight).contiguous();
       if (ops::is_pruned(weight, ops::kBeyondChance)) masks_[i] = masks_[i] & (weight != 0);
       weight.masked_fill_(~masks_[i], 0);
       records_[i].error = records_.back().error;

@@ -1,14 +1,23 @@
 find_package(highs 1.8 CONFIG QUIET)  # Without it, what to recompute is chosen greedily.
+find_package(httplib CONFIG QUIET)  # Without it, nothing is served.
 set(libraries ZLIB::ZLIB PkgConfig::unicode)
+if(httplib_VERSION VERSION_GREATER_EQUAL 0.43)
+  set(without serving/http/httplib_absent.cpp)
+else()
+  set(without serving/http/httplib_present.cpp)
+endif()
 if(highs_FOUND)
-  add_subject(USES caching LIBRARIES ${libraries} $<LINK_ONLY:highs::highs> WITHOUT recompute/highs_absent.cpp)
+  add_subject(USES caching LIBRARIES ${libraries} $<LINK_ONLY:highs::highs> WITHOUT ${without} recompute/highs_absent.cpp)
   # Its flags are for this one file, so that they do not reach every other.
   get_target_property(highs_folders highs::highs INTERFACE_INCLUDE_DIRECTORIES)
   list(TRANSFORM highs_folders PREPEND -isystem)
   set_source_files_properties(recompute/highs_present.cpp PROPERTIES
     COMPILE_OPTIONS "${highs_folders}" SKIP_PRECOMPILE_HEADERS ON)
 else()
-  add_subject(USES caching LIBRARIES ${libraries} WITHOUT recompute/highs_present.cpp)
+  add_subject(USES caching LIBRARIES ${libraries} WITHOUT ${without} recompute/highs_present.cpp)
+endif()
+if(httplib_VERSION VERSION_GREATER_EQUAL 0.43)  # Only its header is taken, without the encryption and compression that its target would link.
+  target_include_directories(palmette_language SYSTEM PRIVATE "${HTTPLIB_INCLUDE_DIR}")
 endif()
 
 # The demo's text is compiled in, as one raw string.

@@ -53,6 +53,7 @@ FieldAudit::FieldAudit(const std::vector<std::string>& ignored, std::string sett
 
 std::string FieldAudit::remedy(const std::set<std::string>& names) const {
   const char* them = names.size() == 1 ? "it" : "them";
+  if (setting_.empty()) return fmt::format("Leave {} out.", them);
   if (setting_.starts_with("--")) {
     return fmt::format("To leave {} out, give {} {:.400}.", them, setting_,
                        fmt::to_string(fmt::join(names, " " + setting_ + " ")));
@@ -64,9 +65,24 @@ std::string FieldAudit::remedy(const std::set<std::string>& names) const {
 }
 
 bool FieldAudit::ignores(const std::string& name) const {
-  static const std::set<std::string> kOptional = {"system", "system_prompt", "system_message", "weight",
-                                                  "train",  "training",      "loss",           "label",
-                                                  "index",  "split",         "function_call"};
+  static const std::set<std::string> kOptional = {"system",
+                                                  "system_prompt",
+                                                  "system_message",
+                                                  "weight",
+                                                  "train",
+                                                  "training",
+                                                  "loss",
+                                                  "label",
+                                                  "index",
+                                                  "split",
+                                                  "function_call",
+                                                  "tools",
+                                                  "functions",
+                                                  "documents",
+                                                  "chat_template_kwargs",
+                                                  "reasoning_content",
+                                                  "reasoning",
+                                                  "thinking"};
   return ignored_.contains(name) || (ignored_.contains("*") && kOptional.contains(name));
 }
 
@@ -90,8 +106,8 @@ void FieldAudit::report(const std::string& origin, const EventSink& sink) const 
     emit(sink, Event::Kind::kNote, fmt::format("fields left out of {}: {}", origin, fmt::join(groups, "; ")));
 }
 
-RecordFields::RecordFields(const Json& record, FieldAudit& audit)
-    : record_(record), audit_(audit), objects_({&record}) {
+RecordFields::RecordFields(const Json& record, FieldAudit& audit, AsWritten written)
+    : record_(record), audit_(audit), written_(std::move(written)), objects_({&record}) {
   if (!record.is_object()) refuse("expected an object and found {}", excerpt(record));
 }
 
@@ -122,6 +138,17 @@ const Json* RecordFields::take(const Json& object, Names names) { return use(obj
 
 const Json* RecordFields::take_essential(const Json& object, Names names) {
   return use(object, search(object, names, true));
+}
+
+OrderedJson RecordFields::as_written(const Json& value) {
+  if (!written_ || !value.is_structured()) return value;
+  const std::function<void(const Json&, const OrderedJson&)> pair = [&](const Json& own, const OrderedJson& twin) {
+    if (!own.is_structured()) return;
+    twins_[&own] = &twin;
+    for (size_t i = 0; const auto& item : twin.items()) pair(own.is_array() ? own[i++] : own[item.key()], item.value());
+  };
+  if (twins_.empty()) pair(record_, ordered_ = written_());
+  return *twins_.at(&value);
 }
 
 void RecordFields::allow(Names names) { allowed_.insert(names.begin(), names.end()); }

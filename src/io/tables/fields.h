@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "io/json.h"
+#include "io/tables/records.h"
 #include "palmette/core/events.h"
 
 namespace palmette::io {
@@ -57,7 +58,7 @@ class RecordFields {
  public:
   using Names = std::initializer_list<const char*>;
 
-  RecordFields(const Json& record, FieldAudit& audit);
+  RecordFields(const Json& record, FieldAudit& audit, AsWritten written = {});
 
   [[nodiscard]] const Json& record() const { return record_; }
   [[nodiscard]] const FieldAudit& audit() const { return audit_; }
@@ -70,6 +71,9 @@ class RecordFields {
   /// Takes a member without which the object cannot be read, such as a message's role. The user may leave out a field
   /// of the same name elsewhere.
   const Json* take_essential(const Json& object, Names names);
+
+  /// A value within the record, with its keys in the order in which they were written.
+  OrderedJson as_written(const Json& value);
 
   /// Declares that these fields of the record do not change its meaning for this reader.
   void allow(Names names);
@@ -89,6 +93,9 @@ class RecordFields {
 
   const Json& record_;
   FieldAudit& audit_;
+  AsWritten written_;
+  OrderedJson ordered_;
+  std::map<const Json*, const OrderedJson*> twins_;
   std::set<const Json*> objects_, used_;
   std::set<std::string> allowed_;
   std::vector<Json> repeated_;

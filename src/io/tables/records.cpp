@@ -27,6 +27,16 @@ void encode_images(Json& value) {
   for (Json& inner : value) encode_images(inner);
 }
 
+OrderedJson without_nulls(const Json& value) {
+  if (!value.is_structured()) return value;
+  OrderedJson kept = value.is_array() ? OrderedJson::array() : OrderedJson::object();
+  for (const auto& item : value.items()) {
+    if (value.is_array()) kept.push_back(without_nulls(item.value()));
+    if (value.is_object() && !item.value().is_null()) kept[item.key()] = without_nulls(item.value());
+  }
+  return kept;
+}
+
 void for_each_row(const Input& input, const RecordVisitor& visit) {
   const std::unique_ptr<ParquetFile> file = open_parquet(input);
   std::vector<Json> row;
@@ -37,7 +47,7 @@ void for_each_row(const Input& input, const RecordVisitor& visit) {
         refuse("{}: two columns are called '{:.80}'", input.name(), file->names()[i]);
     }
     encode_images(record);
-    if (!visit(record, fmt::format("{}, row {}", input.name(), number))) return;
+    if (!visit(record, fmt::format("{}, row {}", input.name(), number), [&] { return without_nulls(record); })) return;
   }
 }
 
@@ -48,7 +58,14 @@ void for_each_item(const Input& input, TextInput& text, const RecordVisitor& vis
   require(!input.is_cut_short(), "{} is too large to read as one JSON value. Save it as JSON Lines.", name);
   Json records = parse_record(text.lines(), name);
   if (!records.is_array()) records = Json::array({records});
-  for (size_t i = 0; i < records.size() && visit(records[i], fmt::format("{}, record {}", name, i + 1));) ++i;
+  OrderedJson ordered;
+  for (size_t i = 0; i < records.size(); ++i) {
+    const auto written = [&] {
+      if (ordered.is_null()) ordered = parse_ordered(text.lines(), name);
+      return ordered.is_array() ? ordered[i] : ordered;
+    };
+    if (!visit(records[i], fmt::format("{}, record {}", name, i + 1), written)) return;
+  }
 }
 
 }  // namespace
@@ -78,7 +95,7 @@ void for_each_record(const Input& input, TextInput& text, const RecordVisitor& v
       fault(error.what());
       continue;
     }
-    if (!visit(record, place)) return;
+    if (!visit(record, place, [&] { return parse_ordered(trimmed(line), place); })) return;
   }
 }
 

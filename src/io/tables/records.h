@@ -8,8 +8,11 @@
 
 namespace palmette::io {
 
+/// Gives a record with its keys in the order in which they were written. Those of Parquet are sorted, and lack the
+/// nulls that stand for the fields of other rows.
+using AsWritten = std::function<OrderedJson()>;
 /// Gets a record and its place for messages, and returns whether to go on.
-using RecordVisitor = std::function<bool(const Json& record, const std::string& place)>;
+using RecordVisitor = std::function<bool(const Json& record, const std::string& place, const AsWritten& written)>;
 /// Gets the complaint about a line that is not JSON. Without one, such a line is refused.
 using FaultVisitor = std::function<void(const std::string&)>;
 

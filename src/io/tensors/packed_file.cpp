@@ -5,6 +5,7 @@
 #include <set>
 
 #include "io/tensors/safetensors_writer.h"
+#include "io/tensors/tensor_piece.h"
 
 namespace palmette::io {
 namespace {
@@ -49,6 +50,21 @@ at::ScalarType floating_type(const TensorEntry& entry) {
   return type;
 }
 
+/// `entry` is the matrix as it was, and `table` has the parts that it became.
+PackedFile::Matrix matrix_at(const std::shared_ptr<const char>& data, const TensorTable& table, const std::string& name,
+                             const TensorEntry& entry, const Json& description) {
+  floating_type(entry);
+  const bool transposed = value_or(description, "transposed", false);
+  Parts parts{.outputs = entry.shape[transposed ? 1 : 0],
+              .inputs = entry.shape[transposed ? 0 : 1],
+              .group = value_or<int64_t>(description, "group", 0)};
+  for (const auto& [suffix, part] : kParts) {
+    const auto stored = table.find(name + suffix);
+    if (stored != table.end()) parts.*part = tensor_at({data, data.get() + stored->second.offset}, stored->second);
+  }
+  return {ops::PanelMatrix(parts), transposed};
+}
+
 /// The header of the same file without some of its tensors. Returns it with the size of that file.
 std::pair<std::string, int64_t> header_without(const File& shard, const std::vector<std::string>& left_out) {
   const std::string original = read_safetensors_header(shard);
@@ -81,29 +97,32 @@ PackedFile::PackedFile(const std::shared_ptr<const char>& data, int64_t size, co
     for (const Original& original : originals_) {
       for (const auto& [name, entry] : original.tensors) {
         require(seen.insert(name).second, "two of its files hold the tensor '{}'", name);
-        const Json& description = member(manifest.at("matrices"), name);
-        if (description.is_null()) {
+        if (manifest.at("matrices").contains(name) || member(manifest, "stacks").contains(name)) {
+          pieces_[name] = value_or<int64_t>(member(manifest, "stacks"), name, 0);
+          require(pieces_[name] >= 0 && pieces_[name] <= std::ssize(table_), "the stack '{}' is damaged", name);
+        } else {
           const auto stored = table_.find(name);
           require(stored != table_.end() && stored->second.dtype == entry.dtype && stored->second.shape == entry.shape,
                   "the tensor '{}' is missing, or is not as its manifest describes it", name);
-          continue;
         }
-        reading(fmt::format("the matrix '{}' is damaged", name), [&] {
-          floating_type(entry);
-          const bool transposed = value_or(description, "transposed", false);
-          Parts parts{.outputs = entry.shape[transposed ? 1 : 0],
-                      .inputs = entry.shape[transposed ? 0 : 1],
-                      .group = value_or<int64_t>(description, "group", 0)};
-          for (const auto& [suffix, part] : kParts) {
-            const auto stored = table_.find(name + suffix);
-            if (stored != table_.end())
-              parts.*part = tensor_at({data, data.get() + stored->second.offset}, stored->second);
-          }
-          matrices_.emplace(name, Matrix{ops::PanelMatrix(parts), transposed});
-        });
+        for (const auto& [matrix, place] : matrices_in(name, entry)) {
+          reading(fmt::format("the matrix '{}' is damaged", matrix), [&] {
+            matrices_.emplace(matrix, matrix_at(data, table_, matrix, place, manifest.at("matrices").at(matrix)));
+          });
+        }
       }
     }
   });
+}
+
+TensorTable PackedFile::matrices_in(const std::string& name, const TensorEntry& entry) const {
+  const auto found = pieces_.find(name);
+  if (found == pieces_.end()) return {};
+  if (found->second == 0) return {{name, entry}};
+  TensorTable all;
+  for (TensorPiece piece{name, 0, found->second}; piece.index < piece.count; ++piece.index)
+    all[piece.name()] = piece.within(entry);
+  return all;
 }
 
 void PackedFile::add_original(const Json& entry) {
@@ -125,16 +144,14 @@ void PackedFile::restore(const File& file, const fs::path& folder, const EventSi
     const File target(folder / original.name, File::Mode::kReplace);
     write_safetensors_header(target, original.header);
     for (const auto& [name, entry] : original.tensors) {
-      if (const auto matrix = matrices_.find(name); matrix == matrices_.end()) {
-        copy_tensor(file, table_.at(name), target, entry.offset);
-      } else {
-        at::Tensor weight = matrix->second.panels.unpack();
-        if (weight.scalar_type() !=
-            floating_type(entry)) {  // Rounding may have carried a weight past its type's range.
-          weight = weight.to(floating_type(entry)).nan_to_num_();
-        }
-        const at::Tensor stored = (matrix->second.transposed ? weight.t() : weight).contiguous();
-        target.write(entry.offset, stored.const_data_ptr(), entry.bytes);
+      if (!pieces_.contains(name)) copy_tensor(file, table_.at(name), target, entry.offset);
+      for (const auto& [own, place] : matrices_in(name, entry)) {
+        const Matrix& matrix = matrices_.at(own);
+        at::Tensor weight = matrix.panels.unpack();
+        // Rounding may have carried a weight past its type's range.
+        if (weight.scalar_type() != floating_type(place)) weight = weight.to(floating_type(place)).nan_to_num_();
+        const at::Tensor stored = (matrix.transposed ? weight.t() : weight).contiguous();
+        target.write(place.offset, stored.const_data_ptr(), place.bytes);
       }
       progress.advance(static_cast<double>(entry.bytes));
     }
@@ -162,11 +179,16 @@ std::vector<ops::PanelMatrix::Size> write_packed_file(const fs::path& path, cons
   for (const MatrixName& matrix : matrices) room += 6 * (std::ssize(matrix.name) + 96);
   SafetensorsWriter writer(path, room);
 
+  TensorTable plain = tensors;
   std::vector<ops::PanelMatrix::Size> sizes;
   Progress progress(sink, "packing", static_cast<double>(matrices.size()));
   for (const auto& [name, transposed, input_sizes] : matrices) {
-    const TensorEntry entry = tensors.extract(name).mapped();
-    const at::Tensor weight = tensor_at(shard_of.at(name)->map(entry.offset, entry.bytes), entry);
+    const std::optional<TensorPiece> piece = TensorPiece::named(name);
+    const std::string& whole = piece ? piece->tensor : name;
+    const TensorEntry entry = piece ? piece->within(tensors.at(whole)) : tensors.at(whole);
+    if (piece) manifest["stacks"][whole] = piece->count;
+    plain.erase(whole);
+    const at::Tensor weight = tensor_at(shard_of.at(whole)->map(entry.offset, entry.bytes), entry);
     const ops::PanelMatrix packed = reading(fmt::format("cannot pack '{}'", name), [&] {
       return ops::PanelMatrix::pack(transposed ? weight.t() : weight, type.value_or(weight.scalar_type()), input_sizes);
     });
@@ -178,7 +200,7 @@ std::vector<ops::PanelMatrix::Size> write_packed_file(const fs::path& path, cons
     sizes.push_back(packed.size());
     progress.advance();
   }
-  for (const auto& [name, entry] : widest_first(tensors)) writer.add_copy(name, *shard_of.at(name), entry);
+  for (const auto& [name, entry] : widest_first(plain)) writer.add_copy(name, *shard_of.at(name), entry);
   writer.finish(
       {{"format", kPackedFormat}, {"format_version", std::to_string(kPackedVersion)}, {"manifest", manifest.dump()}});
   return sizes;

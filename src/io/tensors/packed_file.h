@@ -44,10 +44,12 @@ class PackedFile {
   PackedFile(const std::shared_ptr<const char>& data, int64_t size, const std::string& origin);
 
   [[nodiscard]] const std::vector<Original>& originals() const { return originals_; }
-  /// Every tensor of the originals is either one of these,
+  /// Every tensor of the originals is either one or a stack of these,
   [[nodiscard]] const std::map<std::string, Matrix>& matrices() const { return matrices_; }
   /// or in this table as it was.
   [[nodiscard]] const TensorTable& table() const { return table_; }
+  /// The packed matrices that make up a tensor of the originals, with their places in its file.
+  [[nodiscard]] TensorTable matrices_in(const std::string& name, const TensorEntry& entry) const;
   /// The type that the matrices were converted to; empty if the originals can be restored exactly.
   [[nodiscard]] const std::string& converted_to() const { return converted_to_; }
 
@@ -60,6 +62,8 @@ class PackedFile {
   TensorTable table_;
   std::vector<Original> originals_;
   std::map<std::string, Matrix> matrices_;
+  std::map<std::string, int64_t>
+      pieces_;  // Their number, for each tensor that is packed. It is 0 unless that is a stack.
   std::string converted_to_;
 };
 

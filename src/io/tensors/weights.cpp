@@ -7,6 +7,7 @@
 
 #include "io/json.h"
 #include "io/tensors/safetensors_writer.h"
+#include "io/tensors/tensor_piece.h"
 
 namespace palmette::io {
 namespace {
@@ -95,7 +96,7 @@ void Weights::add_packed(const fs::path& path) {
   const PackedFile& packed = packed_.emplace(file.map(0, file.size()), file.size(), path.string());
   for (const PackedFile::Original& original : packed.originals()) {
     for (const auto& [name, entry] : original.tensors) {
-      tensors_[name] = {.shard = 0, .entry = packed.matrices().contains(name) ? entry : packed.table().at(name)};
+      tensors_[name] = {.shard = 0, .entry = packed.matrices_in(name, entry).empty() ? packed.table().at(name) : entry};
     }
   }
 }
@@ -124,13 +125,17 @@ int64_t Weights::stored_bytes(const std::string& name) const {
   return packed != nullptr ? packed->panels.decoding_bytes() : find(name).entry.bytes;
 }
 
-const Weights::Location& Weights::find(const std::string& name) const {
+Weights::Location Weights::find(const std::string& name) const {
+  if (const auto piece = TensorPiece::named(name)) {
+    const Location whole = find(piece->tensor);
+    return {whole.shard, reading(origin_, [&] { return piece->within(whole.entry); })};
+  }
   require(contains(name), "{} lacks the tensor '{}', which its config.json calls for", origin_, name);
   return tensors_.at(name);
 }
 
 at::ScalarType Weights::dtype(const std::string& name) const {
-  const std::string& stored = find(name).entry.dtype;
+  const std::string stored = find(name).entry.dtype;
   const at::ScalarType type = scalar_type_of(stored).value_or(at::kByte);
   require(at::isFloatingType(type) && type != at::kDouble,
           "{}: tensor '{}' is {}; only F32, F16 and BF16 weights are supported", origin_, name, stored);
@@ -141,7 +146,9 @@ at::Tensor Weights::view(const std::string& name, int64_t begin, int64_t end) co
   if (const PackedFile::Matrix* packed = find_packed(name)) {
     return packed->transposed ? packed->panels.unpack().t().slice(0, begin, end) : packed->panels.unpack(begin, end);
   }
-  const auto& [shard, entry] = find(name);
+  const auto [shard, entry] = find(name);
+  require(!packed_ || packed_->table().contains(name), "{}: '{}' was not packed as its config.json calls for", origin_,
+          name);
   const at::ScalarType type = dtype(name);
   std::vector<int64_t> sizes = entry.shape;
   const int64_t row_bytes = entry.bytes / sizes.at(0);
@@ -157,7 +164,7 @@ at::Tensor Weights::view(const std::string& name, int64_t begin, int64_t end) co
 }
 
 at::Tensor Weights::gather(const std::string& name, const at::Tensor& indices) const {
-  const auto& [shard, entry] = find(name);
+  const auto [shard, entry] = find(name);
   const at::Tensor rows = indices.contiguous();
   const bool packed = find_packed(name) != nullptr;
   const at::Tensor out = at::empty({rows.numel(), entry.shape.at(1)}, packed ? at::kFloat : dtype(name));
@@ -179,7 +186,7 @@ at::Tensor Weights::gather(const std::string& name, const at::Tensor& indices) c
 
 void Weights::verify(const std::string& name, const std::vector<int64_t>& expected_shape) const {
   constexpr int64_t kChunkBytes = int64_t{8} << 20;
-  const TensorEntry& entry = find(name).entry;
+  const TensorEntry entry = find(name).entry;
   require(entry.shape == expected_shape, "{}: tensor '{}' has the shape {}, but config.json calls for {}", origin_,
           name, entry.shape, expected_shape);
   const auto require_finite = [&](const at::Tensor& values) {
@@ -197,7 +204,7 @@ void Weights::verify(const std::string& name, const std::vector<int64_t>& expect
 void Weights::write_into_copy(const fs::path& folder, const std::map<std::string, at::Tensor>& tensors) const {
   std::map<size_t, File> opened;
   for (const auto& [name, tensor] : tensors) {
-    const auto& [shard, entry] = find(name);
+    const auto [shard, entry] = find(name);
     TORCH_CHECK(tensor.sizes() == at::IntArrayRef(entry.shape), "'", name, "' changed its shape");
     const at::Tensor stored = tensor.to(at::kCPU, dtype(name)).contiguous();
     const File& file = opened.try_emplace(shard, folder / paths_[shard].filename(), File::Mode::kUpdate).first->second;

@@ -17,7 +17,7 @@ namespace palmette::io {
 void require_no_adapter(ModelSource& source);
 
 /// A model's safetensors files, sharded, packed or neither. Nothing is held in memory: each read maps just what it asks
-/// for.
+/// for. A TensorPiece's name serves as that of a tensor.
 class Weights {
  public:
   /// Refuses a folder from which transformers would load other weights, or an adapter besides.
@@ -26,7 +26,7 @@ class Weights {
   [[nodiscard]] bool contains(const std::string& name) const { return tensors_.contains(name); }
   /// The names of the floating-point tensors.
   [[nodiscard]] std::vector<std::string> weight_names() const;
-  [[nodiscard]] const std::vector<int64_t>& shape(const std::string& name) const { return find(name).entry.shape; }
+  [[nodiscard]] std::vector<int64_t> shape(const std::string& name) const { return find(name).entry.shape; }
   /// Returns a tensor's type, and refuses anything but float32, float16 and bfloat16.
   [[nodiscard]] at::ScalarType dtype(const std::string& name) const;
 
@@ -66,7 +66,7 @@ class Weights {
   void add_shard(const fs::path& path);
   void add_packed(const fs::path& path);
 
-  [[nodiscard]] const Location& find(const std::string& name) const;
+  [[nodiscard]] Location find(const std::string& name) const;
 
   std::string origin_;
   std::vector<fs::path> paths_;

@@ -7,6 +7,7 @@
 #include "backend/cpu/attention.h"
 #include "ops/device.h"
 #include "ops/device_kernels.h"
+#include "ops/nn/layers.h"
 #include "ops/parallel.h"
 
 namespace palmette::ops {
@@ -124,6 +125,17 @@ void append_keys(std::vector<int64_t>& places, const Segment& segment) {
   for (int64_t i = 0; i < segment.keys; ++i) places.push_back(segment.first_key + i);
 }
 
+/// Attention with all its scores written out. `mask` is a term of them, and may be undefined.
+at::Tensor capped_attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v, const at::Tensor& mask,
+                            double scale, double cap) {
+  // The query heads that share a key head go as so many positions of one head.
+  const at::Tensor queries = q.transpose(1, 2).reshape({q.size(0), k.size(2), -1, q.size(3)});
+  at::Tensor scores = soft_capped(queries.matmul(k.permute({0, 2, 3, 1})) * scale, cap).unflatten(2, {-1, q.size(1)});
+  if (mask.defined()) scores = scores + mask;
+  const at::Tensor weights = scores.softmax(-1).flatten(2, 3).to(v.scalar_type());
+  return weights.matmul(v.transpose(1, 2)).view({q.size(0), q.size(2), q.size(1), -1}).transpose(1, 2);
+}
+
 /// All the segments in one launch. Its causal mask takes the queries for the last positions of their keys.
 at::Tensor flash_attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
                            const Segments::Bounds& bounds, double scale, int64_t window) {
@@ -142,15 +154,16 @@ at::Tensor flash_attention(const at::Tensor& q, const at::Tensor& k, const at::T
 }  // namespace
 
 at::Tensor attention_reference(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v, double scale,
-                               int64_t window) {
+                               int64_t window, double cap) {
   const int64_t queries = q.size(1);
   const int64_t keys = k.size(1);
   std::optional<at::Tensor> visible;
-  if (window != kBothWays && ((queries != keys && queries > 1) || window < keys)) {
+  if (window != kBothWays && (((queries != keys || cap > 0) && queries > 1) || window < keys)) {
     visible = at::ones({queries, keys}, q.options().dtype(at::kBool))
                   .tril(keys - queries)
                   .triu(keys - queries - std::min(window, keys) + 1);
   }
+  if (cap > 0) return capped_attention(q, k, v, visible ? visible->to(at::kFloat).log() : at::Tensor(), scale, cap);
   const auto heads_first = [](const at::Tensor& x) { return x.transpose(1, 2); };
   const bool grouped = q.size(2) != k.size(2), causal = window != kBothWays && !visible && queries > 1;
   if (!q.is_cpu()) {
@@ -168,8 +181,9 @@ at::Tensor attention_reference(const at::Tensor& q, const at::Tensor& k, const a
                                                                         visible, 0, causal, {}, scale, grouped)));
 }
 
-at::Tensor attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v, double scale, int64_t window) {
-  if (!fit_kernel({q, k, v})) return attention_reference(q, k, v, scale, window);
+at::Tensor attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v, double scale, int64_t window,
+                     double cap) {
+  if (cap > 0 || !fit_kernel({q, k, v})) return attention_reference(q, k, v, scale, window, cap);
   const auto spans = c10::make_intrusive<Spans>();
   for (int64_t row = 0; row < q.size(0); ++row) spans->all.push_back({row, 0, q.size(1), 0, k.size(1)});
   return attend_spans(q, k, v, spans, scale, window);
@@ -181,7 +195,8 @@ at::Tensor cache_mask(const at::Tensor& position, int64_t capacity, int64_t wind
 }
 
 at::Tensor masked_attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v, const at::Tensor& mask,
-                            double scale) {
+                            double scale, double cap) {
+  if (cap > 0) return capped_attention(q, k, v, mask, scale, cap);
   // The query heads that share a key head go as so many positions of one head.
   const at::Tensor queries = q.reshape({q.size(0), k.size(2), -1, q.size(3)});
   return at::scaled_dot_product_attention(queries, k.transpose(1, 2), v.transpose(1, 2), mask, 0, false, scale)
@@ -209,7 +224,7 @@ const Segments::Bounds& Segments::bounds(c10::Device device) const {
 }
 
 at::Tensor packed_attention_reference(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
-                                      const Segments& segments, double scale, int64_t window) {
+                                      const Segments& segments, double scale, int64_t window, double cap) {
   std::vector<at::Tensor> parts;
   for (int64_t first = 0; const Segment& s : segments.all) {
     const auto seen = [&](const at::Tensor& x) {
@@ -217,13 +232,14 @@ at::Tensor packed_attention_reference(const at::Tensor& q, const at::Tensor& k, 
       return s.shared > 0 ? at::cat({x.narrow(1, s.first_shared, s.shared), own}, 1) : own;
     };
     parts.push_back(attention_reference(q.narrow(1, std::exchange(first, first + s.queries), s.queries), seen(k),
-                                        seen(v), scale, window));
+                                        seen(v), scale, window, cap));
   }
   return at::cat(parts, 1);
 }
 
 at::Tensor packed_attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v, const Segments& segments,
-                            double scale, int64_t window) {
+                            double scale, int64_t window, double cap) {
+  if (cap > 0) return packed_attention_reference(q, k, v, segments, scale, window, cap);
   if (!q.is_cpu() && q.element_size() == 2 && q.size(3) % 8 == 0 && q.size(3) <= 256 &&
       has_kernel(DeviceKernel::kPackedAttention, q.device()))
     return flash_attention(q, k, v, segments.bounds(q.device()), scale, window);

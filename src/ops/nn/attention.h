@@ -14,10 +14,12 @@ using kernels::kBothWays;
 
 /// Causal attention, unless `window` is kBothWays. q is [batch, queries, heads, width]; k and v are [batch, keys, key
 /// heads, width], and the queries are the last positions of the keys. A query sees `window` keys, its own included. The
-/// result is shaped like q. On the CPU it is differentiable once, and its twin twice.
-at::Tensor attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v, double scale, int64_t window);
+/// result is shaped like q. On the CPU it is differentiable once, and its twin twice. A `cap` bounds the scores as
+/// soft_capped does, and takes the twin.
+at::Tensor attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v, double scale, int64_t window,
+                     double cap = 0);
 at::Tensor attention_reference(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v, double scale,
-                               int64_t window);
+                               int64_t window, double cap = 0);
 
 /// One of several sequences that are packed into a row, or its last few positions.
 struct Segment {
@@ -48,9 +50,9 @@ class Segments {
 
 /// Attention for a batch of one, whose queries are those of the segments in order. No segment sees another's own keys.
 at::Tensor packed_attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v, const Segments& segments,
-                            double scale, int64_t window);
+                            double scale, int64_t window, double cap = 0);
 at::Tensor packed_attention_reference(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
-                                      const Segments& segments, double scale, int64_t window);
+                                      const Segments& segments, double scale, int64_t window, double cap = 0);
 
 /// A term for the scores of a cache's `capacity` places, which hides those that a query at `position` does not see.
 /// That is a tensor on the device, so that a graph can be replayed at any position.
@@ -58,7 +60,7 @@ at::Tensor cache_mask(const at::Tensor& position, int64_t capacity, int64_t wind
 
 /// Attention of one position to a whole cache, under such a mask. The hidden places must hold finite values.
 at::Tensor masked_attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v, const at::Tensor& mask,
-                            double scale);
+                            double scale, double cap = 0);
 
 /// A guard for work whose lengths keep changing. Attention then leaves out cuDNN, which compiles anew for each shape.
 /// The setting is that of the whole process.

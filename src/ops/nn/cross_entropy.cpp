@@ -7,6 +7,7 @@
 #include "backend/cpu/exponential.h"
 #include "ops/dense/linear.h"
 #include "ops/device_kernels.h"
+#include "ops/nn/layers.h"
 #include "ops/parallel.h"
 
 namespace palmette::ops {
@@ -68,7 +69,7 @@ struct Wanted {
 
 /// Returns the rows' losses, and then the gradients.
 variable_list in_chunks(const at::Tensor& x, const at::Tensor& head, const at::Tensor& targets, at::ScalarType type,
-                        const ClassShare& share, const Teacher& teacher, const Wanted& gradients) {
+                        const ClassShare& share, const Teacher& teacher, double cap, const Wanted& gradients) {
   // Each chunk reads the head three times, so it has enough rows to keep that from mattering.
   const int64_t floats = x.is_cpu() ? int64_t{1} << 21 : int64_t{1} << 27;
   const int64_t chunks = divide_up(x.size(0), std::max<int64_t>(256, floats / std::max(head.size(0), share.most)));
@@ -80,14 +81,17 @@ variable_list in_chunks(const at::Tensor& x, const at::Tensor& head, const at::T
   variable_list losses, x_gradients;
   for (int64_t row = 0; row < x.size(0); row += rows) {
     const at::Tensor part = x.slice(0, row, row + rows);
-    const at::Tensor logits = to_logits.left_times(part);
+    const at::Tensor logits = soft_capped(to_logits.left_times(part), cap);
+    const at::Tensor slopes = cap > 0 ? 1 - (logits / cap).square() : at::Tensor();
     const at::Tensor wanted = targets.slice(0, row, row + rows);
     if (teacher_head) {
-      losses.push_back(taught_row_losses(logits, wanted, teacher_head->left_times(teacher.x.slice(0, row, row + rows)),
-                                         teacher.share));
+      losses.push_back(taught_row_losses(
+          logits, wanted, soft_capped(teacher_head->left_times(teacher.x.slice(0, row, row + rows)), cap),
+          teacher.share));
     } else {
       losses.push_back(share.gather ? shared_row_losses(logits, wanted, share) : row_losses(logits, wanted));
     }
+    if (slopes.defined()) logits.mul_(slopes);
     if (gradients.weights.defined()) logits.mul_(gradients.weights.slice(0, row, row + rows).unsqueeze(1));
     if (to_inputs) x_gradients.push_back(to_inputs->left_times(logits));
     if (gradients.head) TypedFactor(part, type).add_left_times(head_gradient, logits.t());
@@ -123,27 +127,27 @@ variable_list in_chunks_on_device(const at::Tensor& x, const at::Tensor& head, c
 
 /// Chooses between the two.
 variable_list losses_and_gradients(const at::Tensor& x, const at::Tensor& head, const at::Tensor& targets,
-                                   at::ScalarType type, const ClassShare& share, const Teacher& teacher,
+                                   at::ScalarType type, const ClassShare& share, const Teacher& teacher, double cap,
                                    const Wanted& gradients = {}) {
-  const bool plain = !share.gather && !teacher.x.defined() && type != at::kDouble;
+  const bool plain = !share.gather && !teacher.x.defined() && cap == 0 && type != at::kDouble;
   return plain && has_kernel(DeviceKernel::kSoftmaxLoss, x.device())
              ? in_chunks_on_device(x, head, targets, type, gradients)
-             : in_chunks(x, head, targets, type, share, teacher, gradients);
+             : in_chunks(x, head, targets, type, share, teacher, cap, gradients);
 }
 
 struct CrossEntropyFunction : torch::autograd::Function<CrossEntropyFunction> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& x, const at::Tensor& head,
                             const at::Tensor& targets, at::ScalarType type, const ClassShare* share,
-                            const Teacher* teacher) {
+                            const Teacher* teacher, double cap) {
     const variable_list results =
-        losses_and_gradients(x, head, targets, type, *share, *teacher, {x.requires_grad(), head.requires_grad()});
+        losses_and_gradients(x, head, targets, type, *share, *teacher, cap, {x.requires_grad(), head.requires_grad()});
     context->save_for_backward({results[1], results[2]});
     return results[0].sum();
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
     const variable_list saved = context->get_saved_variables();
-    variable_list result(6);
+    variable_list result(7);
     for (const size_t i : {0, 1}) {
       if (context->needs_input_grad(i)) result[i] = saved[i] * gradients[0];
     }
@@ -159,11 +163,12 @@ struct HeldShare : torch::CustomClassHolder {
 
 struct TokenLossFunction : torch::autograd::Function<TokenLossFunction> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& x, const at::Tensor& head,
-                            const at::Tensor& targets, at::ScalarType type, const ClassShare* share) {
+                            const at::Tensor& targets, at::ScalarType type, const ClassShare* share, double cap) {
+    context->saved_data["cap"] = cap;
     context->save_for_backward({x, head, targets});
     context->saved_data["type"] = type;
     context->saved_data["share"] = c10::IValue::make_capsule(c10::make_intrusive<HeldShare>(*share));
-    return losses_and_gradients(x, head, targets, type, *share, {})[0];
+    return losses_and_gradients(x, head, targets, type, *share, {}, cap)[0];
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
@@ -171,25 +176,26 @@ struct TokenLossFunction : torch::autograd::Function<TokenLossFunction> {
     const variable_list results =
         losses_and_gradients(saved[0], saved[1], saved[2], context->saved_data["type"].toScalarType(),
                              dynamic_cast<const HeldShare&>(*context->saved_data["share"].toCapsule()).share, {},
+                             context->saved_data["cap"].toDouble(),
                              {context->needs_input_grad(0), context->needs_input_grad(1), gradients[0]});
-    return {results[1], results[2], {}, {}, {}};
+    return {results[1], results[2], {}, {}, {}, {}};
   }
 };
 
 }  // namespace
 
 at::Tensor token_losses(const at::Tensor& x, const at::Tensor& head, const at::Tensor& targets, at::ScalarType type,
-                        const ClassShare& share) {
+                        const ClassShare& share, double cap) {
   TORCH_CHECK(x.dim() == 2 && x.size(0) > 0 && targets.numel() == x.size(0), "token_losses: bad shapes");
-  return TokenLossFunction::apply(x, head, targets.contiguous(), type, &share);
+  return TokenLossFunction::apply(x, head, targets.contiguous(), type, &share, cap);
 }
 
 at::Tensor cross_entropy(const at::Tensor& x, const at::Tensor& head, const at::Tensor& targets, at::ScalarType type,
-                         const ClassShare& share, const Teacher& teacher) {
+                         const ClassShare& share, const Teacher& teacher, double cap) {
   TORCH_CHECK(x.dim() == 2 && x.size(0) > 0 && targets.numel() == x.size(0), "cross_entropy: bad shapes");
   if (!c10::GradMode::is_enabled())
-    return losses_and_gradients(x, head, targets.contiguous(), type, share, teacher)[0].sum();
-  return CrossEntropyFunction::apply(x, head, targets.contiguous(), type, &share, &teacher);
+    return losses_and_gradients(x, head, targets.contiguous(), type, share, teacher, cap)[0].sum();
+  return CrossEntropyFunction::apply(x, head, targets.contiguous(), type, &share, &teacher, cap);
 }
 
 at::Tensor cross_entropy_reference(const at::Tensor& x, const at::Tensor& head, const at::Tensor& targets) {

@@ -23,12 +23,14 @@ struct Teacher {
 
 /// The summed cross-entropy of the logits x head^T, for x [rows, width] and int64 targets [rows], multiplied in `type`.
 /// Only a few hundred rows of logits exist at a time: their gradients are formed at once, so it is differentiable once.
+/// A `cap` bounds the logits, and the teacher's, as soft_capped does.
 at::Tensor cross_entropy(const at::Tensor& x, const at::Tensor& head, const at::Tensor& targets,
-                         at::ScalarType type = at::kFloat, const ClassShare& share = {}, const Teacher& teacher = {});
+                         at::ScalarType type = at::kFloat, const ClassShare& share = {}, const Teacher& teacher = {},
+                         double cap = 0);
 /// The cross-entropy of each row. The backward pass forms the logits again, since only then does it know the rows'
 /// weights.
 at::Tensor token_losses(const at::Tensor& x, const at::Tensor& head, const at::Tensor& targets,
-                        at::ScalarType type = at::kFloat, const ClassShare& share = {});
+                        at::ScalarType type = at::kFloat, const ClassShare& share = {}, double cap = 0);
 at::Tensor cross_entropy_reference(const at::Tensor& x, const at::Tensor& head, const at::Tensor& targets);
 
 }  // namespace palmette::ops

@@ -182,10 +182,31 @@ Normalised add_and_normalise_reference(const at::Tensor& x, const at::Tensor& de
 }
 
 Normalised add_and_normalise(const at::Tensor& x, const at::Tensor& delta, const Norm& norm, at::ScalarType type) {
+  if (norm.from_one) return add_and_normalise(x, delta, norm.plain(), type);
   if (on_device::can_normalise(x, delta, norm)) return on_device::add_and_normalise(x, delta, norm, type);
   if (!norm.rms || !is_cpu_float(x)) return add_and_normalise_reference(x, delta, norm, type);
   const at::Tensor sum = add_residual(x, delta);
   return {sum, rms_norm(sum, norm.weight, norm.epsilon).to(type)};
+}
+
+at::Tensor soft_capped(const at::Tensor& x, double cap) { return cap > 0 ? at::tanh(x / cap) * cap : x; }
+
+// Multiply-shift hashing: an entry is the product, modulo 2^32, of odd numbers for its row and for its column.
+at::Tensor dropout(const at::Tensor& x, double rate, const at::Tensor& salt) {
+  if (rate == 0) return x;
+  const auto bits_of = [](const at::Tensor& value) {
+    return value.detach().to(at::kFloat).view(at::kInt).to(at::kLong);
+  };
+  const auto odd_hashes = [&](int64_t count, const at::Tensor& seed) {
+    constexpr int64_t kMixer = 0x45D9F3B, kLow = 0xFFFFFFFF;
+    at::Tensor h = (at::arange(count, seed.options()) * 0x9E3779B9 + seed) & kLow;
+    for (int round = 0; round < 2; ++round) h = (h ^ h.bitwise_right_shift(16)) * kMixer & kLow;
+    return ((h ^ h.bitwise_right_shift(16)) | 1).to(at::kInt);
+  };
+  const at::Tensor seeds =
+      bits_of(x.detach().sum(1, false, at::kFloat)) + (salt.defined() ? bits_of(salt) : at::zeros({}, at::kLong));
+  const at::Tensor draws = at::outer(odd_hashes(x.size(0), seeds), odd_hashes(x.size(1), ~seeds[0]));
+  return x * draws.ge(std::llround(rate * 0x1p32) + INT32_MIN).to(x.scalar_type()).div_(1 - rate);
 }
 
 at::Tensor rotate_reference(const at::Tensor& x, const at::Tensor& cosine, const at::Tensor& sine) {

@@ -23,7 +23,10 @@ struct Norm {
   at::Tensor bias;
   bool rms = false;
   double epsilon = 0;
+  bool from_one = false;  ///< It multiplies by 1 + weight.
 
+  /// The same norm, with a weight that is the whole factor.
+  [[nodiscard]] Norm plain() const { return {from_one ? weight.add(1) : weight, bias, rms, epsilon}; }
   at::Tensor operator()(const at::Tensor& x) const;
 };
 
@@ -44,6 +47,14 @@ Normalised add_and_normalise_reference(const at::Tensor& x, const at::Tensor& de
 /// contiguous factors [positions, 1, width].
 at::Tensor rotate(const at::Tensor& x, const at::Tensor& cosine, const at::Tensor& sine);
 at::Tensor rotate_reference(const at::Tensor& x, const at::Tensor& cosine, const at::Tensor& sine);
+
+/// Returns cap tanh(x / cap), or x if the cap is 0.
+at::Tensor soft_capped(const at::Tensor& x, double cap);
+
+/// Zeroes the share `rate` of the entries of x [rows, width], and scales up the rest. The choice is a hash of each
+/// row's number and sum, and of a scalar `salt` if that is defined. So it needs no state, and a pass that is
+/// recomputed, replayed or resumed makes the same one.
+at::Tensor dropout(const at::Tensor& x, double rate, const at::Tensor& salt = {});
 
 /// log sum exp of each row; overwrites `x` and is not differentiable. The twin is at::logsumexp.
 at::Tensor log_sum_exp(const at::Tensor& x);

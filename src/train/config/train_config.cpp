@@ -17,7 +17,7 @@ namespace {
 
 using Shape = RateSchedule::Shape;
 
-constexpr std::array kBudgets = {"train.steps", "train.tokens", "train.seconds"};
+constexpr std::array kBudgets = {"train.steps", "train.tokens", "train.seconds", "train.epochs"};
 
 bool is_input_key(const std::string& key) { return key == "optimizer.prolongations" || names_files(key); }
 
@@ -49,8 +49,10 @@ std::string chosen_optimizer(const Settings& settings, const Settings& earlier, 
 Settings defaults_for(const Settings& settings, const Settings& earlier, const TaskKind& kind,
                       const std::string& optimizer, const Options& parallel, int ranks) {
   Settings defaults = recipe(settings, kind, optimizer, parallel, ranks);
-  if (std::ranges::any_of(kBudgets, [&](const char* key) { return settings.contains(key); }))
+  if (std::ranges::any_of(kBudgets, [&](const char* key) { return settings.contains(key); })) {
     defaults.erase("train.steps");
+    defaults.erase("train.epochs");
+  }
   // A short run spends at most a tenth of its steps on the usual warm-up.
   const Options first("train", train_options(kind), settings, defaults);
   if (first.integer("steps") > 0)
@@ -108,6 +110,7 @@ std::vector<OptionInfo> train_options(const TaskKind& kind) {
   if (kind.traits.blocks) types.emplace_back("bfloat16");
   if (!kind.traits.autograd) types.emplace_back("float64");
   return {count("steps", 0, "Budget in steps."),
+          real_option("epochs", 0, "Budget in passes over the training samples.", 0, 1e6),
           count("tokens", 0, "Budget in predicted tokens."),
           {.name = "seconds", .default_value = 0.0, .help = "Budget in seconds of training."},
           {.name = "target_loss", .default_value = 0.0, .help = "Stop once validation reaches this."},
@@ -145,6 +148,7 @@ std::map<std::string, std::string> idle_train_keys(const TaskTraits& traits) {
     }
   };
   add(!traits.blocks, {"tokens", "recompute", "memory"}, "it is for language models");
+  add(!traits.epochs, {"epochs"}, "it is for the tasks chat and vlm");
   add(!traits.autograd, {"micro_batch"}, "this task runs a batch in the pieces that suit it");
   add(!traits.error, {"target_error"}, "this task has no error");
   add(traits.autograd, {"tolerance"}, "a mini-batch's gradient does not settle");
@@ -334,7 +338,8 @@ TrainPlan::TrainPlan(const Settings& settings, const Settings& earlier, int rank
           is_cut() ? keys_that_cut() : "parallel.shard");
   schedule = schedule_of(train);
   own_steps = kind.takes_own_steps && kind.takes_own_steps(settings, defaults);
-  require(own_steps || train.integer("steps") > 0 || train.integer("tokens") > 0 || train.real("seconds") > 0,
+  require(own_steps || train.integer("steps") > 0 || train.integer("tokens") > 0 || train.real("seconds") > 0 ||
+              train.real("epochs") > 0,
           "[train] has no budget. Make train.steps, train.tokens or train.seconds positive.");
   for (const char* key : {"target_loss", "target_error"})
     require(train.real(key) == 0 || train.integer("validate_every") > 0, "train.{} needs train.validate_every", key);

@@ -97,8 +97,8 @@ void require_resumable(const Json& saved, const Json& now, bool force, const Eve
       emit(sink, Event::Kind::kNote, change);
       continue;
     }
-    const bool free =
-        is_one_of(key, {"steps", "tokens", "seconds", "target_loss", "target_error", "tolerance", "micro_batch"});
+    const bool free = is_one_of(
+        key, {"steps", "epochs", "tokens", "seconds", "target_loss", "target_error", "tolerance", "micro_batch"});
     const bool forcible = is_forcible(key, before);
     require(free || (forcible && force), "cannot resume: {}. Set it back{}.", change,
             forcible ? ", or add --force to go on with the new value" : "");

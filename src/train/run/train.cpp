@@ -213,13 +213,31 @@ class Run {
     tuned_.emplace(tuning::chooser_of(tuning_));
   }
 
+  void make_plan(const Settings& settings) {
+    const int ranks = coordinator_.group.size();
+    plan_ = std::make_unique<TrainPlan>(settings, earlier_settings(resumed_, ranks), ranks);
+  }
+
+  /// Only the task knows its samples, so the plan is made again once it does.
+  void count_epochs_in_steps() {
+    const Options& train = plan_->train;
+    if (train.given("steps")) return train.forbid("epochs", "train.steps is given too");
+    if (train.real("epochs") == 0) return;
+    const double steps = train.real("epochs") * static_cast<double>(task_->samples_in_epoch()) /
+                         static_cast<double>(train.integer("batch"));
+    Settings settings = config_->settings();
+    settings.insert({{"train.steps", std::to_string(std::llround(std::ceil(steps)))},
+                     {"train.epochs", fmt::to_string(train.real("epochs"))}});
+    make_plan(settings);
+  }
+
   void prepare() {
     std::vector<std::shared_ptr<const Transfer>> transfers;
     coordinator_.together([&] {
-      plan_ = std::make_unique<TrainPlan>(config_->settings(), earlier_settings(resumed_, coordinator_.group.size()),
-                                          coordinator_.group.size());
+      make_plan(config_->settings());
       coordinator_.group.set_timeout(plan_->parallel.real("timeout"));  // A resumed run may bring its own.
       task_ = make_task(*config_, *plan_, resumed_, folder_->path(), device_, options_.reward, sink_);
+      count_epochs_in_steps();
       outputs::require_apart(options_.output, task_->named_files());
       std::vector<Options> sections = task_->sections();
       std::ranges::move(plan_->sections(), std::back_inserter(sections));

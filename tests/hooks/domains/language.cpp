@@ -3,6 +3,7 @@
 #include <pybind11/stl/filesystem.h>
 
 #include "bindings/domain_bindings.h"
+#include "domains/language/chat/chat_codec.h"
 #include "domains/language/model/decoder.h"
 #include "domains/language/model/fresh.h"
 #include "domains/language/text/windows.h"
@@ -70,7 +71,40 @@ std::vector<at::Tensor> fresh_gradients(const std::string& device, at::ScalarTyp
   return gradients;
 }
 
+/// Runs a template on each of some objects of variables, which are JSON. It gives nothing where the template refuses.
+std::vector<std::optional<std::string>> render(const std::string& source, const std::vector<std::string>& variables) {
+  const jinja::Template program(source);
+  const std::time_t now = std::time(nullptr);
+  std::tm date{};
+  ::localtime_r(&now, &date);
+  std::vector<std::optional<std::string>> texts;
+  for (const std::string& each : variables) {
+    try {
+      texts.emplace_back(program.render(io::parse_ordered(each, "the variables"), date).text);
+    } catch (const InputError&) {
+      texts.emplace_back();
+    }
+  }
+  return texts;
+}
+
+/// The ids of a record in JSON, as training reads it, and whether each is trained on.
+std::pair<language::TokenIds, std::vector<bool>> encode_record(const std::string& model, const std::string& text) {
+  io::ModelSource source(model, nullptr);
+  const io::Json record = io::parse_record(text, "the record");
+  io::FieldAudit audit({}, "");
+  io::RecordFields fields(record, audit, [&] { return io::parse_ordered(text, "the record"); });
+  const language::Conversation conversation =
+      language::parse_conversation(fields, language::RecordUse::kAnswers, false);
+  fields.finish();
+  const language::EncodedChat chat =
+      language::ChatCodec::load(source, language::read_config(source), "").encode(conversation, {});
+  return {chat.ids, chat.trained};
+}
+
 void bind_language(py::module_& module) {
+  module.def("render", render, WithoutGil());
+  module.def("encode_record", encode_record, WithoutGil());
   module.def("tokenize", tokenize, WithoutGil());
   module.def("detokenize", detokenize, WithoutGil());
   module.def("calibration_windows", calibration_windows, WithoutGil());

@@ -15,7 +15,7 @@ class ChatCost {
     // A trained weight is multiplied three times, and a frozen one twice. A reference or a rollout adds one.
     const double passes =
         (model.rate_of(Part::kLanguage) > 0 ? 3 : 2) + (task.real("beta") > 0 ? 1 : 0) + (stage_ == "grpo" ? 1 : 0);
-    token_ = passes * static_cast<double>(c.layers * block_weights(c));
+    token_ = passes * static_cast<double>(c.layers * active_block_weights(c));
     pair_ = 4.0 * static_cast<double>(c.layers * c.heads * c.head_width);
     target_ = passes * static_cast<double>(c.vocabulary * c.embedding_width);
     if (!c.vision) return;

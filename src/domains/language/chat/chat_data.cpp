@@ -36,19 +36,20 @@ void ChatReader::read(const fs::path& file, const io::Reading& how,
   io::Input input(file);
   io::for_each_record(
       input, how,
-      [&](const io::Json& record, const std::string& place) {
-        add(record, place, file.parent_path());
+      [&](const io::Json& record, const std::string& place, const io::AsWritten& written) {
+        add(record, place, file.parent_path(), written);
         progress_.set(std::min(1.0, (done += static_cast<double>(record.dump().size())) / size));
         return !enough || !enough(chats_);
       },
       [&](const std::string& fault) { waiting_.push_back({.fault = fault}); });
 }
 
-void ChatReader::add(const io::Json& record, const std::string& place, const fs::path& base) {
+void ChatReader::add(const io::Json& record, const std::string& place, const fs::path& base,
+                     const io::AsWritten& written) {
   Waiting& item = waiting_.emplace_back(Waiting{place});
   try {
     io::reading(place, [&] {
-      io::RecordFields fields(record, audit_);
+      io::RecordFields fields(record, audit_, written);
       item.conversation = parse_conversation(fields, needs_.use, codec_.sees());
       for (const std::string& image : item.conversation.images) item.chat.images.push_back(images_->add(image, base));
       const std::vector<Turn>& turns = item.conversation.turns;
@@ -79,20 +80,23 @@ void ChatReader::identify(Waiting& item) const {
   const auto then = [](size_t before, std::string_view text) {
     return c10::hash_combine(before, std::hash<std::string_view>()(text));
   };
+  const auto said_in = [](const Turn& turn) {
+    return std::string(trimmed(turn.text)) + (turn.others.empty() ? "" : turn.others.dump());
+  };
   size_t hash = 0, before = 0;
   auto image = chat.images.begin();
   for (const Turn& turn : turns) {
     const bool last = &turn == &turns.back();
     if (last && turn.answers() && needs_.use == RecordUse::kPrompts) break;
     before = then(hash, turn.role);
-    hash = then(before, trimmed(turn.text));
+    hash = then(before, said_in(turn));
     for (size_t at = 0; image != chat.images.end() && (at = turn.text.find(kImageMarker, at)) != std::string::npos;
          ++at)
       hash = then(hash, (*images_)[*image++].hash);
     if (!last && turn.answers() && needs_.use == RecordUse::kAnswers) chat.beginnings.push_back(hash);
   }
   chat.wholes = {hash};
-  if (item.conversation.rejected) chat.wholes.push_back(then(before, trimmed(item.conversation.rejected->text)));
+  if (item.conversation.rejected) chat.wholes.push_back(then(before, said_in(*item.conversation.rejected)));
 }
 
 void ChatReader::encode(Waiting& item) const {
@@ -105,17 +109,24 @@ void ChatReader::encode(Waiting& item) const {
   }
   const int64_t of_images = chat.tiles > 0 ? chat.tiles * codec_.tokens_in_tile() : 0;
   const auto require_training_memory = [&](int64_t tokens, const char* counted) {
-    require(tokens <= needs_.window, "it has {}{} tokens{}, and task.window is {}", counted, tokens,
+    require(tokens <= needs_.window, "it has {}{} tokens{}, and {} is {}", counted, tokens,
             of_images > 0 ? fmt::format(", {} of them for images at this task.image_size", of_images) : "",
-            needs_.window);
+            needs_.window_name, needs_.window);
   };
   require_training_memory(of_images, "over ");
-  static_cast<EncodedChat&>(chat) = codec_.encode(turns, tilings);
+  const auto is_plain = [](const Turn& turn) { return turn.reasoning.empty() && turn.others.empty(); };
+  if (!item.conversation.variables.empty() || !std::ranges::all_of(turns, is_plain)) {
+    const bool prompts = !turns.back().answers();
+    const std::set<std::string> lost = codec_.fields_left_out(codec_.dialogue_of(item.conversation, prompts), prompts);
+    require(lost.empty(), "the chat template has no place for its '{}'. Choose a template that has. {}",
+            fmt::join(lost, "', '"), lost.contains("tool_calls") ? "" : audit_.remedy(lost));
+  }
+  static_cast<EncodedChat&>(chat) = codec_.encode(item.conversation, tilings);
   require(!needs_.answers || chat.terms() > 0, "it has no assistant turn to learn from");
   identify(item);
   if (item.conversation.rejected) {
     turns.back() = *item.conversation.rejected;
-    const EncodedChat other = codec_.encode(turns, tilings);
+    const EncodedChat other = codec_.encode(item.conversation, tilings);
     chat.prompt = std::min(chat.prompt, other.prompt);
     chat.rejected.assign(other.ids.begin() + chat.prompt, other.ids.end());
     require_training_memory(std::ssize(other.ids), "");
@@ -137,6 +148,7 @@ void ChatReader::flush() {
     try {
       if (!item.fault.empty()) throw InputError(item.fault);
       io::reading(item.place, [&] { encode(item); });
+      for (const std::string& role : std::exchange(item.chat.roles_left_out, {})) ++lost_turns_[role];
       chats_.push_back(std::move(item.chat));
     } catch (const InputError& error) {
       ++faults_;
@@ -150,6 +162,13 @@ void ChatReader::flush() {
 std::vector<Chat> ChatReader::take() {
   flush();
   return std::exchange(chats_, {});
+}
+
+void ChatReader::warn_of_lost_turns(const std::string& origin, const EventSink& sink) const {
+  for (const auto& [role, count] : lost_turns_)
+    emit(sink, Event::Kind::kWarning,
+         fmt::format("the chat template leaves a {} turn out of {} of {}", role, counted(count, "conversation"),
+                     origin));
 }
 
 std::string ChatReader::fault_lines() const {

@@ -36,6 +36,7 @@ class ChatReader {
     int64_t new_tokens = 0;  ///< The tokens that must fit after the prompt.
     const Reward* reward = nullptr;
     bool scored = false;  ///< Whether the reward will score these, so that each must have what it needs.
+    const char* window_name = "task.window";
   };
 
   /// `images` is null for a model that reads only text.
@@ -45,12 +46,14 @@ class ChatReader {
   /// Reads a file's records, until `enough` accepts the good ones so far.
   void read(const fs::path& file, const io::Reading& how,
             const std::function<bool(const std::vector<Chat>&)>& enough = {});
-  void add(const io::Json& record, const std::string& place, const fs::path& base);
+  void add(const io::Json& record, const std::string& place, const fs::path& base, const io::AsWritten& written = {});
   /// The good ones so far.
   std::vector<Chat> take();
 
   /// How many were left out because their records mark every answer as not to be learnt.
   [[nodiscard]] int64_t unwanted() const { return unwanted_; }
+  /// Warns of turns that the template has left out of the good ones.
+  void warn_of_lost_turns(const std::string& origin, const EventSink& sink) const;
   /// The count of unknown characters in all the turns so far.
   [[nodiscard]] const Spelling& spelling() const { return spelling_; }
   [[nodiscard]] int64_t faults() const { return faults_; }
@@ -78,6 +81,7 @@ class ChatReader {
   std::vector<Waiting> waiting_;  // For their images to be checked together.
   std::vector<Chat> chats_;
   std::vector<std::string> first_faults_;
+  std::map<std::string, int64_t> lost_turns_;  // The conversations with one, by its role.
   int64_t faults_ = 0, unwanted_ = 0;
 };
 

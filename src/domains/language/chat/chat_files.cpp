@@ -20,13 +20,6 @@ io::Json ChatFiles::parsed(const std::string& name) const {
   return value;
 }
 
-bool ChatFiles::has_token(const std::string& text) const {
-  const io::Json& added = io::member(vocabulary_.file, "added_tokens");
-  return vocabulary_.file.at("model").at("vocab").contains(text) ||
-         std::any_of(added.begin(), added.end(),
-                     [&](const io::Json& token) { return io::member(token, "content") == text; });
-}
-
 int64_t ChatFiles::add_token(const std::string& text, bool special) {
   io::Json& added = vocabulary_.file["added_tokens"];
   for (const io::Json& token : added) {
@@ -55,7 +48,7 @@ io::Json ChatFiles::portable_settings() const {
   own.update(parsed("tokenizer_config.json"));
   for (const auto& item : own.items()) {
     const std::string& key = item.key();
-    if (key.ends_with("_token") && has_token(token_text(item.value()))) settings[key] = token_text(item.value());
+    if (key.ends_with("_token") && vocabulary_.has(token_text(item.value()))) settings[key] = token_text(item.value());
     if (key == "model_max_length" || key.ends_with("_side")) settings[key] = item.value();
   }
   // A class such as GPT-2's has its start token as a default, so that only config.json names it.
@@ -67,25 +60,26 @@ io::Json ChatFiles::portable_settings() const {
   return settings;
 }
 
-void ChatFiles::use_format(const ChatFormat& format) {
+void ChatFiles::use_template(const std::string& text, const std::string& end) {
   io::Json settings = new_tokens_ ? portable_settings() : parsed("tokenizer_config.json");
   settings.erase("chat_template");
   files_.erase("chat_template.json");
+  files_.erase("additional_chat_templates/tool_use.jinja");
   if (new_tokens_) {  // The other files would contradict it.
     for (const char* name :
          {"special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt", "tokenizer.model"})
       files_.erase(name);
     files_["tokenizer.json"] = io::to_text(vocabulary_.file);
-    settings.emplace("pad_token", format.end);
+    if (!end.empty()) settings.emplace("pad_token", end);
   }
   if (vocabulary_.start_id >= 0) settings["bos_token"] = vocabulary_.start_token;
-  settings["eos_token"] = format.end;
-  if (io::Json named = parsed("special_tokens_map.json"); named.contains("eos_token")) {
-    named["eos_token"] = format.end;
+  if (!end.empty()) settings["eos_token"] = end;
+  if (io::Json named = parsed("special_tokens_map.json"); named.contains("eos_token") && !end.empty()) {
+    named["eos_token"] = end;
     files_["special_tokens_map.json"] = io::to_text(named);
   }
   files_["tokenizer_config.json"] = io::to_text(settings);
-  files_["chat_template.jinja"] = format.jinja();
+  files_["chat_template.jinja"] = text;
 }
 
 // Once there is a generation_config.json, transformers takes none of these tokens from config.json.
@@ -114,14 +108,14 @@ void ChatFiles::use_processor(io::Json settings, int64_t tokens_in_tile) {
   files_["preprocessor_config.json"] = io::to_text(settings);
 }
 
-void ChatFiles::use_config(io::Json config) {
-  const auto in_float = [](io::Json& part) {
+void ChatFiles::use_config(io::Json config, at::ScalarType type) {
+  const auto in_type = [&](io::Json& part) {
     part.erase("torch_dtype");
-    part["dtype"] = "float32";
+    part["dtype"] = c10::getDtypeNames(type).first;
   };
-  in_float(config);
+  in_type(config);
   for (const char* key : {"text_config", "vision_config"}) {
-    if (io::member(config, key).is_object()) in_float(config[key]);
+    if (io::member(config, key).is_object()) in_type(config[key]);
   }
   files_["config.json"] = io::to_text(config);
 }
@@ -140,7 +134,8 @@ void ChatFiles::write_adapter(const Network& network, const std::string& base, b
   NamedState tensors;
   std::vector<std::string> modules;
   for (int64_t block = 0; block < c.layers; ++block) {
-    for (const LinearSpec& spec : linear_specs(c)) {
+    for (const LinearSpec& spec : linear_specs(c, block)) {
+      if (!is_adapted(c, spec)) continue;
       modules.push_back(module_name(c, block, spec.name));
       for (const char factor : {'A', 'B'}) {
         const std::string name = adapter_name(modules.back() + ".weight", factor);
@@ -150,13 +145,14 @@ void ChatFiles::write_adapter(const Network& network, const std::string& base, b
   }
   if (added_tokens) {
     tensors["base_model.model." + tokens_name(c)] = network.merged(tokens_name(c));
-    if (!c.tied) tensors[std::string("base_model.model.") + kHeadName] = network.merged(kHeadName);
+    if (!c.tied) tensors["base_model.model." + head_name(c)] = network.merged(head_name(c));
   }
   io::Json settings = {{"peft_type", "LORA"},
                        {"task_type", "CAUSAL_LM"},
                        {"base_model_name_or_path", base},
-                       {"r", c.adapter_rank},
-                       {"lora_alpha", c.adapter_scale * static_cast<double>(c.adapter_rank)},
+                       {"r", c.adapters.rank},
+                       {"lora_alpha", c.adapters.scale * static_cast<double>(c.adapters.rank)},
+                       {"lora_dropout", c.adapters.dropout},
                        {"fan_in_fan_out", c.transposed},
                        {"target_modules", modules}};
   if (c.vision) {  // PEFT has no task for a model that sees, so AutoPeftModel is told its class.

@@ -1,9 +1,9 @@
 // The files beside a chat model's weights, as transformers reads them.
 #pragma once
 
-#include "domains/language/chat/chat_format.h"
 #include "domains/language/model/network.h"
 #include "domains/language/tokenizer/vocabulary.h"
+#include "io/hub/model_source.h"
 
 namespace palmette::language {
 
@@ -13,15 +13,15 @@ class ChatFiles {
   ChatFiles(io::ModelSource* source, Vocabulary words);
 
   [[nodiscard]] const Vocabulary& vocabulary() const { return vocabulary_; }
-  [[nodiscard]] bool has_token(const std::string& text) const;
+
   /// Adds a token, unless the tokenizer has it whole already. Returns its id.
   int64_t add_token(const std::string& text, bool special = true);
-  /// Writes the template, and makes the format's end token the tokenizer's. Comes after the tokens were added.
-  void use_format(const ChatFormat& format);
+  /// Writes the template, and makes its end token, if it has one, the tokenizer's. Comes after the tokens were added.
+  void use_template(const std::string& text, const std::string& end);
   /// Adds the token to those at which generation stops.
   void stop_at(const std::string& token);
   void use_processor(io::Json settings, int64_t tokens_in_tile);
-  void use_config(io::Json config);
+  void use_config(io::Json config, at::ScalarType type);
 
   void write(const fs::path& folder) const;
   /// Writes a folder that PEFT loads on top of `base`, the model that the run began with. If tokens were added to that,

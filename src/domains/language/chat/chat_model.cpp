@@ -2,7 +2,9 @@
 
 #include <ATen/ATen.h>
 
+#include <fmt/ranges.h>
 #include "core/text.h"
+#include "domains/language/chat/chat_format.h"
 #include "domains/language/model/fresh.h"
 #include "domains/language/text/tokenizing.h"
 #include "io/sha256.h"
@@ -43,7 +45,11 @@ std::vector<OptionInfo> chat_model_options() {
       real_option("connector_rate", 1, "The same for the connector."),
       real_option("language_rate", -1, "The same for the decoder, or its adapters.", -1),
       count_option("lora_rank", 0, "Train adapters of this rank in place of the decoder.", 0, 4096),
-      real_option("lora_alpha", 0, "They count alpha / rank times; 0 is the rank.")};
+      real_option("lora_alpha", 0, "They count alpha / rank times; 0 is the rank."),
+      text_option("lora_targets", "The layers that get them, such as q_proj; by default all but those of experts."),
+      real_option("lora_dropout", 0, "The share of an adapter's inputs that training drops.", 0, 0.99),
+      real_option("dropout", 0, "The same for what attention and the MLP add to the residual stream.", 0, 0.99),
+      choice_option("dtype", {"source", "float32", "bfloat16", "float16"}, "The type in which the result is stored.")};
   return training::concatenated({declared, shape_options(), encoder_shape_options()});
 }
 
@@ -66,32 +72,37 @@ ChatModel::ChatModel(const Options& task, const TaskSetup& setup)
   const auto given = [&](const char* key, const char* idle) {
     return setup.settings.contains(key) && setup.settings.at(key) != idle;
   };
-  require(config_.adapter_rank == 0 || (!given("parallel.tensor", "1") && !given("sparse.sparsity", "")),
+  require(config_.adapters.rank == 0 || (!given("parallel.tensor", "1") && !given("sparse.sparsity", "")),
           "adapters are neither sliced by parallel.tensor nor pruned");
 }
 
-ChatFormat ChatModel::choose_format(const Options& task, bool sees, const EventSink& sink) {
-  const bool chosen = task.text("template") != "auto";
-  const auto own = source_ && !chosen
-                       ? ChatFormat::of(*source_, "To train with one of those, name it as task.template.")
-                       : std::nullopt;
-  ChatFormat format = own.value_or(ChatFormat::named(chosen ? task.text("template") : (sees ? "smolvlm" : "chatml")));
-  if (source_ && !own && !chosen)
-    emit(sink, Event::Kind::kNote, "model.from has no chat template, so it gets that of " + format.name);
-  // A frozen head could not learn to write a new token.
-  if (source_ && !own && !files_->has_token(format.end) && files_->vocabulary().end_id >= 0)
-    format = format.ending_with(files_->vocabulary().end_token);
-  if (!source_ || own) task.forbid("start_token", "it is for a model.from that gets a new template");
-  if (source_ && !own && task.flag("start_token")) format = format.starting_with(files_->vocabulary().start_token);
-  for (const std::string& token : format.special_tokens) files_->add_token(token);
+std::pair<ChatTemplate, bool> ChatModel::choose_template(const Options& task, bool sees, const TaskSetup& setup) {
+  const std::string& choice = task.text("template");
+  const bool is_auto = lower_case(choice) == "auto";
+  std::optional<ChatTemplate> found = source_ && is_auto ? ChatTemplate::of(*source_) : std::nullopt;
+  const bool is_own = found.has_value();
+  const ChatFormat* named = is_own ? nullptr : ChatFormat::named(is_auto ? (sees ? "smolvlm" : "chatml") : choice);
+  if (!source_ || named == nullptr)
+    task.forbid("start_token", "it is for a model.from that gets a new template by name");
+  if (named != nullptr) {
+    if (source_ && is_auto)
+      emit(setup.sink, Event::Kind::kNote, "model.from has no chat template, so it gets that of " + named->name);
+    const ChatFormat format = source_ ? named->suited_to(files_->vocabulary(), task.flag("start_token")) : *named;
+    for (const std::string& token : format.special_tokens) files_->add_token(token);
+    found.emplace(format.jinja(), "the chat template " + format.name, nullptr);
+  } else if (!is_own) {
+    const fs::path file = setup.base_of("task.template") / choice;
+    require(fs::exists(file), "task.template is '{}', and must be auto, a file of Jinja, or one of {}", choice,
+            fmt::join(ChatFormat::names(), ", "));
+    found = ChatTemplate::read(file, source_.get());
+  }
   for (const std::string& token : assembled_ ? ChatCodec::image_tokens() : std::vector<std::string>())
     files_->add_token(token);
-  if (!source_ && lower_case(task.text("tokenizer")) == "byte" && format.inline_roles) {
-    for (const char* role : {"user", "assistant"}) files_->add_token(format.header(role), false);
+  if (!source_ && lower_case(task.text("tokenizer")) == "byte" && named != nullptr && named->inline_roles) {
+    for (const char* role : {"user", "assistant"}) files_->add_token(named->header(role), false);
   }
-  if (!own || files_->vocabulary().size > known_tokens_) files_->use_format(format);
-  files_->stop_at(format.end);
-  return format;
+  io::reading("task.date", [&] { found->fix_date(task.text("date")); });
+  return {*found, is_own};
 }
 
 void ChatModel::describe(const Options& task, const TaskSetup& setup) {
@@ -105,11 +116,18 @@ void ChatModel::describe(const Options& task, const TaskSetup& setup) {
   files_ = std::make_unique<ChatFiles>(source_.get(), *words);
   known_tokens_ = words->size;
 
-  const ChatFormat format = choose_format(task, saw || assembled_, setup.sink);
+  const auto [chat_template, is_own] = choose_template(task, saw || assembled_, setup);
+  const std::set<int64_t> stops = source_ ? end_tokens_of(*source_) : std::set<int64_t>();
+  const std::string end = ChatCodec(files_->vocabulary().file, chat_template, stops, {}, {}).end_text();
+  if (!is_own || files_->vocabulary().size > known_tokens_) files_->use_template(chat_template.text(), end);
+  if (!end.empty()) files_->stop_at(end);
+  if (end.empty())
+    emit(setup.sink, Event::Kind::kWarning,
+         "the chat template puts no token after a last answer, so the model learns to stop only from earlier ones");
 
   const int64_t tokens = files_->vocabulary().size;
   json_ = source_ ? io::read_json(source_->get("config.json"))
-                  : fresh_config(options_, tokens, files_->add_token(format.end));
+                  : fresh_config(options_, tokens, end.empty() ? files_->vocabulary().end_id : files_->add_token(end));
   if (tokens > known_tokens_ && tokens > parse_config(json_).vocabulary) {
     json_["vocab_size"] = tokens;
     if (saw) json_["text_config"]["vocab_size"] = tokens;
@@ -121,8 +139,9 @@ void ChatModel::describe(const Options& task, const TaskSetup& setup) {
     require(config_.vision != nullptr, "task.image_size would have no effect: the model reads only text");
     processor.update({{"do_resize", true}, {"size", {{"longest_edge", size}}}});
   }
-  codec_ = io::reading(
-      "[model]", [&] { return std::make_unique<ChatCodec>(files_->vocabulary().file, format, config_, processor); });
+  codec_ = io::reading("[model]", [&] {
+    return std::make_unique<ChatCodec>(files_->vocabulary().file, chat_template, stops, config_, processor);
+  });
   if (config_.vision) files_->use_processor(processor, codec_->tokens_in_tile());
 }
 
@@ -145,6 +164,32 @@ void ChatModel::add_encoder(io::Json& processor) {
   processor["size"] = processor["max_image_size"] = {{"longest_edge", size}};
 }
 
+void ChatModel::choose_adapters(bool frozen) {
+  if (!source_) options_.forbid("lora_rank", "there is no model.from to adapt");
+  if (frozen) options_.forbid("lora_rank", "the decoder is frozen; set model.language_rate");
+  const int64_t rank = options_.integer("lora_rank");
+  for (const char* key : {"lora_alpha", "lora_targets", "lora_dropout"}) {
+    if (rank == 0) options_.forbid(key, "there is no model.lora_rank");
+  }
+  if (rank == 0) return;
+  const double alpha = options_.real("lora_alpha");
+  config_.adapters = {rank, alpha > 0 ? alpha / static_cast<double>(rank) : 1, options_.real("lora_dropout"),
+                      options_.list("lora_targets")};
+  std::erase(config_.adapters.targets, "all-linear");  // PEFT's word for the default.
+  for (DecoderConfig alone = config_; const std::string& target : config_.adapters.targets) {
+    alone.adapters.targets = {target};
+    std::set<std::string> known;
+    bool found = false;
+    for (const int64_t block : {int64_t{0}, alone.layers - 1}) {
+      for (const LinearSpec& layer : linear_specs(alone, block)) {
+        known.insert(layer.name.substr(layer.name.rfind('.') + 1));
+        found |= is_adapted(alone, layer);
+      }
+    }
+    require(found, "model.lora_targets names '{}', and this model's layers are {}", target, fmt::join(known, ", "));
+  }
+}
+
 void ChatModel::choose_rates(const Options& task) {
   const bool aligns = task.text("stage") == "align";
   require(config_.vision || !aligns, "task.stage is align, which trains a connector, and the model reads only text");
@@ -154,17 +199,17 @@ void ChatModel::choose_rates(const Options& task) {
   };
   const double language = rate("language_rate", aligns);
   require(source_ || language > 0, "a new decoder cannot be frozen. Give model.from, or a model.language_rate.");
-  config_.adapter_rank = options_.integer("lora_rank");
-  if (config_.adapter_rank == 0) options_.forbid("lora_alpha", "there is no model.lora_rank");
-  if (!source_) options_.forbid("lora_rank", "there is no model.from to adapt");
-  if (language == 0) options_.forbid("lora_rank", "the decoder is frozen; set model.language_rate");
-  if (options_.real("lora_alpha") > 0 && config_.adapter_rank > 0)
-    config_.adapter_scale = options_.real("lora_alpha") / static_cast<double>(config_.adapter_rank);
+  choose_adapters(language == 0);
+  config_.dropout = options_.real("dropout");
+  for (const char* key : {"dropout", "lora_dropout"}) {
+    if (task.text("stage") == "dpo" || task.text("stage") == "grpo")
+      options_.forbid(key, "this stage compares probabilities, which dropout would disturb");
+  }
   for (const char* key : {"vision_rate", "connector_rate"}) {
     if (!config_.vision) options_.forbid(key, "the model reads only text");
   }
-  rates_ = {{Part::kLanguage, config_.adapter_rank > 0 ? 0 : language},
-            {Part::kAdapter, config_.adapter_rank > 0 ? language : 0},
+  rates_ = {{Part::kLanguage, config_.adapters.rank > 0 ? 0 : language},
+            {Part::kAdapter, config_.adapters.rank > 0 ? language : 0},
             {Part::kVision, config_.vision ? rate("vision_rate", aligns || source_ || encoder_) : 0},
             {Part::kConnector, config_.vision ? options_.real("connector_rate") : 0}};
   require(std::ranges::any_of(rates_, [](const auto& part) { return part.second > 0; }),
@@ -172,9 +217,14 @@ void ChatModel::choose_rates(const Options& task) {
 }
 
 void ChatModel::write_adapter(const Network& network, const fs::path& folder) const {
-  if (config_.adapter_rank == 0 || assembled_ || keeps_zeros_ ||
+  if (config_.adapters.rank == 0 || assembled_ || keeps_zeros_ ||
       rates_.at(Part::kVision) + rates_.at(Part::kConnector) > 0)
     return;
+  const auto adapts_an_expert = [&](const LinearSpec& layer) {
+    return layer.expert >= 0 && is_adapted(config_, layer);
+  };
+  if (std::ranges::any_of(linear_specs(config_, config_.layers - 1), adapts_an_expert))
+    return;  // PEFT has them in one tensor.
   std::error_code is_hub_name;
   const fs::path base = fs::canonical(source_->name(), is_hub_name);
   files_->write_adapter(network, is_hub_name ? source_->name() : base.string(),
@@ -198,29 +248,34 @@ at::Tensor ChatModel::first_value(const TensorSpec& spec) const {
   if (!stored_) return fresh_.make(spec);
   const at::Tensor value =
       stored_->load(replaced(spec.name, config_.names.base, stored_->config().names.base), spec.transposed);
-  const bool by_token = spec.name == tokens_name(config_) || spec.name == kHeadName;
+  const bool by_token = spec.name == tokens_name(config_) || spec.name == head_name(config_);
   return by_token ? with_new_tokens(value, spec.shape[0]) : value;
 }
 
 Blueprint ChatModel::load(const TaskSetup& setup) {
+  at::ScalarType type = at::kFloat;
   if (source_) {
     stored_ = std::make_unique<LanguageModel>(*source_, at::kCPU, setup.sink);
     for (int64_t block = 0; block < config_.layers; ++block) {
       for (const auto& matrix : stored_->block_matrices(block))
         pruned = pruned || ops::is_pruned(stored_->load(matrix.name), ops::kBeyondRounding);
     }
-    keeps_zeros_ = pruned && config_.adapter_rank > 0 && lower_case(setup.value_of("sparse.method")) != "none";
+    keeps_zeros_ = pruned && config_.adapters.rank > 0 && lower_case(setup.value_of("sparse.method")) != "none";
+    if (keeps_zeros_) options_.forbid("lora_dropout", "the adapters of a pruned model act as part of its weights");
     json_["tie_word_embeddings"] = config_.tied = stored_->tied();
+    type = stored_->weights().dtype(stored_->block_matrices(0)[0].name);
   } else {
     fresh_ = fresh_blueprint(options_, text_only(config_), seed_);
   }
   if (assembled_) json_["text_config"]["tie_word_embeddings"] = config_.tied;
-  files_->use_config(json_);
+  if (options_.text("dtype") != "source") type = c10::getStringToDtypeMap().at(options_.text("dtype"));
+  files_->use_config(json_, type);
   hashes = {{"model.from", stored_ ? hash_of(stored_->weights()) : ""},
             {"model.vision", encoder_ ? hash_of(encoder_->weights()) : ""},
             {"task.tokenizer", io::sha256(files_->vocabulary().file.dump())}};
   return {config_,       config_.tied, [this](const TensorSpec& spec) { return first_value(spec); },
-          setup.sharded, rates_,       keeps_zeros_};
+          setup.sharded, rates_,       keeps_zeros_,
+          type};
 }
 
 }  // namespace palmette::language

@@ -1,4 +1,4 @@
-// The model that a "vlm" config describes: pretrained, assembled from a decoder and an encoder, or new.
+// The model that post-training starts from: pretrained, assembled from a decoder and an encoder, or new.
 #pragma once
 
 #include "domains/language/chat/chat_codec.h"
@@ -9,7 +9,7 @@
 
 namespace palmette::language {
 
-/// The keys of [model] for the task "vlm".
+/// The keys of [model] for post-training.
 std::vector<OptionInfo> chat_model_options();
 
 class ChatModel {
@@ -31,9 +31,10 @@ class ChatModel {
 
  private:
   void describe(const Options& task, const TaskSetup& setup);
-  /// Chooses the chat format, and adds the tokens that it and the images need.
-  ChatFormat choose_format(const Options& task, bool sees, const EventSink& sink);
+  /// Chooses the chat template, and adds the tokens that it and the images need. Returns whether it is the model's own.
+  std::pair<ChatTemplate, bool> choose_template(const Options& task, bool sees, const TaskSetup& setup);
   void add_encoder(io::Json& processor);
+  void choose_adapters(bool frozen);
   void choose_rates(const Options& task);
   [[nodiscard]] at::Tensor first_value(const TensorSpec& spec) const;
   [[nodiscard]] at::Tensor with_new_tokens(const at::Tensor& rows, int64_t count) const;

@@ -78,6 +78,7 @@ ChatSet::ChatSet(const Options& task, const TaskSetup& setup, const ChatCodec& c
     std::vector<Chat> chats = reader.take();
     skipped += reader.faults();
     if (reader.faults() > 0) faults += reader.fault_lines();
+    reader.warn_of_lost_turns(key, setup.sink);
     if (!setup.resumes) reader.spelling().require_known(key, setup.sink);
     if (reader.unwanted() > 0) {
       emit(setup.sink, Event::Kind::kWarning,

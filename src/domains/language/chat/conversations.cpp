@@ -3,6 +3,7 @@
 #include <ranges>
 
 #include "core/text.h"
+#include "domains/language/chat/tool_records.h"
 #include "io/tables/records.h"
 #include "io/text/encoding.h"
 
@@ -70,15 +71,37 @@ std::optional<bool> wanted_by(io::RecordFields& fields, const io::Json& object, 
 Turn turn_of(io::RecordFields& fields, const io::Json& message, bool trained) {
   const io::Json* role = fields.take_essential(message, {"role", "from"});
   Turn turn{.role = lower_case(trimmed(string_in(role, "a message's 'role'")))};
-  if (turn.role == "human") turn.role = "user";
-  if (turn.role == "gpt") turn.role = "assistant";
-  require(turn.role == "system" || turn.role == "user" || turn.answers(),
-          "a message has the role '{:.40}'; only system, user and assistant are read", turn.role);
-  for (const char* name : {"tool_calls", "function_call"}) {
-    if (const io::Json* calls = fields.find(message, {name}); calls != nullptr && !io::is_blank(*calls))
-      refuse("a message has '{}', which is not read. Write the calls as text. {}", name, fields.audit().remedy({name}));
+  static const std::map<std::string, std::string> kRoles = {{"system", "system"},
+                                                            {"developer", "developer"},
+                                                            {"user", "user"},
+                                                            {"human", "user"},
+                                                            {"assistant", "assistant"},
+                                                            {"gpt", "assistant"},
+                                                            {"function_call", "assistant"},
+                                                            {"tool", "tool"},
+                                                            {"function", "tool"},
+                                                            {"observation", "tool"},
+                                                            {"ipython", "tool"}};
+  require(kRoles.contains(turn.role),
+          "a message has the role '{:.40}'; only system, developer, user, assistant and tool are read", turn.role);
+  const bool is_call = std::exchange(turn.role, kRoles.at(turn.role)) == "function_call";
+  const io::Json* content = fields.take_essential(message, {"content", "value"});
+  const io::Json* calls = is_call ? std::exchange(content, nullptr)
+                                  : (turn.answers() ? fields.take(message, {"tool_calls", "function_call"}) : nullptr);
+  if (calls != nullptr && !io::is_blank(*calls) && *calls != "[]")
+    turn.others["tool_calls"] = tool_calls_in(fields.as_written(*calls));
+  if (turn.role == "tool" && content != nullptr && content->is_object()) {
+    turn.text = text_of_json(fields.as_written(*content));
+  } else if (content != nullptr || turn.others.empty()) {
+    add_content(fields, turn, content, "a message's 'content'");
   }
-  add_content(fields, turn, fields.take_essential(message, {"content", "value"}), "a message's 'content'");
+  if (const io::Json* thought =
+          turn.answers() ? fields.take(message, {"reasoning_content", "reasoning", "thinking"}) : nullptr)
+    turn.reasoning = string_in(thought, "a message's reasoning");
+  for (const char* name : {"name", "tool_call_id"}) {
+    if (const io::Json* value = turn.role == "tool" ? fields.take(message, {name}) : nullptr)
+      turn.others[name] = *value;
+  }
   for (const char* name : {"weight", "train", "training", "loss"}) {
     const std::optional<bool> wanted = wanted_by(fields, message, name);
     if (!wanted) continue;
@@ -137,7 +160,7 @@ Conversation pair_of(io::RecordFields& fields) {
   std::vector<Turn> better = joined_turns(prompt, own),
                     worse = joined_turns(prompt, turns_of(fields, rejected, "assistant", false));
   const auto agree = [](const Turn& a, const Turn& b) {
-    return a.role == b.role && a.text == b.text && a.images == b.images;
+    return a.role == b.role && a.text == b.text && a.images == b.images && a.others == b.others;
   };
   require(worse.size() > 1 && worse.size() == better.size() && worse.back().answers() && better.back().answers() &&
               std::equal(worse.begin(), worse.end() - 1, better.begin(), agree),
@@ -148,13 +171,38 @@ Conversation pair_of(io::RecordFields& fields) {
   return {.turns = better, .rejected = worse.back()};
 }
 
+/// Alpaca's input follows its instruction, after an empty line.
+Conversation instruction_of(io::RecordFields& fields) {
+  const io::Json& record = fields.record();
+  fields.allow({"text"});  // It is the other fields in Alpaca's own template.
+  std::vector<Turn> turns;
+  const auto add = [&](const io::Json* asked, const io::Json* answer) {
+    turns.push_back({"user", string_in(asked, "an instruction")});
+    if (answer != nullptr)
+      turns.push_back({.role = "assistant", .text = string_in(answer, "an answer"), .trained = true});
+  };
+  if (const io::Json* history = fields.take(record, {"history"}); history != nullptr && !io::is_blank(*history)) {
+    for (const io::Json& pair : *history) {
+      require(pair.is_array() && pair.size() == 2, "'history' has {}, and not a question with its answer",
+              io::excerpt(pair));
+      add(&pair[0], &pair[1]);
+    }
+  }
+  const size_t last = turns.size();
+  add(fields.take(record, {"instruction"}), fields.take(record, {"output", "response"}));
+  if (const io::Json* input = fields.take(record, {"input", "context"}); input != nullptr && !io::is_blank(*input))
+    turns[last].text += (turns[last].text.empty() ? "" : "\n\n") + string_in(input, "'input'");
+  return {turns};
+}
+
 Conversation dialogue_of(io::RecordFields& fields) {
   const io::Json& record = fields.record();
   const io::Json *messages = fields.find(record, {"messages", "conversations"}),
                  *prompt = fields.find(record, {"prompt"});
   if (messages != nullptr && (prompt == nullptr || !io::is_blank(*messages)))
     return {turns_of(fields, fields.take(record, {"messages", "conversations"}), "user", true)};
-  require(prompt != nullptr, "it has no 'messages' or 'prompt', only {}", io::field_names(record));
+  if (prompt == nullptr && fields.find(record, {"instruction"}) != nullptr) return instruction_of(fields);
+  require(prompt != nullptr, "it has no 'messages', 'prompt' or 'instruction', only {}", io::field_names(record));
   const std::vector<Turn> asked = turns_of(fields, fields.take(record, {"prompt"}), "user", false);
   return {joined_turns(asked, turns_of(fields, fields.take(record, {"completion"}), "assistant", true))};
 }
@@ -227,6 +275,7 @@ Conversation parse_conversation(io::RecordFields& fields, RecordUse use, bool se
   Conversation read = use == RecordUse::kPairs ? pair_of(fields) : dialogue_of(fields);
   require(!read.turns.empty(), "it has no turns");
   add_system_turn(fields, read.turns);
+  read.variables = template_variables_in(fields);
   const bool bad = use == RecordUse::kAnswers && is_marked_bad(fields);
   for (Turn& turn : read.turns) {
     turn.unwanted |= bad && turn.answers();
@@ -246,10 +295,11 @@ bool holds_conversations(const fs::path& path, const io::Reading& reading) {
   if (!fs::is_regular_file(path)) return false;  // A pipe can be read only once.
   try {
     bool found = false;
-    const auto look = [&](const io::Json& record, const std::string&) {
+    const auto look = [&](const io::Json& record, const std::string&, const io::AsWritten&) {
       const io::Json* messages = first_of(record, {"messages", "conversations"});
       const bool answered =
-          first_of(record, {"prompt"}) != nullptr && first_of(record, {"completion", "images", "image"}) != nullptr;
+          (first_of(record, {"prompt"}) != nullptr && first_of(record, {"completion", "images", "image"}) != nullptr) ||
+          (first_of(record, {"instruction"}) != nullptr && first_of(record, {"output", "response"}) != nullptr);
       found = (answered || (messages != nullptr && messages->is_array())) && first_of(record, {"text"}) == nullptr;
       return false;
     };

@@ -1,4 +1,4 @@
-// Conversations in the forms that TRL uses.
+// Conversations in the records of TRL, OpenAI, ShareGPT and Alpaca.
 #pragma once
 
 #include <functional>
@@ -13,13 +13,15 @@ inline constexpr std::string_view kImageMarker = "<image>";
 
 /// One message of a conversation.
 struct Turn {
-  std::string role;  ///< "system", "user" or "assistant".
+  std::string role;  ///< "system", "developer", "user", "assistant" or "tool".
   std::string text;  ///< With a marker for each image.
   bool opens_with_image = false;
   bool trained = false;
   std::vector<std::string> images;      ///< Those that its own parts name.
   std::vector<io::Json> image_indices;  ///< The places among the record's images that its parts claim.
   bool unwanted = false;                ///< It is an answer that its record marks as not to be learnt.
+  std::string reasoning;
+  io::OrderedJson others = io::OrderedJson::object();  ///< Its "tool_calls", or a result's "name" and "tool_call_id".
 
   [[nodiscard]] bool answers() const { return role == "assistant"; }
 };
@@ -28,6 +30,8 @@ struct Conversation {
   std::vector<Turn> turns;
   std::vector<std::string> images;  ///< Paths or data URIs.
   std::optional<Turn> rejected;     ///< What was found worse than the last turn.
+  /// What a template gets besides the turns, such as "tools".
+  io::OrderedJson variables = io::OrderedJson::object();
 };
 
 /// What records are read for.

@@ -43,7 +43,7 @@ class CachedNetwork {
     batch.place.slots = ops::upload(slots, network_.device());
     if (!x.defined()) x = network_.embed(batch);
     for (const Block& block : blocks_) x = block.mlp_half(attended(block, x, batch));
-    return head_(network_.head_input(x));
+    return ops::soft_capped(head_(network_.head_input(x)), network_.config().logit_cap);
   }
 
   /// The logits after each prompt. They are read in waves: one waits if another of its wave will read its next block.

@@ -26,13 +26,13 @@ class DecoderBlock : public compress::CalibratedBlock {
     held_out = plan.held_out;
     last = depth + 1 == std::ssize(plan.layers);
     for (const size_t i : plan.layers[depth]) {
-      const LinearSpec& spec = plan.specs[i];
+      const LinearSpec& spec = plan.specs[depth][i];
       const std::string name = module_name(model.config(), depth, spec.name);
       const auto type_of = [&](const char* tensor) { return model.weights().dtype(model.stored_name(name + tensor)); };
       layers.push_back({.name = name,
-                        .kind = spec.name,
+                        .kind = spec.expert < 0 ? spec.name : "experts" + spec.name.substr(spec.name.rfind('.')),
                         .linear = &block_.linears[i],
-                        .input = spec.input,
+                        .input = spec.input_number(),
                         .feeds_attention = spec.input == kAttentionIn,
                         .weight_type = type_of(".weight"),
                         .bias_type = spec.biased ? type_of(".bias") : at::kFloat});
@@ -42,7 +42,7 @@ class DecoderBlock : public compress::CalibratedBlock {
   void observe(Stream stream, int64_t window, const std::set<size_t>& inputs, const Observer& observer) override {
     const at::Tensor x = streams_.read(paths_(index, stream), window);
     if (*inputs.rbegin() == kAttentionIn) return observer(kAttentionIn, block_.attention_input(x));
-    block_.observe(x, [&](BlockInput input, const at::Tensor& rows) {
+    block_.observe(x, [&](size_t input, const at::Tensor& rows) {
       if (inputs.contains(input)) observer(input, rows);
     });
   }

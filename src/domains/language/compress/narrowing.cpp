@@ -24,7 +24,7 @@ std::map<std::string, Cut> cuts_of(const LanguageModel& model, int64_t width) {
         std::get<0>(read.argsort(/*stable=*/true, 0, /*descending=*/true).narrow(0, 0, width).sort());
     cuts[name(c.names.mlp_out + ".weight")] = {1 - output_dim, kept};
     for (const std::string& layer : c.names.mlp_in) {
-      cuts[name(layer + ".weight")] = {output_dim, kept};
+      cuts[name(layer + ".weight")] = {output_dim, c.joins_gate_and_up ? at::cat({kept, kept + c.mlp_width}) : kept};
       if (c.mlp_bias) cuts[name(layer + ".bias")] = {0, kept};
     }
   }

@@ -54,7 +54,7 @@ Texts read_texts(const PruneOptions& options, const PrunePlan& plan, io::ModelSo
          "the model will be pruned for text alone. Give conversations with images as --calibration.");
   } else if (!options.calibration.empty() && options.text_field.empty() &&
              holds_conversations(options.calibration, how)) {
-    texts.chats = std::make_unique<ShownChats>(source, config);
+    texts.chats = std::make_unique<ShownChats>(source, config, options.chat_template);
     texts.calibration.ids =
         texts.chats->windows(options.calibration, plan.windows(), plan.window, plan.seed, how, options.ignore_fields);
   } else if (!options.calibration.empty() && !options.eval.empty()) {
@@ -66,6 +66,8 @@ Texts read_texts(const PruneOptions& options, const PrunePlan& plan, io::ModelSo
   }
   require(texts.chats || options.ignore_fields.empty(),
           "--ignore-field would have no effect: --calibration holds no conversations");
+  require(texts.chats || options.chat_template.empty(),
+          "--template would have no effect: --calibration holds no conversations");
   if (!options.eval.empty() && !texts.eval.ids.defined()) {
     texts.eval = scoring_windows(text(options.eval), options.eval_windows);
     if (texts.chats) texts.eval.ids = windows_apart_from(texts.calibration.ids, texts.eval.ids, sink);
@@ -163,8 +165,10 @@ class PruneRun {
   }
 
   void warn_if_singular() const {
-    const int64_t tokens = plan_.samples * plan_.window;
-    const int64_t widest = std::ranges::max(plan_.specs, {}, &LinearSpec::inputs).inputs;
+    const Mixture* mixture = model_.config().mixture_in(model_.config().layers - 1);  // An expert sees only its share.
+    const int64_t tokens = plan_.samples * plan_.window * (mixture != nullptr ? mixture->chosen : 1) /
+                           (mixture != nullptr ? mixture->experts : 1);
+    const int64_t widest = std::ranges::max(plan_.specs.back(), {}, &LinearSpec::inputs).inputs;
     if (!plan_.chain.needs_gram() || tokens >= widest) return;
     emit(
         sink_, Event::Kind::kWarning,

@@ -43,21 +43,24 @@ void PrunePlan::fit_to(const DecoderConfig& config, const PruneOptions& options)
   window = window_length(config, options.window);
   require((config.attention_in_bias && !removes_channels()) || !options.settings.contains("recover.spread"),
           "'recover.spread' would have no effect: no attention layer with biases is pruned");
-  specs = linear_specs(config);
+  require(!config.mixture || !removes_channels(),
+          "--pattern channels is for a model without experts. Take another pattern.");
   layers.resize(config.layers);
   std::vector<std::string> names;
   std::vector<bool> usual;
   for (int64_t block = 0; block < config.layers; ++block) {
-    for (const LinearSpec& spec : specs) {
+    for (const LinearSpec& spec : specs.emplace_back(linear_specs(config, block))) {
       names.push_back(module_name(config, block, spec.name));
       usual.push_back(!removes_channels() || spec.input >= kMlpIn);
     }
   }
   const std::vector<bool> chosen = compress::chosen_layers(options, names, usual);
-  for (size_t i = 0; i < names.size(); ++i) {
-    if (!chosen[i]) continue;
-    pattern.require_fits(names[i], specs[i % specs.size()].inputs);
-    layers[i / specs.size()].push_back(i % specs.size());
+  for (size_t block = 0, next = 0; block < specs.size(); ++block) {
+    for (size_t i = 0; i < specs[block].size(); ++i, ++next) {
+      if (!chosen[next]) continue;
+      pattern.require_fits(names[next], specs[block][i].inputs);
+      layers[block].push_back(i);
+    }
   }
   while (layers.back().empty()) layers.pop_back();
 }
@@ -68,8 +71,9 @@ void PrunePlan::require_fits(const DecoderConfig& config, const PruneOptions& op
   const double cache = options.calibration.empty() ? cache_bytes(config, window) : 0;
   require_memory(std::max(activations, cache), device, fmt::format("--window {}", window), "Lower it.");
   // Recovery has a gradient and two moments for each weight. A solver works on two copies of the widest Gram matrix.
-  const double widest = std::pow(std::max(config.hidden, config.mlp_width), 2);
-  const double grams = chain.needs_gram() ? 3 * (widest + std::pow(config.hidden, 2)) : 0;
+  const double widest = std::pow(std::max(config.hidden, config.mixture ? config.mixture->width : config.mlp_width), 2);
+  const auto copies = static_cast<double>(2 + (config.mixture ? config.mixture->experts : 1));
+  const double grams = chain.needs_gram() ? copies * (widest + std::pow(config.hidden, 2)) : 0;
   const auto weights = static_cast<double>(block_weights(config));
   require_memory(activations + 4 * std::max((recovery ? 4 : 1) * weights, weights + grams), device, "pruning a block",
                  "Take --method wanda --no-recover, which needs the least.");

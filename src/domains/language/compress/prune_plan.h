@@ -30,8 +30,8 @@ struct PrunePlan : compress::PruneRecipe {
   int64_t memory_bytes;
   std::optional<at::ScalarType> packed_type;
   int64_t window = 0;
-  std::vector<LinearSpec> specs;
-  std::vector<std::vector<size_t>> layers;  ///< Indices into `specs`, for each block up to the last that has any.
+  std::vector<std::vector<LinearSpec>> specs;  ///< For each block.
+  std::vector<std::vector<size_t>> layers;     ///< Indices into `specs`, for each block up to the last that has any.
 };
 
 }  // namespace palmette::language

@@ -1,6 +1,7 @@
 // `palmette prune`.
 
 #include "domains/language/compress/prune_report.h"
+#include "domains/language/inference/template_field.h"
 #include "palmette/jobs/prune.h"
 #include "verbs/verb_table.h"
 
@@ -105,6 +106,7 @@ bool register_prune() {
       .field(&O::window, {"window", "--window", "T", "Tokens in a window [512, or the context if shorter]"})
       .field(&O::ignore_fields,
              {"ignore_fields", "--ignore-field", "NAME", "Leave out this field of the conversations in --calibration"})
+      .field(&O::chat_template, language::template_field())
       .field(&O::eval, {"eval", "--eval", "FILE", "Score on this text instead of the held-out windows"})
       .field(&O::eval_windows, {"eval_windows", "--eval-windows", "N", "Score only its first N windows"})
       .field(&O::seed, {"seed", "--seed", "N", "For choosing or writing the windows [0]"})

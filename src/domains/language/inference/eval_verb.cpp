@@ -1,5 +1,7 @@
 // `palmette eval`, in its two forms.
 
+#include "core/text.h"
+#include "domains/language/inference/template_field.h"
 #include "palmette/jobs/evaluate.h"
 #include "verbs/verb_table.h"
 
@@ -19,10 +21,14 @@ constexpr auto kRequireFloat32 = [](auto& /*options*/, const verbs::Value& value
 };
 
 std::string perplexity_summary(const EvaluateOptions& /*options*/, const EvaluateResult& result) {
-  return verbs::aligned({{"perplexity", fmt::format("{:.3f}", result.perplexity)},
-                         {"windows", fmt::format("{} of {} tokens", result.windows, result.window)},
-                         {"text sha256", result.text_sha256},
-                         {"time", fmt::format("{:.1f} s", result.seconds)}});
+  return verbs::aligned(
+      {{"perplexity", fmt::format("{:.3f}", result.perplexity)},
+       result.conversations > 0
+           ? std::vector<std::string>{"answers", fmt::format("{} tokens in {}", result.tokens,
+                                                             counted(result.conversations, "conversation"))}
+           : std::vector<std::string>{"windows", fmt::format("{} of {} tokens", result.windows, result.window)},
+       {"text sha256", result.text_sha256},
+       {"time", fmt::format("{:.1f} s", result.seconds)}});
 }
 
 std::string choices_summary(const ChoiceOptions& /*options*/, const ChoiceResult& result) {
@@ -39,10 +45,13 @@ bool register_perplexity() {
   return verbs::VerbTable<O>(
              {.name = "eval", .function = "evaluate", .summary = "Measure a language model's perplexity on a text"})
       .model()
-      .field(&O::text, {"text", "--text", "FILE", "Text, JSON Lines, Parquet or CSV", kRequired})
+      .field(&O::text, {"text", "--text", "FILE",
+                        "Text, JSON Lines, Parquet or CSV; or conversations, whose answers are scored", kRequired})
       .field(&O::text_field, {"text_field", "--text-field", "NAME", "Its field or column [text]"})
       .field(&O::window, {"window", "--window", "T", "Tokens in a window [512, or the context if shorter]"})
-      .field(&O::windows, {"windows", "--windows", "N", "Score only the first N windows"})
+      .field(&O::windows, {"windows", "--windows", "N", "Score only the first N windows or conversations"})
+      .field(&O::chat_template, language::template_field())
+      .field(&O::ignore_fields, {"ignore_fields", "--ignore-field", "NAME", "Leave out this field of the records"})
       .field(kDtype, kRequireFloat32)
       .reading_text()
       .device()
@@ -51,6 +60,8 @@ bool register_perplexity() {
                 .add("perplexity", &EvaluateResult::perplexity)
                 .add("windows", &EvaluateResult::windows)
                 .add("window", &EvaluateResult::window)
+                .add("tokens", &EvaluateResult::tokens)
+                .add("conversations", &EvaluateResult::conversations)
                 .add("text_sha256", &EvaluateResult::text_sha256)
                 .add("seconds", &EvaluateResult::seconds),
             perplexity_summary);
@@ -67,7 +78,7 @@ bool register_choices() {
       .model()
       .field(&O::choices,
              {"choices", "--choices", "FILE", "Multiple-choice questions in JSON Lines or Parquet", kRequired})
-      .field(&O::ignore_fields, {"ignore_fields", "--ignore-field", "NAME", "Leave out this field of the questions"})
+      .field(&O::ignore_fields, {"ignore_fields", "--ignore-field", "NAME", "Leave out this field of the records"})
       .field(kDtype, kRequireFloat32)
       .reading(&O::reading, {"encoding"})
       .device()

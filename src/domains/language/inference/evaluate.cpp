@@ -3,14 +3,45 @@
 #include "core/device.h"
 #include "core/plain_tensors.h"
 #include "core/progress.h"
+#include "domains/language/chat/shown_chats.h"
 #include "domains/language/inference/choices.h"
 #include "domains/language/inference/perplexity.h"
 #include "domains/language/text/windows.h"
 #include "domains/language/tokenizer/spelling.h"
+#include "io/sha256.h"
 #include "io/tables/records.h"
 #include "tuning/tuning.h"
 
 namespace palmette {
+
+namespace {
+
+EvaluateResult evaluate_answers(const EvaluateOptions& options, io::ModelSource& source, at::Device device,
+                                const EventSink& sink) {
+  const language::DecoderConfig config = language::read_config(source);
+  require(options.windows.value_or(1) >= 1, "--windows must be at least 1");
+  language::ShownChats shown(source, config, options.chat_template);
+  const std::vector<language::Chat> chats = shown.answered(options.text, options.windows.value_or(INT64_MAX),
+                                                           std::min(options.window.value_or(INT64_MAX), config.context),
+                                                           {options.reading, sink}, options.ignore_fields);
+  EvaluateResult result{.windows = std::ssize(chats),
+                        .text_sha256 = io::sha256(File(options.text, File::Mode::kRead)),
+                        .conversations = std::ssize(chats)};
+  std::vector<language::Continuation> sequences;
+  for (const language::Chat& chat : chats) {
+    const auto first = std::find(chat.trained.begin() + 1, chat.trained.end(), true);
+    sequences.push_back({chat.ids, first - chat.trained.begin(), chat.trained});
+    result.tokens += std::count(first, chat.trained.end(), true);
+    result.window = std::max(result.window, std::ssize(chat.ids));
+  }
+  language::LanguageModel model(source, device, sink);
+  model.show(shown.embeddings(model, sink));
+  const std::vector<double> sums = language::losses(model, sequences, sink, "scoring");
+  result.perplexity = std::exp(std::reduce(sums.begin(), sums.end()) / static_cast<double>(result.tokens));
+  return result;
+}
+
+}  // namespace
 
 EvaluateResult evaluate(const EvaluateOptions& options, const EventSink& sink) {
   const Stopwatch clock;
@@ -19,6 +50,13 @@ EvaluateResult evaluate(const EvaluateOptions& options, const EventSink& sink) {
   const CurrentDevice current(options.device);
   const at::Device device = current.device;
   io::ModelSource source(options.model, sink);
+  if (options.text_field.empty() && language::holds_conversations(options.text, {options.reading, sink})) {
+    EvaluateResult result = evaluate_answers(options, source, device, sink);
+    result.seconds = clock.seconds();
+    return result;
+  }
+  require(options.chat_template.empty() && options.ignore_fields.empty(),
+          "--template and --ignore-field would have no effect: --text holds no conversations");
   const language::DecoderConfig config = language::read_config(source);
   const int64_t length = language::window_length(config, options.window);
   const language::TextWindows text =
@@ -35,7 +73,8 @@ EvaluateResult evaluate(const EvaluateOptions& options, const EventSink& sink) {
           .windows = text.ids.size(0),
           .window = length,
           .text_sha256 = text.sha256,
-          .seconds = clock.seconds()};
+          .seconds = clock.seconds(),
+          .tokens = text.ids.size(0) * (length - 1)};
 }
 
 ChoiceResult evaluate_choices(const ChoiceOptions& options, const EventSink& sink) {

@@ -1,6 +1,9 @@
 // `palmette generate`.
 
 #include "core/progress.h"
+#include "domains/language/inference/asked_chat.h"
+#include "domains/language/inference/drawing.h"
+#include "domains/language/inference/template_field.h"
 #include "palmette/jobs/generate.h"
 #include "verbs/verb_table.h"
 
@@ -12,6 +15,7 @@ verbs::ResultFields<GenerateResult> generation_fields() {
   const auto one = verbs::ResultFields<Completion>()
                        .add("prompt", &Completion::prompt)
                        .add("prompt_tokens", &Completion::prompt_tokens)
+                       .add("prompt_ids", &Completion::prompt_ids)
                        .add("text", &Completion::text)
                        .add("ids", &Completion::ids)
                        .add("stop_reason", &Completion::stop_reason);
@@ -28,7 +32,7 @@ verbs::ResultFields<GenerateResult> generation_fields() {
 GenerateResult generate_aloud(GenerateOptions options, const EventSink& sink) {
   bool streamed = false;
   int count = 0;
-  const char* gap = options.chat || !options.images.empty() ? "\n\n" : "";  // An answer does not continue its prompt.
+  const char* gap = language::is_a_chat(options) ? "\n\n" : "";  // An answer does not continue its prompt.
   options.on_completion = [&](const Completion& done) {
     emit(sink, Event::Kind::kText,
          streamed ? "\n" : fmt::format("--- {} ---\n{}{}{}\n", ++count, done.prompt, gap, done.text));
@@ -45,18 +49,17 @@ GenerateResult generate_aloud(GenerateOptions options, const EventSink& sink) {
 
 verbs::Outcome run_generation(const GenerateOptions& options, const verbs::Call& call) {
   const bool aloud = call.streams && call.front_end == verbs::FrontEnd::kCommand;
-  require(aloud || !call.streams || options.prompts.size() == 1, "on_text needs a single prompt");
+  require(aloud || !call.streams || options.prompts.size() == 1 || !options.messages.empty(),
+          "on_text needs a single prompt");
   return {generation_fields().json(aloud ? generate_aloud(options, call.sink) : generate(options, call.sink))};
 }
 
 bool register_generate() {
   using O = GenerateOptions;
   using enum verbs::Need;
-  return verbs::VerbTable<O>({.name = "generate",
-                              .function = "generate",
-                              .summary = "Continue a prompt, or a file of them",
-                              .streams = true})
-      .model()
+  verbs::VerbTable<O> table(
+      {.name = "generate", .function = "generate", .summary = "Continue a prompt, or a file of them", .streams = true});
+  table.model()
       .field(&O::prompts, {.name = "prompts",
                            .help = "The text to continue, or several",
                            .need = kLeading,
@@ -73,18 +76,26 @@ bool register_generate() {
              {"prompt_file", "--prompt-file", "FILE", "One prompt in each line, JSON record or CSV row"})
       .field(&O::text_field, {"text_field", "--text-field", "NAME", "Its field or column [prompt, or text]"})
       .field(&O::chat, {"chat", "--chat", "", "Give the prompt as a user's turn, in the model's chat template"})
+      .field(&O::messages, {"messages",
+                            "--messages",
+                            "FILE",
+                            "A conversation to answer, as JSON: a list of turns, or an object with messages and tools",
+                            {},
+                            verbs::Type::kJson})
+      .field(&O::system, {.name = "system",
+                          .flag = "--system",
+                          .placeholder = "TEXT",
+                          .help = "A system turn before it; implies --chat",
+                          .allows_empty = true})
+      .field(&O::chat_template, language::template_field())
       .field(&O::images,
              {"images", "--image", "FILE", "A PNG or JPEG that goes with it; may be repeated, and implies --chat"})
       .field(&O::batch, {"batch", "--batch", "N", "The most prompts to run at once [16]"})
       .field(&O::prefix_memory,
              {"prefix_memory", "--prefix-memory", "GB", "For the starts that prompts share; 0 keeps none [0.5]"})
       .field(&O::prefix_policy,
-             {"prefix_policy", "--prefix-policy", "NAME", "The cache policy that decides which stay [lru]"})
-      .group("Sampling")
-      .field(&O::temperature,
-             {"temperature", "--temperature", "T", "0 takes the likeliest token [0; 1 with --top-k or --top-p]"})
-      .field(&O::top_k, {"top_k", "--top-k", "K", "Draw from the K likeliest tokens"})
-      .field(&O::top_p, {"top_p", "--top-p", "P", "Draw from the likeliest tokens that hold this share"})
+             {"prefix_policy", "--prefix-policy", "NAME", "The cache policy that decides which stay [lru]"});
+  return language::sampling_fields(table)
       .field(&O::seed, {"seed", "--seed", "N", "For the draws [0]"})
       .group("Stopping")
       .field(&O::tokens, {"tokens", "--tokens", "N", "The most new tokens [128, or as many as the context holds]"})

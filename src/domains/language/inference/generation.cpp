@@ -12,40 +12,6 @@
 #include "ops/parallel.h"
 
 namespace palmette::language {
-namespace {
-
-constexpr int64_t kPromptChunk = 1024;
-
-struct Running {
-  size_t index;
-  int64_t remaining;
-  Random random;
-  Sequences cache;
-  int64_t last = 0;
-};
-
-/// The memory of a running request: its cache, and its logits with the copies that sampling sorts and sums.
-double request_bytes(const DecoderConfig& config, const Request& request) {
-  constexpr double kBytesPerLogit = 32;
-  return cache_bytes(config, std::ssize(request.prompt) + request.tokens - 1) +
-         kBytesPerLogit * static_cast<double>(config.vocabulary);
-}
-
-/// Draws the next token of each of the last `logits.size(0)` requests, and drops those that end.
-void advance(std::list<Running>& running, const at::Tensor& logits, const Sampling& sampling, const TokenSink& take) {
-  auto request = std::prev(running.end(), logits.size(0));
-  std::vector<double> uniforms;
-  std::for_each(request, running.end(), [&](Running& r) { uniforms.push_back(r.random.uniform()); });
-  const at::Tensor tokens = sample_tokens(logits, sampling, at::tensor(uniforms, at::kDouble));
-  for (const int64_t token : std::span(tokens.const_data_ptr<int64_t>(), tokens.numel())) {
-    request->last = token;
-    const bool goes_on = take(request->index, token) && --request->remaining > 0;
-    request = goes_on ? std::next(request) : running.erase(request);
-  }
-}
-
-}  // namespace
-
 double GenerationSpeed::prompt_rate() const { return static_cast<double>(prompt_tokens) / prompt_seconds; }
 
 double GenerationSpeed::rate(int64_t requests) const {
@@ -53,57 +19,113 @@ double GenerationSpeed::rate(int64_t requests) const {
                             : static_cast<double>(requests) / prompt_seconds;
 }
 
+Batcher::Batcher(const Decoder& decoder, int64_t batch, PrefixCache* prefixes)
+    : decoder_(decoder),
+      batch_(batch),
+      prefixes_(prefixes),
+      room_(0.8 * static_cast<double>(available_memory(decoder.model().device()))) {}
+
+// That is its cache, and its logits with the copies that sampling sorts and sums.
+double Batcher::bytes_of(const Request& request) const {
+  constexpr double kBytesPerLogit = 32;
+  const DecoderConfig& config = decoder_.model().config();
+  return cache_bytes(config, std::ssize(request.prompt) + request.tokens - 1) +
+         kBytesPerLogit * static_cast<double>(config.vocabulary);
+}
+
+void Batcher::require_fits(const Request& request) const {
+  if (bytes_of(request) <= room_) return;
+  require_memory(bytes_of(request), decoder_.model().device(),
+                 fmt::format("--tokens {} after a prompt of {} tokens", request.tokens, request.prompt.size()),
+                 "Lower it, or shorten the prompt.");
+}
+
+bool Batcher::admits(const Request& request) const {
+  double bytes = bytes_of(request);
+  for (const Running& other : running_) bytes += bytes_of(other.request);
+  return reading_.empty() && (running_.empty() || (std::ssize(running_) < batch_ && bytes <= room_));
+}
+
+void Batcher::add(Request request, Keeps keeps) {
+  const Stopwatch clock;
+  Running added{{},
+                prefixes_ != nullptr ? keeps : Keeps::kNothing,
+                request.prompt,
+                Random(request.seed),
+                decoder_.start(1, std::ssize(request.prompt) + request.tokens - 1)};
+  if (prefixes_ != nullptr)
+    speed.reused_tokens += added.cache.length = prefixes_->restore(PrefixCache::names_of(added.tokens), added.cache, 0);
+  added.request = std::move(request);
+  speed.prompt_tokens += std::ssize(added.tokens);
+  reading_.push_back(std::move(added));
+  speed.prompt_seconds += clock.seconds();
+}
+
+bool Batcher::read(int64_t tokens) {
+  std::erase_if(reading_, [](const Running& r) { return r.request.is_abandoned(); });
+  if (reading_.empty()) return false;
+  const Stopwatch clock;
+  Running& r = reading_.front();
+  const at::Tensor logits =
+      decoder_.step(at::tensor(r.tokens).slice(0, r.cache.length, r.cache.length + tokens).unsqueeze(0), {&r.cache});
+  if (r.cache.length == std::ssize(r.tokens)) {
+    if (r.keeps != Keeps::kNothing) prefixes_->keep(PrefixCache::names_of(r.tokens), r.cache, 0);
+    advance(reading_, logits);
+    running_.splice(running_.end(), reading_);
+  }
+  speed.prompt_seconds += clock.seconds();
+  return true;
+}
+
+void Batcher::decode() {
+  std::erase_if(running_, [](const Running& r) { return r.request.is_abandoned(); });
+  if (running_.empty()) return;
+  const Stopwatch clock;
+  TokenIds last;
+  std::vector<Sequences*> caches;
+  for (Running& r : running_) {
+    last.push_back(r.tokens.back());
+    caches.push_back(&r.cache);
+  }
+  advance(running_, decoder_.step(at::tensor(last).unsqueeze(1), caches));
+  speed.decoded_tokens += std::ssize(last);
+  speed.decoding_seconds += clock.seconds();
+}
+
+void Batcher::advance(std::list<Running>& some, const at::Tensor& logits) {
+  int64_t row = 0;
+  for (auto first = some.begin(); first != some.end();) {  // Neighbours that are sampled alike go together.
+    const Sampling sampling = first->request.sampling;
+    std::vector<double> uniforms;
+    for (auto r = first; r != some.end() && r->request.sampling == sampling; ++r, ++row) {
+      r->request.penalties.apply(logits[row], r->tokens, r->request.prompt.size());
+      uniforms.push_back(r->random.uniform());
+    }
+    const at::Tensor drawn =
+        sample_tokens(logits.slice(0, row - std::ssize(uniforms), row), sampling, at::tensor(uniforms, at::kDouble));
+    for (const int64_t token : std::span(drawn.const_data_ptr<int64_t>(), drawn.numel())) {
+      first->tokens.push_back(token);
+      const bool goes_on = first->request.take(token) &&
+                           std::ssize(first->tokens) < std::ssize(first->request.prompt) + first->request.tokens;
+      if (!goes_on && first->keeps == Keeps::kAll)
+        prefixes_->keep(PrefixCache::names_of(first->tokens), first->cache, 0);
+      first = goes_on ? std::next(first) : some.erase(first);
+    }
+  }
+}
+
 GenerationSpeed generate_tokens(const Decoder& decoder, const std::vector<Request>& requests, int64_t batch,
-                                const Sampling& sampling, const TokenSink& take, const std::function<void()>& heartbeat,
-                                PrefixCache* prefixes) {
-  const LanguageModel& model = decoder.model();
-  const auto bytes_of = [&](const Request& request) { return request_bytes(model.config(), request); };
-  if (!requests.empty()) {
-    const Request& largest = *std::ranges::max_element(requests, {}, bytes_of);
-    require_memory(bytes_of(largest), model.device(),
-                   fmt::format("--tokens {} after a prompt of {} tokens", largest.tokens, largest.prompt.size()),
-                   "Lower it, or shorten the prompt.");
+                                const std::function<void()>& heartbeat, PrefixCache* prefixes) {
+  constexpr int64_t kPromptChunk = 1024;
+  Batcher batcher(decoder, batch, prefixes);
+  for (const Request& request : requests) batcher.require_fits(request);
+  for (const Request& request : requests) {
+    while (!batcher.admits(request)) batcher.decode();
+    batcher.add(request, &request != &requests.back() ? Batcher::Keeps::kPrompt : Batcher::Keeps::kNothing);
+    while (batcher.read(kPromptChunk)) heartbeat();
   }
-  const double room = 0.8 * static_cast<double>(available_memory(model.device()));
-  GenerationSpeed speed;
-  std::list<Running> running;
-  const auto admits = [&](const Request& request) {
-    double bytes = bytes_of(request);
-    for (const Running& other : running) bytes += bytes_of(requests[other.index]);
-    return running.empty() || (std::ssize(running) < batch && bytes <= room);
-  };
-  Stopwatch clock;
-  for (size_t next = 0; next < requests.size() || !running.empty();) {
-    if (next < requests.size() && admits(requests[next])) {
-      const Request& request = requests[next];
-      const int64_t length = std::ssize(request.prompt);
-      running.push_back({next++, request.tokens, Random(request.seed), decoder.start(1, length + request.tokens - 1)});
-      Sequences& cache = running.back().cache;
-      const PrefixCache::Names names = PrefixCache::names_of(request.prompt);
-      if (prefixes != nullptr) speed.reused_tokens += cache.length = prefixes->restore(names, cache, 0);
-      const at::Tensor rest = at::tensor(request.prompt).slice(0, cache.length).unsqueeze(0);
-      at::Tensor logits;
-      for (const at::Tensor& chunk : rest.split(kPromptChunk, 1)) {
-        heartbeat();
-        logits = decoder.step(chunk, {&cache});
-      }
-      if (prefixes != nullptr && next < requests.size()) prefixes->keep(names, cache, 0);
-      advance(running, logits, sampling, take);
-      speed.prompt_tokens += length;
-      speed.prompt_seconds += clock.lap();
-      continue;
-    }
-    TokenIds last;
-    std::vector<Sequences*> caches;
-    for (Running& request : running) {
-      last.push_back(request.last);
-      caches.push_back(&request.cache);
-    }
-    advance(running, decoder.step(at::tensor(last).unsqueeze(1), caches), sampling, take);
-    speed.decoded_tokens += std::ssize(last);
-    speed.decoding_seconds += clock.lap();
-  }
-  return speed;
+  while (!batcher.is_idle()) batcher.decode();
+  return batcher.speed;
 }
 
 Decoder resident_decoder(const LanguageModel& model, const EventSink& sink) {
@@ -125,11 +147,11 @@ double measure_tokens_per_second(const LanguageModel& model, const EventSink& si
   Progress progress(sink, activity, 1);
   const Stopwatch clock;
   int64_t count = 0;
-  const auto take = [&](size_t, int64_t) {
+  const auto take = [&](int64_t) {
     progress.set(clock.seconds());
     return ++count < kFewest || clock.seconds() < 1;
   };
-  return generate_tokens(decoder, {{.prompt = {0}, .tokens = most}}, 1, {.temperature = 0}, take, [] {}).rate(1);
+  return generate_tokens(decoder, {{.prompt = {0}, .tokens = most, .take = take}}, 1, [] {}).rate(1);
 }
 
 }  // namespace palmette::language

@@ -5,6 +5,8 @@
 #include <string>
 #include <vector>
 
+#include <list>
+#include "core/random.h"
 #include "domains/language/inference/prefix_cache.h"
 #include "domains/language/model/decoder.h"
 #include "domains/language/model/sampling.h"
@@ -16,11 +18,12 @@ namespace palmette::language {
 struct Request {
   TokenIds prompt;
   int64_t tokens;  ///< The most new ones.
-  uint64_t seed;
+  uint64_t seed = 0;
+  Sampling sampling{.temperature = 0};
+  Penalties penalties;
+  std::function<bool(int64_t)> take;  ///< Gets the next token, and says whether to go on.
+  std::function<bool()> is_abandoned = [] { return false; };
 };
-
-/// Gets a request's index and its next token, and says whether to go on with it.
-using TokenSink = std::function<bool(size_t, int64_t)>;
 
 struct GenerationSpeed {
   int64_t prompt_tokens = 0;
@@ -34,13 +37,52 @@ struct GenerationSpeed {
   [[nodiscard]] double rate(int64_t requests) const;
 };
 
-/// Generates the requests' tokens. Up to `batch` requests share each reading of the weights, and one that ends gives
-/// its place to the next. A request's tokens do not depend on the others, except through rounding. `heartbeat` is
-/// called during long prompts. Fewer run together if the memory cannot hold their caches, and one that cannot run alone
-/// is refused.
+/// Continuous batching. Up to `batch` requests share each reading of the weights, and one that ends gives its place to
+/// the next. A request's tokens do not depend on the others, except through rounding.
+class Batcher {
+ public:
+  /// What of a request goes into the prefix cache.
+  enum class Keeps : uint8_t { kNothing, kPrompt, kAll };
+
+  /// `prefixes` may be null.
+  Batcher(const Decoder& decoder, int64_t batch, PrefixCache* prefixes);
+
+  /// Refuses a request that could not run even alone.
+  void require_fits(const Request& request) const;
+  /// Whether there is a place and memory for it. There is none while another prompt is being read.
+  [[nodiscard]] bool admits(const Request& request) const;
+  void add(Request request, Keeps keeps);
+  /// Reads up to so many tokens of the latest prompt. Returns false if none was left.
+  bool read(int64_t tokens);
+  /// Draws a token for each request whose prompt has been read.
+  void decode();
+  [[nodiscard]] bool is_idle() const { return running_.empty() && reading_.empty(); }
+
+  GenerationSpeed speed;
+
+ private:
+  struct Running {
+    Request request;
+    Keeps keeps;
+    TokenIds tokens;  // The prompt's, and then the new ones.
+    Random random;
+    Sequences cache;
+  };
+
+  [[nodiscard]] double bytes_of(const Request& request) const;
+  /// Draws the next token of each of these, and drops those that end.
+  void advance(std::list<Running>& some, const at::Tensor& logits);
+
+  const Decoder& decoder_;
+  int64_t batch_;
+  PrefixCache* prefixes_;
+  double room_;
+  std::list<Running> reading_, running_;
+};
+
+/// Runs the requests to their ends. `heartbeat` is called during long prompts.
 GenerationSpeed generate_tokens(const Decoder& decoder, const std::vector<Request>& requests, int64_t batch,
-                                const Sampling& sampling, const TokenSink& take, const std::function<void()>& heartbeat,
-                                PrefixCache* prefixes = nullptr);
+                                const std::function<void()>& heartbeat, PrefixCache* prefixes = nullptr);
 
 /// Returns a decoder that holds as much of the model as fits in memory.
 Decoder resident_decoder(const LanguageModel& model, const EventSink& sink);

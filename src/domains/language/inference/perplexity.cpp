@@ -43,7 +43,7 @@ at::Tensor head_losses(const LanguageModel& model, const at::Tensor& states, con
     const at::Tensor inside = (targets >= token) & (targets < token + width);
     for (int64_t row = 0; row < states.size(0); row += rows) {
       const auto part = [&](const at::Tensor& x) { return x.slice(0, row, row + rows); };
-      const at::Tensor logits = slice(part(states));
+      const at::Tensor logits = ops::soft_capped(slice(part(states)), model.config().logit_cap);
       part(chosen).addcmul_(logits.gather(1, part(columns)).squeeze(1), part(inside));
       part(normaliser).copy_(at::logaddexp(part(normaliser), ops::log_sum_exp(logits)));
     }
@@ -92,6 +92,7 @@ at::Tensor padded_inputs(const std::vector<Continuation>& sequences, const Batch
 /// The output layer's inputs at the scored positions, in the group's order. `advance` gets weights times tokens.
 at::Tensor scored_states(const LanguageModel& model, const std::vector<Continuation>& sequences,
                          const std::vector<Batch>& group, const std::function<void(double)>& advance) {
+  const int64_t weights = active_block_weights(model.config());
   std::vector<at::Tensor> streams;
   streams.reserve(group.size());
   for (const Batch& batch : group) streams.push_back(model.embed(padded_inputs(sequences, batch)));
@@ -99,8 +100,7 @@ at::Tensor scored_states(const LanguageModel& model, const std::vector<Continuat
     const Block block = model.load_block(i);
     for (size_t b = 0; b < group.size(); ++b) {
       streams[b].copy_(block.forward(streams[b]));
-      for (const size_t s : group[b])
-        advance(static_cast<double>(block_weights(model.config()) * inputs_of(sequences[s])));
+      for (const size_t s : group[b]) advance(static_cast<double>(weights * inputs_of(sequences[s])));
     }
   }
   std::vector<at::Tensor> states;
@@ -120,9 +120,10 @@ std::vector<double> losses(const LanguageModel& model, const std::vector<Continu
   const c10::NoGradGuard no_grad;
   const DecoderConfig& c = model.config();
   const auto scored = [&](size_t i) { return std::ssize(sequences[i].ids) - sequences[i].first_scored; };
+  const int64_t weights = active_block_weights(c);
   double work = 0;
   for (size_t i = 0; i < sequences.size(); ++i) {
-    work += static_cast<double>(block_weights(c) * c.layers * inputs_of(sequences[i]) +
+    work += static_cast<double>(weights * c.layers * inputs_of(sequences[i]) +
                                 c.vocabulary * c.embedding_width * scored(i));
   }
   const int64_t longest = inputs_of(std::ranges::max(sequences, {}, inputs_of));
@@ -136,8 +137,10 @@ std::vector<double> losses(const LanguageModel& model, const std::vector<Continu
     Batch members;
     for (const Batch& batch : group) members.insert(members.end(), batch.begin(), batch.end());
     TokenIds targets;
-    for (const size_t i : members)
-      targets.insert(targets.end(), sequences[i].ids.end() - scored(i), sequences[i].ids.end());
+    for (const size_t i : members) {
+      const auto& [ids, first, marked] = sequences[i];
+      for (int64_t k = first; k < std::ssize(ids); ++k) targets.push_back(marked.empty() || marked[k] ? ids[k] : -1);
+    }
     const at::Tensor each = head_losses(model, states, at::tensor(targets).to(model.device()), [&](double weights) {
       progress.advance(weights * static_cast<double>(states.size(0)));
     });

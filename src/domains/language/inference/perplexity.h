@@ -16,6 +16,7 @@ namespace palmette::language {
 struct Continuation {
   TokenIds ids;
   int64_t first_scored = 1;  ///< At least 1, and before the end.
+  std::vector<bool> scored;  ///< If it is not empty, only those that it marks are.
 };
 
 /// The summed loss of each one's scored tokens. Memory holds one block and a bounded group of sequences, and never a

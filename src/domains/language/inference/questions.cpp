@@ -120,7 +120,7 @@ std::vector<Question> read_questions(const fs::path& path, const io::Reading& ho
   std::vector<Question> questions;
   io::Input input(path);
   size_t bytes = 0;
-  io::for_each_record(input, how, [&](const io::Json& record, const std::string& place) {
+  io::for_each_record(input, how, [&](const io::Json& record, const std::string& place, const io::AsWritten&) {
     const Question& added = questions.emplace_back(io::reading(place, [&] { return question_of(record, audit); }));
     for (const std::string& choice : added.choices) bytes += added.text.size() + choice.size() + 32;
     require(std::cmp_less_equal(bytes, 4 * io::kLargestText),

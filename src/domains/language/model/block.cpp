@@ -2,6 +2,8 @@
 
 #include <ATen/ATen.h>
 
+#include <c10/core/GradMode.h>
+#include "domains/language/model/mixture.h"
 #include "ops/device.h"
 #include "ops/nn/attention.h"
 #include "ops/nn/layers.h"
@@ -16,32 +18,57 @@ at::Tensor extend(const at::Tensor& store, const TokenPositions& place, const at
   return store.narrow(2, 0, place.cache->length + x.size(1)).transpose(1, 2);
 }
 
+std::vector<Rotation> rotations_at(const DecoderConfig& config, const at::Tensor& positions) {
+  std::vector<Rotation> all;
+  all.reserve(config.rotaries.size());
+  for (const Rotary& rotary : config.rotaries) all.emplace_back(rotary, positions);
+  return all;
+}
+
 }  // namespace
 
-std::vector<LinearSpec> linear_specs(const DecoderConfig& c) {
-  const int64_t query_width = c.heads * c.head_width;
-  const int64_t key_width = c.key_heads * c.head_width;
+std::vector<LinearSpec> linear_specs(const DecoderConfig& c, int64_t block) {
+  const std::vector<int64_t> widths = {c.heads * c.head_width, c.key_heads * c.head_width, c.key_heads * c.head_width};
   std::vector<LinearSpec> specs;
-  for (const std::string& name : c.names.attention_in) {
-    int64_t outputs = specs.empty() ? query_width : key_width;
-    if (c.names.attention_in.size() == 1) outputs += 2 * key_width;
-    specs.push_back({name, kAttentionIn, outputs, c.hidden, c.attention_in_bias});
+  specs.reserve(c.names.attention_in.size());
+  for (const std::string& name : c.names.attention_in)
+    specs.push_back({name, kAttentionIn, widths[specs.size()], c.hidden, c.attention_in_bias});
+  if (specs.size() == 1) specs[0].outputs += 2 * widths[1];
+  if (specs.size() == 1 && !c.interleaves_heads) specs[0].parts = widths;
+  specs.push_back({c.names.attention_out, kAttentionOut, c.hidden, widths[0], c.attention_out_bias});
+  if (const Mixture* mixture = c.mixture_in(block)) {
+    for (int64_t expert = 0; expert < mixture->experts; ++expert) {
+      const auto name = [&](size_t i) { return fmt::format("{}.{}.{}", mixture->module, expert, mixture->layers[i]); };
+      for (const size_t i : {0, 1}) specs.push_back({name(i), kMlpIn, mixture->width, c.hidden, false, {}, expert});
+      specs.push_back({name(2), kMlpOut, c.hidden, mixture->width, false, {}, expert});
+    }
+    return specs;
   }
-  specs.push_back({c.names.attention_out, kAttentionOut, c.hidden, query_width, c.attention_out_bias});
   for (const std::string& name : c.names.mlp_in) specs.push_back({name, kMlpIn, c.mlp_width, c.hidden, c.mlp_bias});
+  if (c.joins_gate_and_up)
+    std::tie(specs.back().outputs, specs.back().parts) = std::pair(2 * c.mlp_width, std::vector(2, c.mlp_width));
   specs.push_back({c.names.mlp_out, kMlpOut, c.hidden, c.mlp_width, c.mlp_bias});
   return specs;
 }
 
 int64_t block_weights(const DecoderConfig& config) {
   int64_t count = 0;
-  for (const LinearSpec& spec : linear_specs(config)) count += spec.outputs * spec.inputs;
+  for (const LinearSpec& spec : linear_specs(config, config.layers - 1)) count += spec.outputs * spec.inputs;
   return count;
+}
+
+int64_t active_block_weights(const DecoderConfig& config) {
+  const Mixture* mixture = config.mixture_in(config.layers - 1);
+  return block_weights(config) -
+         (mixture != nullptr ? 3 * (mixture->experts - mixture->chosen) * mixture->width * config.hidden : 0);
 }
 
 ops::Normalised Block::entered(const ResidualStream& stream, const nn::Norm& norm, const nn::Linear& reader) const {
   const at::ScalarType type = reader.input_type(stream.x);
-  if (!config->norm_first) return {stream.x, stream.x.flatten(0, 1).to(type)};  // Its sums were taken for their norms.
+  if (!config->norm_first || config->names.attention_norm.empty()) {
+    const at::Tensor sum = stream.sum();
+    return {sum, sum.flatten(0, 1).to(type)};
+  }
   const auto [sum, normalised] = ops::add_and_normalise(stream.x, stream.delta, norm, type);
   return {sum, normalised.flatten(0, 1)};
 }
@@ -54,19 +81,18 @@ TokenPositions::TokenPositions(const DecoderConfig& config, int64_t rows, int64_
                                const Sequences* sequences)
     : batch(rows), cache(sequences) {
   const int64_t first = cache != nullptr ? cache->length : 0;
-  if (!config.rotary_frequencies.empty())
-    rotate.emplace(config, at::arange(first, first + positions, at::device(device).dtype(at::kLong)));
+  if (!config.rotaries.empty())
+    rotations = rotations_at(config, at::arange(first, first + positions, at::device(device).dtype(at::kLong)));
 }
 
 TokenPositions::TokenPositions(const DecoderConfig& config, const at::Tensor& positions,
                                std::vector<ops::Segment> packed, at::Device device)
     : segments(std::move(packed)) {
-  if (!config.rotary_frequencies.empty()) rotate.emplace(config, ops::upload(positions, device));
+  if (!config.rotaries.empty()) rotations = rotations_at(config, ops::upload(positions, device));
 }
 
 TokenPositions::TokenPositions(const DecoderConfig& config, const at::Tensor& position, const Sequences& sequences)
-    : batch(sequences.batch), cache(&sequences), slots(position) {
-  if (!config.rotary_frequencies.empty()) rotate.emplace(config, position);
+    : batch(sequences.batch), cache(&sequences), rotations(rotations_at(config, position)), slots(position) {
   const at::Tensor& store = sequences.keys[0];
   for (const int64_t window : config.attention_windows) {
     if (!masks.contains(window)) masks[window] = ops::cache_mask(position, store.size(2), window, store.scalar_type());
@@ -74,9 +100,10 @@ TokenPositions::TokenPositions(const DecoderConfig& config, const at::Tensor& po
 }
 
 at::Tensor Block::attend_at(const TokenPositions& place, at::Tensor q, at::Tensor k, at::Tensor v) const {
-  if (place.rotate) {
-    q = (*place.rotate)(q);
-    k = (*place.rotate)(k);
+  if (!place.rotations.empty() && config->rotary_of_block[index] >= 0) {
+    const Rotation& rotate = place.rotations[config->rotary_of_block[index]];
+    q = rotate(q);
+    k = rotate(k);
   }
   if (place.cache != nullptr) {
     k = extend(place.cache->keys[index], place, k);
@@ -84,23 +111,48 @@ at::Tensor Block::attend_at(const TokenPositions& place, at::Tensor q, at::Tenso
   }
   const double scale = config->attention_scales[index];
   const int64_t window = config->attention_windows[index];
-  if (!place.masks.empty()) return ops::masked_attention(q, k, v, place.masks.at(window), scale);
-  return place.segments.all.empty() ? ops::attention(q, k, v, scale, window)
-                                    : ops::packed_attention(q, k, v, place.segments, scale, window);
+  if (!place.masks.empty()) return ops::masked_attention(q, k, v, place.masks.at(window), scale, config->score_cap);
+  return place.segments.all.empty() ? ops::attention(q, k, v, scale, window, config->score_cap)
+                                    : ops::packed_attention(q, k, v, place.segments, scale, window, config->score_cap);
+}
+
+at::Tensor Block::normalised_heads(const at::Tensor& x, const nn::Norm& norm, int64_t all_heads) const {
+  if (!config->norms_all_heads)
+    return nn::Norm{forked(norm.weight), forked(norm.bias), norm.rms, norm.epsilon, norm.from_one}(x);
+  const at::Tensor rows = x.flatten(1);
+  if (!hooks) return norm(rows).view_as(x);
+  const at::Tensor squares = hooks->fork(hooks->join(rows.to(at::kFloat).square().sum(1, true)));
+  return (rows * at::rsqrt(squares / (all_heads * config->head_width) + norm.epsilon) * norm.weight)
+      .to(x.scalar_type())
+      .view_as(x);
+}
+
+std::vector<at::Tensor> Block::projected(const at::Tensor& input) const {
+  const DecoderConfig& c = *config;
+  const auto heads_of = [&](const nn::Linear& layer) { return layer(input).unflatten(1, {-1, c.head_width}); };
+  std::vector<at::Tensor> qkv = {heads_of(linears[0])};
+  if (c.names.attention_in.size() > 1) {
+    qkv.insert(qkv.end(), {heads_of(linears[1]), heads_of(linears[2])});
+  } else if (c.interleaves_heads) {
+    qkv = qkv[0].unflatten(1, {-1, 3}).unbind(2);
+  } else {
+    const int64_t keys = qkv[0].size(1) / (c.heads / c.key_heads + 2);  // A slice has only some of the heads.
+    qkv = qkv[0].split_with_sizes({qkv[0].size(1) - 2 * keys, keys, keys}, 1);
+  }
+  if (!c.names.query_norm.empty()) {
+    qkv[0] = normalised_heads(qkv[0], query_norm, c.heads);
+    qkv[1] = normalised_heads(qkv[1], key_norm, c.key_heads);
+  }
+  for (at::Tensor& part : qkv) part = c.qkv_limit > 0 ? part.clamp(-c.qkv_limit, c.qkv_limit) : part;
+  return qkv;
 }
 
 at::Tensor Block::attend(const at::Tensor& input, int64_t batch, std::span<const TokenPositions> placements) const {
   const DecoderConfig& c = *config;
-  std::vector<at::Tensor> qkv = c.names.attention_in.size() == 1
-                                    ? linears[0](input).chunk(3, 1)
-                                    : std::vector{linears[0](input), linears[1](input), linears[2](input)};
   const int64_t positions = input.size(0) / batch;
-  for (at::Tensor& part : qkv) part = part.view({batch, positions, -1, c.head_width});
-  at::Tensor &q = qkv[0], &k = qkv[1], &v = qkv[2];
-  if (!c.names.query_norm.empty()) {
-    q = nn::Norm{forked(query_norm.weight), forked(query_norm.bias), query_norm.rms, query_norm.epsilon}(q);
-    k = nn::Norm{forked(key_norm.weight), forked(key_norm.bias), key_norm.rms, key_norm.epsilon}(k);
-  }
+  std::vector<at::Tensor> qkv = projected(input);
+  for (at::Tensor& part : qkv) part = part.unflatten(0, {batch, positions});
+  const at::Tensor &q = qkv[0], &k = qkv[1], &v = qkv[2];
   const auto as_rows = [&](const at::Tensor& mixed) { return mixed.reshape({input.size(0), -1}); };
   if (placements.empty()) return as_rows(attend_at({c, batch, positions, input.device()}, q, k, v));
   if (placements.size() == 1) return as_rows(attend_at(placements[0], q, k, v));
@@ -114,10 +166,17 @@ at::Tensor Block::attend(const at::Tensor& input, int64_t batch, std::span<const
   return as_rows(at::cat(parts));
 }
 
-ResidualStream Block::written(const nn::Linear& layer, const at::Tensor& input, const nn::Norm& norm,
-                              const at::Tensor& x) const {
-  const at::Tensor delta = hooks ? hooks->join(layer.with_bias(input, {})) : layer(input);
-  if (hooks && layer.bias().defined()) delta.add_(layer.bias());
+at::Tensor Block::joined(const nn::Linear& layer, const at::Tensor& input) const {
+  if (!hooks) return layer(input);
+  const at::Tensor sum = hooks->join(layer.with_bias(input, {}));
+  return layer.bias().defined() ? sum.add_(layer.bias()) : sum;
+}
+
+ResidualStream Block::written(const at::Tensor& x, at::Tensor delta, const nn::Norm& norm,
+                              const nn::Norm& out_norm) const {
+  if (out_norm.weight.defined()) delta = out_norm(delta);
+  if (config->residual_scale != 1) delta = delta * config->residual_scale;
+  if (c10::GradMode::is_enabled()) delta = ops::dropout(delta, config->dropout);
   if (config->norm_first) return {x, delta};
   return {ops::add_and_normalise(x, delta, norm, x.scalar_type()).normalised};
 }
@@ -129,18 +188,32 @@ ResidualStream Block::after_attention(const ResidualStream& stream, std::span<co
   if (observer) observer(kAttentionIn, input);
   const at::Tensor mixed = attend(input, x.size(0), placements);
   if (observer) observer(kAttentionOut, mixed);
-  return written(linears[config->names.attention_in.size()], mixed, attention_norm, x);
+  const ResidualStream next =
+      written(x, joined(linears[config->names.attention_in.size()], mixed), attention_norm, attention_out_norm);
+  if (!config->parallel_halves) return next;
+  const ResidualStream other = after_mlp({x}, observer);
+  return observer ? other : ResidualStream{x, next.delta + other.delta};
 }
 
 ResidualStream Block::after_mlp(const ResidualStream& stream, const Observer& observer) const {
   const DecoderConfig& c = *config;
-  const size_t first = c.names.attention_in.size() + 1;
-  const auto [x, normalised] = entered(stream, mlp_norm, linears[first]);
+  const std::span layers = std::span(linears).subspan(c.names.attention_in.size() + 1);
+  const auto [x, normalised] = entered(stream, mlp_norm, layers[0]);
   const at::Tensor input = forked(normalised);
+  if (c.mixture_in(index) != nullptr) {
+    Routing routing = route(c, router, normalised);
+    routing.gates = forked(routing.gates);
+    const at::Tensor sum = run_experts(layers, c.activation, input, routing, observer);
+    return observer ? ResidualStream() : written(x, hooks ? hooks->join(sum) : sum, mlp_norm, mlp_out_norm);
+  }
   if (observer) observer(kMlpIn, input);
-  const at::Tensor up = c.names.mlp_in.size() == 2 ? linears[first + 1](input) : at::Tensor();
-  const at::Tensor inner = ops::activate(linears[first](input), c.activation, up);
-  if (!observer) return written(linears.back(), inner, mlp_norm, x);
+  at::Tensor gate = layers[0](input), up = layers.size() > 2 ? layers[1](input) : at::Tensor();
+  if (c.joins_gate_and_up) {
+    const std::vector<at::Tensor> both = gate.chunk(2, 1);
+    std::tie(gate, up) = std::pair(both[0].contiguous(), both[1].contiguous());
+  }
+  const at::Tensor inner = ops::activate(gate, c.activation, up);
+  if (!observer) return written(x, joined(layers.back(), inner), mlp_norm, mlp_out_norm);
   observer(kMlpOut, inner);
   return {};
 }
@@ -149,10 +222,13 @@ at::Tensor Block::attention_half(const at::Tensor& x, std::span<const TokenPosit
   return after_attention({x}, placements).sum();
 }
 
-at::Tensor Block::mlp_half(const at::Tensor& x) const { return after_mlp({x}).sum(); }
+at::Tensor Block::mlp_half(const at::Tensor& x) const {
+  return config->parallel_halves ? x.clone() : after_mlp({x}).sum();
+}
 
 ResidualStream Block::forward(const ResidualStream& stream, std::span<const TokenPositions> placements) const {
-  return after_mlp(after_attention(stream, placements));
+  const ResidualStream half = after_attention(stream, placements);
+  return config->parallel_halves ? half : after_mlp(half);
 }
 
 at::Tensor Block::forward(const at::Tensor& x, std::span<const TokenPositions> placements) const {
@@ -160,7 +236,8 @@ at::Tensor Block::forward(const at::Tensor& x, std::span<const TokenPositions> p
 }
 
 void Block::observe(const at::Tensor& x, const Observer& observer) const {
-  std::ignore = after_mlp(after_attention({x}, {}, observer), observer);
+  const ResidualStream half = after_attention({x}, {}, observer);
+  if (!config->parallel_halves) std::ignore = after_mlp(half, observer);
 }
 
 }  // namespace palmette::language

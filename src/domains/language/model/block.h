@@ -19,7 +19,7 @@
 namespace palmette::language {
 
 /// The four tensors that a block's linear layers read. Layers that share one share its statistics.
-enum BlockInput : uint8_t { kAttentionIn, kAttentionOut, kMlpIn, kMlpOut, kBlockInputs };
+enum BlockInput : uint8_t { kAttentionIn, kAttentionOut, kMlpIn, kMlpOut };
 
 /// One linear layer of a block, before any weights are read.
 struct LinearSpec {
@@ -28,13 +28,20 @@ struct LinearSpec {
   int64_t outputs;
   int64_t inputs;
   bool biased;
+  std::vector<int64_t> parts;  ///< If its outputs are those of several layers, their sizes.
+  int64_t expert = -1;
+
+  /// The number of the tensor that it reads. Each expert has two of its own.
+  [[nodiscard]] size_t input_number() const { return input + 2 * (expert + 1); }
 };
 
 /// Lists a block's linear layers, in the order in which they run.
-std::vector<LinearSpec> linear_specs(const DecoderConfig& config);
+std::vector<LinearSpec> linear_specs(const DecoderConfig& config, int64_t block);
 
-/// The number of weights in a block's linear layers.
+/// The number of weights in the linear layers of the last block, which no other exceeds in practice.
 int64_t block_weights(const DecoderConfig& config);
+/// Those of them that one token meets.
+int64_t active_block_weights(const DecoderConfig& config);
 
 /// Sequences of equal length that grow together, and their keys and values.
 struct Sequences {
@@ -60,7 +67,7 @@ struct TokenPositions {
 
   int64_t batch = 1;
   const Sequences* cache = nullptr;
-  std::optional<Rotation> rotate;
+  std::vector<Rotation> rotations;  ///< One for each of the config's rotaries.
   ops::Segments segments;
   std::map<int64_t, at::Tensor> masks;  ///< For one more token: ops::cache_mask for each size of window.
   at::Tensor slots;  ///< Where in the cache, if they have one, packed tokens put their keys and values.
@@ -82,15 +89,16 @@ struct ResidualStream {
   at::Tensor delta;  ///< It may be undefined. It is used up by one sum or one block.
 };
 
-/// Attention and an MLP, each with a norm and a residual sum.
+/// Attention, and an MLP or a mixture of experts, each with a norm and a residual sum.
 struct Block {
-  /// Gets each input of the linear layers, as [tokens, width].
-  using Observer = std::function<void(BlockInput, const at::Tensor&)>;
+  /// Gets each input of the linear layers, as [tokens, width], with its LinearSpec::input_number.
+  using Observer = std::function<void(size_t, const at::Tensor&)>;
 
   std::shared_ptr<const DecoderConfig> config;
   int64_t index = 0;
   std::vector<nn::Linear> linears;  ///< As linear_specs lists them.
-  nn::Norm attention_norm, mlp_norm, query_norm, key_norm;
+  nn::Norm attention_norm, mlp_norm, query_norm, key_norm, attention_out_norm, mlp_out_norm;
+  at::Tensor router;                                 ///< [experts, hidden], if it has experts.
   std::shared_ptr<const TensorParallelHooks> hooks;  ///< Null for a whole block.
 
   /// Runs the block on x [batch, positions, hidden]. The placements share out its rows, in order; by default all start
@@ -98,7 +106,7 @@ struct Block {
   [[nodiscard]] at::Tensor forward(const at::Tensor& x, std::span<const TokenPositions> placements = {}) const;
 
   [[nodiscard]] ResidualStream forward(const ResidualStream& stream, std::span<const TokenPositions> placements) const;
-  /// The two halves of the forward pass: attention, and then the MLP.
+  /// The two halves of the forward pass: attention, and then the MLP. If the two are parallel, the first does both.
   [[nodiscard]] at::Tensor attention_half(const at::Tensor& x, std::span<const TokenPositions> placements) const;
   [[nodiscard]] at::Tensor mlp_half(const at::Tensor& x) const;
 
@@ -112,13 +120,18 @@ struct Block {
   [[nodiscard]] at::Tensor attend(const at::Tensor& input, int64_t batch,
                                   std::span<const TokenPositions> placements) const;
   [[nodiscard]] at::Tensor attend_at(const TokenPositions& place, at::Tensor q, at::Tensor k, at::Tensor v) const;
+  /// Returns the queries, keys and values of `input`, each as [tokens, heads, width].
+  [[nodiscard]] std::vector<at::Tensor> projected(const at::Tensor& input) const;
+  [[nodiscard]] at::Tensor normalised_heads(const at::Tensor& x, const nn::Norm& norm, int64_t all_heads) const;
   [[nodiscard]] at::Tensor forked(const at::Tensor& x) const { return hooks && x.defined() ? hooks->fork(x) : x; }
   /// The stream's sum, and what a half's layers read of it, as [tokens, hidden].
   [[nodiscard]] ops::Normalised entered(const ResidualStream& stream, const nn::Norm& norm,
                                         const nn::Linear& reader) const;
-  /// The stream after `layer` has written to it.
-  [[nodiscard]] ResidualStream written(const nn::Linear& layer, const at::Tensor& input, const nn::Norm& norm,
-                                       const at::Tensor& x) const;
+  /// The output of a layer whose inputs are shared among the slices.
+  [[nodiscard]] at::Tensor joined(const nn::Linear& layer, const at::Tensor& input) const;
+  /// The stream x after a half has written `delta` to it. `norm` is the half's own, and `out_norm` that of delta.
+  [[nodiscard]] ResidualStream written(const at::Tensor& x, at::Tensor delta, const nn::Norm& norm,
+                                       const nn::Norm& out_norm) const;
   [[nodiscard]] ResidualStream after_attention(const ResidualStream& stream, std::span<const TokenPositions> placements,
                                                const Observer& observer = {}) const;
   [[nodiscard]] ResidualStream after_mlp(const ResidualStream& stream, const Observer& observer = {}) const;

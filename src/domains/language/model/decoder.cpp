@@ -21,7 +21,8 @@ Decoder::Decoder(const LanguageModel& model, int64_t resident_bytes, const Event
   head_ = model.load_head();
   const bool whole =
       std::ssize(blocks_) == model.config().layers && resident_bytes - model.head_bytes() >= model.table_bytes();
-  if (ops::traits_of(model.device()).queued && whole) tables_ = model.load_tables(*head_);
+  // A graph cannot follow the choice of experts, which the host makes.
+  if (ops::traits_of(model.device()).queued && whole && !model.config().mixture) tables_ = model.load_tables(*head_);
 }
 
 int64_t Decoder::weight_bytes(const LanguageModel& model) {
@@ -58,12 +59,12 @@ at::Tensor Decoder::logits_of(const at::Tensor& embedded, std::span<const TokenP
                                      : model_.load_block(i, use).forward(stream, placements);
   }
   const at::Tensor x = ending_(stream.sum().select(1, -1));
-  if (head_) return (*head_)(x.to(head_->input_type(x))).to(at::kFloat);
+  if (head_) return ops::soft_capped((*head_)(x.to(head_->input_type(x))).to(at::kFloat), c.logit_cap);
   std::vector<at::Tensor> logits;
   for (int64_t token = 0; token < c.vocabulary; token += LanguageModel::kHeadSlice) {
     logits.push_back(model_.load_head_slice(token)(x));
   }
-  return at::cat(logits, 1);
+  return ops::soft_capped(at::cat(logits, 1), c.logit_cap);
 }
 
 at::Tensor Decoder::replayed_step(const at::Tensor& ids, const std::vector<Sequences*>& groups) const {

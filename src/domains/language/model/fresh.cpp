@@ -110,7 +110,8 @@ double require_training_memory(double weights, bool sharded, at::Device device) 
   const double bytes = (sharded ? 4 : 12) * weights;  // The latter with their gradients, and at least one moment.
   require(bytes <= available,
           "[model] has {:.3g} weights on this rank, which take at least {:.1f} GB to train, and {:.1f} GB are free. "
-          "A new model shrinks with model.width and model.layers. `palmette plan` finds layouts that fit; the task vlm "
+          "A new model shrinks with model.width and model.layers. `palmette plan` finds layouts that fit; the tasks "
+          "chat and vlm "
           "can also freeze parts, or take LoRA.",
           weights, 1e-9 * bytes, 1e-9 * available);
   return bytes;

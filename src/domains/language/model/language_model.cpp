@@ -21,17 +21,33 @@ LanguageModel::LanguageModel(io::ModelSource& source, at::Device device, const E
     : config_(std::make_shared<DecoderConfig>(read_config(source))),
       weights_(source),
       device_(device),
-      base_omitted_(weights_.contains(config_->names.blocks + ".0." + config_->names.mlp_out + ".weight")),
-      head_(kHeadName) {
+      base_omitted_(weights_.contains(config_->names.blocks + ".0." + config_->names.attention_out + ".weight")),
+      head_(head_name(*config_)) {
   tokens_ = stored_name(tokens_name(*config_));
   // A tied file may hold either tensor. If it holds both, both are used, as in transformers.
   if (config_->tied && !weights_.contains(head_)) head_ = tokens_;
   if (config_->tied && !weights_.contains(tokens_)) tokens_ = head_;
+  find_stacks();
   verify_all(sink);
   require_all_read(source.name());
 }
 
+void LanguageModel::find_stacks() {
+  if (!config_->mixture) return;
+  for (TensorSpec spec : tensor_specs(*config_, tied())) {
+    if (spec.stacked) spec.stacked->tensor = stored_name(spec.stacked->tensor);
+    if (spec.stacked && (config_->mixture->written_stacked || weights_.contains(spec.stacked->tensor)))
+      renamed_[spec.name] = spec.stacked->name();
+  }
+  for (int64_t block = 0; block < config_->layers; ++block) {  // Transformers renames Mixtral's when it stacks them.
+    const std::string router = stored_name(module_name(*config_, block, "mlp.gate.weight"));
+    if (weights_.contains(router))
+      renamed_[module_name(*config_, block, config_->mixture->router) + ".weight"] = router;
+  }
+}
+
 std::string LanguageModel::stored_name(const std::string& name) const {
+  if (const auto found = renamed_.find(name); found != renamed_.end()) return found->second;
   if (!tokens_.empty() && name == tokens_name(*config_)) return tokens_;
   const std::string& base = config_->names.base;
   return base_omitted_ && name.starts_with(base) ? name.substr(base.size()) : name;
@@ -50,9 +66,12 @@ void LanguageModel::verify_all(const EventSink& sink) {
 
 void LanguageModel::require_all_read(const std::string& origin) const {
   std::set<std::string> read;
-  for (const TensorSpec& spec : tensor_specs(*config_, tied())) read.insert(stored_name(spec.name));
+  for (const TensorSpec& spec : tensor_specs(*config_, tied())) {
+    const auto piece = io::TensorPiece::named(stored_name(spec.name));
+    read.insert(piece ? piece->tensor : stored_name(spec.name));
+  }
   // Older versions of transformers saved these constants, which follow from the config.
-  const std::regex constant(R"(\.(attn\.(masked_)?bias|rotary_emb\.inv_freq|position_ids)$)");
+  const std::regex constant(R"(\.((attn|attention)\.(masked_)?bias|rotary_emb\.inv_freq|position_ids)$)");
   std::vector<std::string> unread = weights_.weight_names();
   std::erase_if(unread,
                 [&](const std::string& name) { return read.contains(name) || std::regex_search(name, constant); });
@@ -82,6 +101,7 @@ nn::Norm LanguageModel::load_norm(const std::string& module) const {
 at::Tensor LanguageModel::embed(const at::Tensor& ids, int64_t first_position) const {
   const ModuleNames& n = config_->names;
   at::Tensor x = ops::upload(weights_.gather(tokens_, image_rows_.defined() ? ids.clamp_min(0) : ids), device_);
+  if (config_->embedding_scale != 1) x.mul_(config_->embedding_scale);
   if (image_rows_.defined()) {
     const at::Tensor all = ids.flatten().to(device_), places = all.lt(0).nonzero().flatten();
     x.index_copy_(0, places, image_rows_.index_select(0, -1 - all.index_select(0, places)));
@@ -96,7 +116,7 @@ at::Tensor LanguageModel::embed(const at::Tensor& ids, int64_t first_position) c
 
 std::vector<io::MatrixName> LanguageModel::block_matrices(int64_t index) const {
   std::vector<io::MatrixName> names;
-  for (const LinearSpec& spec : linear_specs(*config_)) {
+  for (const LinearSpec& spec : linear_specs(*config_, index)) {
     names.push_back({stored_name(module_name(*config_, index, spec.name) + ".weight"), config_->transposed});
   }
   return names;
@@ -109,7 +129,8 @@ std::vector<io::MatrixName> LanguageModel::matrices() const {
   for (int64_t i = 0; i < config_->layers; ++i) std::ranges::move(block_matrices(i), std::back_inserter(names));
   // The last norm's gains single out the output layer's large inputs: in GPT-2, a few are hundreds of times the rest.
   const bool reads_norm = !n.final_norm.empty() && n.project_out.empty();
-  names.push_back({.name = head_, .input_sizes = reads_norm ? load_norm(n.base + n.final_norm).weight : at::Tensor()});
+  names.push_back(
+      {.name = head_, .input_sizes = reads_norm ? load_norm(n.base + n.final_norm).plain().weight : at::Tensor()});
   return names;
 }
 
@@ -166,11 +187,11 @@ Block LanguageModel::load_block(int64_t index, Use use) const {
 LanguageModel::Ending LanguageModel::load_ending() const {
   const ModuleNames& n = config_->names;
   return {n.final_norm.empty() ? std::nullopt : std::optional(load_norm(n.base + n.final_norm)),
-          n.project_out.empty() ? at::Tensor() : load(n.base + n.project_out + ".weight")};
+          n.project_out.empty() ? at::Tensor() : load(n.base + n.project_out + ".weight"), config_->logit_scale};
 }
 
 at::Tensor LanguageModel::Ending::operator()(const at::Tensor& x) const {
-  const at::Tensor rows = x.flatten(0, -2), normed = norm ? (*norm)(rows) : rows;
+  const at::Tensor rows = x.flatten(0, -2), normed = (norm ? (*norm)(rows) : rows) * scale;
   return projection.defined() ? ops::matmul(normed, projection.t()) : normed;
 }
 
@@ -179,11 +200,13 @@ LanguageModel::Tables LanguageModel::load_tables(const nn::Linear& head) const {
   return {
       tied() && head.weight().defined() ? head.weight() : uploaded(weights_.view(tokens_), decoding_type()),
       n.project_in.empty() ? at::Tensor() : load(n.base + n.project_in + ".weight"),
-      n.positions.empty() ? at::Tensor() : load(n.base + n.positions + ".weight").slice(0, config_->position_offset)};
+      n.positions.empty() ? at::Tensor() : load(n.base + n.positions + ".weight").slice(0, config_->position_offset),
+      config_->embedding_scale};
 }
 
 at::Tensor LanguageModel::Tables::operator()(const at::Tensor& ids, const at::Tensor& places) const {
   at::Tensor x = tokens.index_select(0, ids).to(at::kFloat);
+  if (scale != 1) x.mul_(scale);
   if (projection.defined()) x = ops::matmul(x, projection.t());
   if (positions.defined()) x.add_(positions.index_select(0, places));
   return x.unsqueeze(1);

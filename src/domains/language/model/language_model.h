@@ -43,6 +43,7 @@ class LanguageModel {
   struct Ending {
     std::optional<nn::Norm> norm;
     at::Tensor projection;
+    double scale;
 
     at::Tensor operator()(const at::Tensor& x) const;
   };
@@ -50,6 +51,7 @@ class LanguageModel {
   /// The embeddings as tables on the device.
   struct Tables {
     at::Tensor tokens, projection, positions;  ///< The last two may be undefined.
+    double scale;
 
     /// Returns the embeddings [batch, 1, hidden] of one token of each sequence. Both arguments are on the device.
     at::Tensor operator()(const at::Tensor& ids, const at::Tensor& places) const;
@@ -81,6 +83,7 @@ class LanguageModel {
   [[nodiscard]] std::string stored_name(const std::string& name) const;
 
  private:
+  void find_stacks();
   void verify_all(const EventSink& sink);
   void require_all_read(const std::string& origin) const;
   [[nodiscard]] nn::Linear load_linear(const io::MatrixName& matrix, const at::Tensor& bias, Use use) const;
@@ -96,6 +99,7 @@ class LanguageModel {
   bool base_omitted_;
   std::string tokens_;  // The two are the same if tied.
   std::string head_;
+  std::map<std::string, std::string> renamed_;  // The experts and routers of files that stack the experts.
   int64_t parameters_ = 0;
   at::Tensor image_rows_;
 };

@@ -31,7 +31,10 @@ at::Tensor attended(const Block& block, const at::Tensor& x, const Network::Batc
 }
 
 Network::Network(const Blueprint& blueprint, Passes passes)
-    : config_(std::make_shared<DecoderConfig>(blueprint.config)), tied_(blueprint.tied), passes_(std::move(passes)) {
+    : config_(std::make_shared<DecoderConfig>(blueprint.config)),
+      tied_(blueprint.tied),
+      stored_type_(blueprint.stored_type),
+      passes_(std::move(passes)) {
   for (const TensorSpec& spec : tensor_specs(*config_, tied_)) {
     at::Tensor& value = tensors_[spec.name] = blueprint.make(spec);
     if (!value.defined()) continue;
@@ -50,11 +53,12 @@ Network::Network(const Blueprint& blueprint, Passes passes)
       const at::Tensor weight = noted(name);
       nn::Linear linear(weight, bias);
       linear.train_in(passes_.type);
-      if (config_->adapter_rank == 0) return linear;
+      if (!tensors_.contains(adapter_name(name, 'A'))) return linear;
       const at::Tensor down = noted(adapter_name(name, 'A'));
       linear.adapt(
-          down, noted(adapter_name(name, 'B')), config_->adapter_scale,
-          blueprint.keeps_zeros && weight.defined() && !weight.is_meta() && ops::is_pruned(weight, ops::kBeyondChance));
+          down, noted(adapter_name(name, 'B')), config_->adapters.scale,
+          blueprint.keeps_zeros && weight.defined() && !weight.is_meta() && ops::is_pruned(weight, ops::kBeyondChance),
+          config_->adapters.dropout);
       return linear;
     }));
     blocks_.back().hooks = passes_.hooks;
@@ -66,7 +70,7 @@ Network Network::snapshot() const {
                    const at::Tensor& value = tensor(spec.name);
                    return value.requires_grad() ? value.detach().clone() : value;
                  }};
-  same.config.adapter_rank = 0;
+  same.config.adapters = {};
   same.rates = {{Part::kLanguage, 0}, {Part::kVision, 0}, {Part::kConnector, 0}};
   return {same, {.type = passes_.type, .device = passes_.device}};
 }
@@ -126,6 +130,7 @@ at::Tensor Network::embed(const Batch& batch) const {
   } else {
     x = at::embedding(table, ids.flatten());
   }
+  if (config_->embedding_scale != 1) x = x * config_->embedding_scale;
   if (!n.project_in.empty()) x = ops::linear(x, weight_of(n.project_in), {}, product_type());
   if (tower_ && batch.image_places.defined() && batch.image_places.numel() > 0)
     x = x.index_copy(0, batch.image_places, tower_->tokens(ops::upload(batch.images(), passes_.device)));
@@ -141,23 +146,26 @@ at::Tensor Network::head_input(const at::Tensor& stream) const {
   if (!n.final_norm.empty())
     x = assemble_norm(*config_, n.base + n.final_norm,
                       [this](const std::string& name) { return tensors_.at(name); })(x);
+  if (config_->logit_scale != 1) x = x * config_->logit_scale;
   return n.project_out.empty() ? x : ops::linear(x, weight_of(n.project_out), {}, product_type());
 }
 
-const at::Tensor& Network::head() const { return tied_ ? weight_of(config_->names.tokens) : tensors_.at(kHeadName); }
+const at::Tensor& Network::head() const {
+  return tied_ ? weight_of(config_->names.tokens) : tensors_.at(head_name(*config_));
+}
 
 at::Tensor Network::head_loss(const at::Tensor& stream, const at::Tensor& targets, const ops::Teacher& teacher) const {
   const auto& hooks = passes_.hooks;
   const at::Tensor x = head_input(stream);
   return ops::cross_entropy(hooks ? hooks->fork(x) : x, head(), targets.flatten(), product_type(),
-                            hooks ? hooks->tokens : ops::ClassShare(), teacher);
+                            hooks ? hooks->tokens : ops::ClassShare(), teacher, config_->logit_cap);
 }
 
 at::Tensor Network::token_losses(const Batch& batch, double temperature) const {
   const auto& hooks = passes_.hooks;
   const at::Tensor x = head_input(last_stream(batch)) / temperature;
   return ops::token_losses(hooks ? hooks->fork(x) : x, head(), batch.targets.flatten(), product_type(),
-                           hooks ? hooks->tokens : ops::ClassShare());
+                           hooks ? hooks->tokens : ops::ClassShare(), config_->logit_cap / temperature);
 }
 
 at::Tensor Network::run_layer(int layer, const at::Tensor& x, const Batch& batch) const {
@@ -234,10 +242,10 @@ at::Tensor Network::merged(const std::string& name) const {
 
 std::map<std::string, at::Tensor> Network::stored_tensors() const {
   std::map<std::string, at::Tensor> stored;
+  FileTensors files(*config_, stored_type_);
   for (const TensorSpec& spec : tensor_specs(*config_, tied_)) {
     if (spec.part == Part::kAdapter) continue;
-    const at::Tensor value = merged(spec.name);
-    stored[spec.name] = spec.transposed ? value.t() : value;
+    if (const auto whole = files.add(spec, merged(spec.name))) stored.insert(*whole);
   }
   return stored;
 }

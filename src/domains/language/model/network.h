@@ -16,6 +16,7 @@ struct Blueprint {
   bool sharded = false;          ///< Its gradients and its optimizer will be shared out.
   std::map<Part, double> rates;  ///< Factors of the optimizer's rate, where they are not 1. A part with 0 is frozen.
   bool keeps_zeros = false;      ///< The adapters of pruned matrices act only on the entries that were kept.
+  at::ScalarType stored_type = at::kFloat;  ///< In which its files are written.
 
   [[nodiscard]] double rate_of(Part part) const { return rates.contains(part) ? rates.at(part) : 1; }
   /// The weights that take as much memory in training as so many of this part.
@@ -53,6 +54,7 @@ class Network {
   Network(const Blueprint& blueprint, Passes passes);
 
   [[nodiscard]] const DecoderConfig& config() const { return *config_; }
+  [[nodiscard]] at::ScalarType stored_type() const { return stored_type_; }
   /// The parameters that are not frozen.
   [[nodiscard]] const std::vector<Parameter>& parameters() const { return parameters_; }
   /// The numbers of each block's parameters.
@@ -101,6 +103,7 @@ class Network {
 
   std::shared_ptr<const DecoderConfig> config_;
   bool tied_;
+  at::ScalarType stored_type_;
   Passes passes_;
   std::vector<Parameter> parameters_;
   std::map<std::string, at::Tensor> tensors_;

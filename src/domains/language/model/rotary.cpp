@@ -48,12 +48,12 @@ double yarn_share(const Json& rope, double theta, double context, double width, 
 }
 
 /// A process sees few sets of frequencies, so it keeps each, and no pass uploads them again.
-at::Tensor frequencies_on(at::Device device, const DecoderConfig& config) {
+at::Tensor frequencies_on(at::Device device, const Rotary& rotary) {
   static std::mutex mutex;
   static std::map<std::vector<float>, at::Tensor> known;
   const std::scoped_lock lock(mutex);
-  at::Tensor& frequencies = known[config.rotary_frequencies];
-  if (!frequencies.defined()) frequencies = at::tensor(config.rotary_frequencies);
+  at::Tensor& frequencies = known[rotary.frequencies];
+  if (!frequencies.defined()) frequencies = at::tensor(rotary.frequencies);
   return ops::resident(frequencies, device);
 }
 
@@ -64,42 +64,57 @@ double llama3_share(const Json& rope, double context, double frequency) {
 
 }  // namespace
 
-void parse_rotary(const Json& json, DecoderConfig& config) {
+void add_rotary(const Json& json, DecoderConfig& config, RotaryReading reading) {
   const Json& rope = io::member(json, io::member(json, "rope_scaling").empty() ? "rope_parameters" : "rope_scaling");
   const double theta = positive(rope, "rope_theta", value_or(json, "rope_theta", 10000.0));
-  const auto type = value_or(rope, "rope_type", value_or<std::string>(rope, "type", "default"));
-  require(type == "default" || type == "linear" || type == "llama3" || type == "yarn",
-          "the RoPE type '{}' is not supported; default, linear, llama3 and yarn are", type);
-  require(value_or(rope, "partial_rotary_factor", value_or(json, "partial_rotary_factor", 1.0)) == 1,
-          "'partial_rotary_factor' is not supported");
-  require(config.head_width % 2 == 0, "RoPE needs an even head width, not {}", config.head_width);
+  auto type = value_or(rope, "rope_type", value_or<std::string>(rope, "type", "default"));
+  if (reading.yarn_is_longrope && (type == "yarn" || type == "su")) type = "longrope";
+  require(type == "default" || type == "linear" || type == "llama3" || type == "yarn" || type == "longrope",
+          "the RoPE type '{}' is not supported; default, linear, llama3, yarn and longrope are", type);
+  const double part = value_or(rope, "partial_rotary_factor", value_or(json, "partial_rotary_factor", 1.0));
+  require(part == 1 || (reading.turns_a_part && part > 0 && part < 1),
+          "'partial_rotary_factor' is {}, which is not supported", part);
+  const auto channels = static_cast<int64_t>(part * static_cast<double>(config.head_width));
+  require(channels % 2 == 0 && channels > 0, "RoPE needs an even head width, not {}", channels);
 
-  const auto context = static_cast<double>(config.context);
+  const auto context = static_cast<double>(config.context), width = static_cast<double>(channels);
   const double trained =
       positive(json, "original_max_position_embeddings", positive(rope, "original_max_position_embeddings", context));
-  const double factor = type == "default" ? 1 : positive(rope, "factor", type == "yarn" ? context / trained : 0);
-  const auto width = static_cast<double>(config.head_width);
-  for (int64_t i = 0; i < config.head_width / 2; ++i) {
+  const double factor =
+      type == "default" ? 1 : positive(rope, "factor", type == "yarn" || type == "longrope" ? context / trained : 0);
+  Rotary& rotary = config.rotaries.emplace_back();
+  for (int64_t i = 0; i < channels / 2; ++i) {
     const auto pair = static_cast<double>(i);
     const double frequency = std::pow(theta, -2 * pair / width);
     double slowed = 1;  // The share of the frequency that is divided by the factor.
     if (type == "yarn") slowed = yarn_share(rope, theta, trained, width, pair);
     if (type == "llama3") slowed = llama3_share(rope, trained, frequency);
-    const double scaled = frequency * (1 - slowed + slowed / factor);
-    require(scaled < FLT_MAX, "the RoPE settings give a frequency that is not finite");
-    config.rotary_frequencies.push_back(static_cast<float>(scaled));
+    const double own_factor = type == "longrope" ? rope.at("short_factor").at(i).get<double>() : factor;
+    const double scaled = frequency * (1 - slowed + slowed / own_factor);
+    require(std::abs(scaled) < FLT_MAX, "the RoPE settings give a frequency that is not finite");
+    rotary.frequencies.push_back(static_cast<float>(scaled));
   }
-  if (type == "yarn") config.rotary_scale = yarn_scale(rope, factor);
+  if (type == "yarn") rotary.scale = yarn_scale(rope, factor);
+  if (type == "longrope") {
+    rotary.scale =
+        value_or(rope, "attention_factor", factor > 1 ? std::sqrt(1 + std::log(factor) / std::log(trained)) : 1);
+    config.context = std::llround(std::clamp(trained, 1.0, context));
+  }
+  config.rotary_of_block.assign(config.layers, static_cast<int>(config.rotaries.size()) - 1);
 }
 
-Rotation::Rotation(const DecoderConfig& config, const at::Tensor& positions) {
+Rotation::Rotation(const Rotary& rotary, const at::Tensor& positions) {
   const at::Tensor angles =
-      at::outer(positions.to(at::kFloat), frequencies_on(positions.device(), config)).unsqueeze(1);
-  const at::Tensor sine = angles.sin() * config.rotary_scale;
-  cosine_ = (angles.cos() * config.rotary_scale).repeat({1, 1, 2});
+      at::outer(positions.to(at::kFloat), frequencies_on(positions.device(), rotary)).unsqueeze(1);
+  const at::Tensor sine = angles.sin() * rotary.scale;
+  cosine_ = (angles.cos() * rotary.scale).repeat({1, 1, 2});
   signed_sine_ = at::cat({-sine, sine}, -1);
 }
 
-at::Tensor Rotation::operator()(const at::Tensor& x) const { return ops::rotate(x, cosine_, signed_sine_); }
+at::Tensor Rotation::operator()(const at::Tensor& x) const {
+  const int64_t turned = cosine_.size(-1);
+  if (turned == x.size(-1)) return ops::rotate(x, cosine_, signed_sine_);
+  return at::cat({ops::rotate(x.slice(-1, 0, turned).contiguous(), cosine_, signed_sine_), x.slice(-1, turned)}, -1);
+}
 
 }  // namespace palmette::language

@@ -7,14 +7,21 @@
 
 namespace palmette::language {
 
-/// Sets the rotary frequencies and scale from either style of config.json.
-void parse_rotary(const io::Json& json, DecoderConfig& config);
+/// Where a family reads RoPE's settings in a way of its own.
+struct RotaryReading {
+  bool turns_a_part = false;  ///< It takes partial_rotary_factor.
+  bool yarn_is_longrope = false;
+};
 
-/// RoPE at some positions: channel i turns with channel i + width / 2.
+/// Adds a RoPE from either style of config.json, and gives it to every block. LongRoPE changes its frequencies, and so
+/// every key, once a text outgrows the context of pretraining. So it shortens the config's context to that.
+void add_rotary(const io::Json& json, DecoderConfig& config, RotaryReading reading = {});
+
+/// RoPE at some positions.
 class Rotation {
  public:
   /// The positions are on the device of the tensors to rotate.
-  Rotation(const DecoderConfig& config, const at::Tensor& positions);
+  Rotation(const Rotary& rotary, const at::Tensor& positions);
 
   /// Rotates x [batch, positions, heads, width].
   at::Tensor operator()(const at::Tensor& x) const;

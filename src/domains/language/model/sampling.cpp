@@ -5,6 +5,7 @@
 #include <numeric>
 #include <span>
 
+#include <map>
 #include "ops/device.h"
 #include "ops/host.h"
 #include "ops/packed/panel_matrix.h"
@@ -90,6 +91,24 @@ at::Tensor sample_on_device(const at::Tensor& logits, const Sampling& sampling, 
 }
 
 }  // namespace
+
+void Penalties::apply(const at::Tensor& logits, std::span<const int64_t> tokens, size_t prompt) const {
+  if (repetition == 1 && presence == 0 && frequency == 0) return;
+  std::map<int64_t, double> counts;
+  for (size_t i = 0; i < tokens.size(); ++i) counts[tokens[i]] += i < prompt ? 0 : 1;
+  counts.erase(counts.begin(), counts.lower_bound(0));  // Those stand for images.
+  std::vector<int64_t> ids;
+  std::vector<float> amounts;
+  for (const auto& [id, count] : counts) {
+    ids.push_back(id);
+    amounts.push_back(static_cast<float>((count > 0 ? presence : 0) + count * frequency));
+  }
+  const at::Tensor places = ops::upload(at::tensor(ids, at::kLong), logits.device()),
+                   own = logits.index_select(0, places);
+  logits.index_copy_(
+      0, places,
+      at::where(own < 0, own * repetition, own / repetition) - ops::upload(at::tensor(amounts), logits.device()));
+}
 
 at::Tensor sample_tokens(const at::Tensor& logits, const Sampling& sampling, const at::Tensor& uniforms) {
   const auto overflow = [] {

@@ -107,6 +107,7 @@ void export_weights(ProcessGroup& everyone, const ModelPart& part, bool tied, co
     if (everyone.leads()) fs::remove(temporary, absent);
   });
   std::optional<io::SafetensorsWriter> writer;
+  FileTensors files(config, part.network().stored_type());
   everyone.together([&] {
     if (everyone.leads()) writer.emplace(temporary, 256 * std::ssize(specs));
   });
@@ -114,7 +115,8 @@ void export_weights(ProcessGroup& everyone, const ModelPart& part, bool tied, co
     const TensorSpec& spec = specs[i];
     const at::Tensor whole = collected(everyone, part, spec, senders[i]);
     everyone.together([&] {
-      if (writer) writer->add(spec.name, spec.transposed ? whole.t() : whole);
+      if (!writer) return;
+      if (const auto stored = files.add(spec, whole)) writer->add(stored->first, stored->second);
     });
   }
   everyone.together([&] {

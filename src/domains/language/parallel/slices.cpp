@@ -54,16 +54,13 @@ void Slice::paste(const at::Tensor& part, const at::Tensor& tensor) const {
 
 Slice slice_of(const DecoderConfig& config, const TensorSpec& spec, int rank, int ranks) {
   const Share share{rank, rank + 1, ranks};
-  const bool by_outputs =
-      spec.reads == kAttentionIn || spec.reads == kMlpIn || spec.name == kHeadName || spec.name == tokens_name(config);
+  const bool by_outputs = spec.reads == kAttentionIn || spec.reads == kMlpIn || spec.name == head_name(config) ||
+                          spec.name == tokens_name(config);
   if (ranks == 1 || (!by_outputs && (!spec.reads || spec.shape.size() == 1))) return {};
   if (!by_outputs) return {1, {share.of(spec.shape[1])}};
-  // One layer may hold the queries, the keys and the values.
-  const int64_t thirds = spec.reads == kAttentionIn && config.names.attention_in.size() == 1 ? 3 : 1;
-  const int64_t length = spec.shape[0] / thirds;
   Slice slice;
-  for (int64_t i = 0; i < thirds; ++i)
-    slice.runs.emplace_back(i * length + share.of(length).first, share.of(length).second);
+  for (int64_t first = 0; const int64_t length : spec.parts.empty() ? std::vector{spec.shape[0]} : spec.parts)
+    slice.runs.emplace_back(std::exchange(first, first + length) + share.of(length).first, share.of(length).second);
   return slice;
 }
 

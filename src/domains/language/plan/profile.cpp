@@ -28,6 +28,7 @@ Network small_network(const Workload& workload, int slices, const Trial& trial) 
   config.layers = std::min(config.layers, trial.blocks);
   for (int64_t* size : {&config.heads, &config.key_heads, &config.mlp_width, &config.vocabulary})
     *size = ops::divide_up(*size, slices);
+  if (config.mixture) config.mixture->width = ops::divide_up(config.mixture->width, slices);
   config.vocabulary = std::min(config.vocabulary, kMostClasses);
   const auto make = [](const TensorSpec& spec) { return noise(spec.shape) + (spec.role == Role::kVector ? 1 : 0); };
   return {{config, workload.tied, make}, {.type = trial.type, .device = trial.device}};

@@ -29,11 +29,13 @@ int Speeds::lane_count() const {
 
 std::optional<double> Speeds::modelled_flops(int slices, int64_t samples) const {
   if (!ops::traits_of(trial_.device).host_threads) return std::nullopt;
+  const Mixture mixture = workload_.config.mixture.value_or(Mixture());
   double flops = 0, seconds = 0;
-  for (const LinearSpec& layer : linear_specs(workload_.config)) {
+  for (const LinearSpec& layer : linear_specs(workload_.config, workload_.config.layers - 1)) {
     const bool writes = layer.input == kAttentionOut || layer.input == kMlpOut;
     const ops::Work work{.site = ops::Site::kTraining,
-                         .rows = samples * workload_.window,
+                         .rows = ops::divide_up(samples * workload_.window * (layer.expert < 0 ? 1 : mixture.chosen),
+                                                layer.expert < 0 ? 1 : mixture.experts),
                          .depth = ops::divide_up(layer.inputs, writes ? slices : 1),
                          .columns = ops::divide_up(layer.outputs, writes ? 1 : slices),
                          .type = trial_.type,

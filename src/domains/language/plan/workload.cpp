@@ -15,6 +15,7 @@ double real(int64_t count) { return static_cast<double>(count); }
 
 DecoderConfig with_one_block(DecoderConfig config) {
   config.layers = 1;
+  if (config.mixture) config.mixture->dense_blocks.clear();
   return config;
 }
 
@@ -66,7 +67,10 @@ Workload::Activations Workload::activations(LayerKind kind, int slices, double s
   const double tokens = samples * real(window), stream = tokens * real(c.hidden);
   const double queries = tokens * real(c.heads * c.head_width) / slices;
   const double keys = tokens * real(c.key_heads * c.head_width) / slices;
-  const double inner = tokens * real(c.mlp_width) / slices * real(std::ssize(c.names.mlp_in) + 1);
+  const double dense = real(c.mlp_width) / slices * real(c.joins_gate_and_up ? 3 : std::ssize(c.names.mlp_in) + 1);
+  const double inner =
+      tokens *
+      (c.mixture ? real(c.mixture->chosen) * (4 * real(c.mixture->width) / slices + 2 * real(c.hidden)) : dense);
   const double classes = real(c.vocabulary) / slices, table = classes * real(c.embedding_width);
   const double logits = std::min(tokens * classes, std::max(256 * classes, 0x1p21));
   const double attention = 2 * stream + 2 * queries + 2 * keys,
@@ -82,7 +86,9 @@ Workload::Activations Workload::activations(LayerKind kind, int slices, double s
 
 std::pair<double, double> Workload::flops(LayerKind kind) const {
   if (kind == kEmbeddingLayer) return {0, 0};
-  const double products = 2 * (loads[kind].weights + (kind == kHeadLayer ? tied_weights(1) : 0));
+  const double used =
+      kind == kMlpLayer && config.mixture ? real(config.mixture->chosen) / real(config.mixture->experts) : 1;
+  const double products = 2 * (used * loads[kind].weights + (kind == kHeadLayer ? tied_weights(1) : 0));
   // A query sees half of the window's keys.
   const double mixing = kind == kAttentionLayer ? 2 * real(window * config.heads * config.head_width) : 0;
   return {products, products + mixing};

@@ -51,7 +51,8 @@ struct Workload {
   [[nodiscard]] int layers() const { return layer_count(config); }
   [[nodiscard]] LayerKind kind_of(int layer) const { return kind_of_layer(config, layer); }
   [[nodiscard]] distributed::Divisible divisible() const {
-    return {layers(), config.key_heads, std::min(config.vocabulary, config.mlp_width)};
+    return {layers(), config.key_heads,
+            std::min({config.vocabulary, config.mlp_width, config.mixture ? config.mixture->width : INT64_MAX})};
   }
   [[nodiscard]] double value_bytes() const { return mixed ? 2 : 4; }
   [[nodiscard]] double weights() const;

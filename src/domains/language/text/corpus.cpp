@@ -28,7 +28,7 @@ class FieldReader {
   /// False if the file is a plain text, which `text` then holds.
   bool read(std::optional<io::TextInput>& text) {
     const std::string ending = input_.ending();
-    const io::RecordVisitor add = [&](const io::Json& record, const std::string& place) {
+    const io::RecordVisitor add = [&](const io::Json& record, const std::string& place, const io::AsWritten&) {
       return io::reading(place, [&] { return add_record(record); });
     };
     std::string summary;

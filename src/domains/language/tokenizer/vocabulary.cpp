@@ -39,6 +39,13 @@ Vocabulary Vocabulary::of_characters(std::set<std::string> characters) {
   return of_symbols(characters, "\uFFFD", nullptr, {{"type", "Fuse"}});
 }
 
+bool Vocabulary::has(const std::string& text) const {
+  const io::Json& added = io::member(file, "added_tokens");
+  return file.at("model").at("vocab").contains(text) ||
+         std::any_of(added.begin(), added.end(),
+                     [&](const io::Json& token) { return io::member(token, "content") == text; });
+}
+
 Vocabulary Vocabulary::of_bytes() {
   const io::Json step = {
       {"type", "ByteLevel"}, {"add_prefix_space", false}, {"trim_offsets", false}, {"use_regex", false}};

@@ -19,6 +19,9 @@ struct Vocabulary {
   int64_t start_id = -1;  ///< Of the token that the tokenizer puts first, if it does.
   std::string start_token;
 
+  /// Whether this text is one of its tokens.
+  [[nodiscard]] bool has(const std::string& text) const;
+
   /// A vocabulary of these characters, an end token, and U+FFFD for any other character.
   static Vocabulary of_characters(std::set<std::string> characters);
   /// The 256 bytes and an end token.

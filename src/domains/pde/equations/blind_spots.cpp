@@ -114,6 +114,28 @@ bool skips_a_coupling(const FieldProblem& problem, const Solution& solution, con
   return false;
 }
 
+/// Whether, along the one coordinate, two tests turn between the same two points, and the equation fails in between.
+bool skips_a_switch(const Solution& solution, const Geometry& window, const Collocation::Site& read) {
+  constexpr int kMostHalvings = 36;
+  Expressions switches = switches_in(read.term->residuals, /*jumps_too=*/true);
+  std::erase_if(switches, [](const Expression& e) { return !e->fitted; });
+  if (window.lower.size() > 1 || switches.size() < 2) return false;
+  const at::Tensor all =
+      std::get<0>(at::cat({read.set.points[0], at::tensor({window.lower[0], window.upper[0]}, at::kDouble)}).sort());
+  at::Tensor low = all.slice(0, 0, -1), high = all.slice(0, 1);
+  const auto signs = [&](const at::Tensor& x) { return solution.values(switches, {x.unsqueeze(0)}).gt(0); };
+  for (int halving = 0; halving < kMostHalvings; ++halving) {
+    const at::Tensor both = (signs(low) != signs(high)).sum(0) > 1;
+    if (!both.any().item<bool>()) return false;
+    std::tie(low, high) = std::pair(low.masked_select(both), high.masked_select(both));
+    const at::Tensor middle = (low + high) / 2, there = signs(middle);
+    const at::Tensor is_new = (there != signs(low)).any(0) & (there != signs(high)).any(0);
+    if ((is_new & ~holds_at(*read.term, solution, {middle.unsqueeze(0)})).any().item<bool>()) return true;
+    std::tie(low, high) = std::pair(at::cat({low, middle}), at::cat({middle, high}));
+  }
+  return false;
+}
+
 bool has_space_derivative(const Symbol& s, int64_t time) { return ops::order_of(s.derivative) > s.derivative[time]; }
 
 /// For a second derivative along an axis, the least wave number that the field's boundary values allow. Otherwise 0.
@@ -179,7 +201,8 @@ bool skips_a_peak(const FieldProblem& problem, const Solution& solution, const G
                   std::span<const Collocation::Site> read) {
   return std::ranges::any_of(read, [&](const Collocation::Site& site) {
     return site.set.size() > 0 &&
-           (skips_a_band(problem, solution, window, site) || skips_a_coupling(problem, solution, window, site));
+           (skips_a_band(problem, solution, window, site) || skips_a_coupling(problem, solution, window, site) ||
+            (site.term == problem.equations.interior() && skips_a_switch(solution, window, site)));
   });
 }
 

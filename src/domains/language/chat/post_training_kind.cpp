@@ -1,4 +1,4 @@
-#include "domains/language/chat/vlm_kind.h"
+#include "domains/language/chat/post_training.h"
 
 #include "core/text.h"
 #include "domains/language/chat/answers_report.h"
@@ -29,7 +29,7 @@ std::string unit_of_stage(const Settings& config) {
   return stage_in(config) == "grpo" ? "prompts" : "tokens";
 }
 
-void require_vlm_fits(const training::TrainPlan& plan) {
+void require_post_training_fits(const training::TrainPlan& plan) {
   plan.train.forbid("memory", "it needs samples of one length; take train.recompute");
   require(!plan.schedule_traits().elastic && plan.cutting.text("subspace").empty() &&
               plan.cutting.list("stages").size() == 1,
@@ -45,14 +45,14 @@ bool add_later_vlm_keys(io::Json& settings) {
 
 }  // namespace
 
-training::DomainTaskKind vlm_kind(decltype(TaskKind::make) make, std::vector<OptionInfo> task_options) {
+training::DomainTaskKind post_training_kind(std::string name, std::string summary) {
   using enum MetricInfo::Style;
-  training::DomainTaskKind kind = language_kind("vlm", "Post-training on conversations, with or without images.");
-  kind.make = std::move(make);
-  kind.task_options = std::move(task_options);
+  training::DomainTaskKind kind = language_kind(std::move(name), std::move(summary));
+  kind.make = make_post_training;
+  kind.task_options = post_training_options();
   kind.model_options = chat_model_options();
   kind.traits.solvers = false;
-  kind.traits.rewards = true;
+  kind.traits.rewards = kind.traits.epochs = true;
   kind.metrics = {{"accuracy", "Accuracy", "accuracy", kPercent, true},
                   {"shuffled_accuracy", "Accuracy with shuffled images", "with shuffled images", kPercent},
                   {"preferred", "Pairs ranked rightly", "pairs ranked rightly", kPercent},
@@ -67,7 +67,7 @@ training::DomainTaskKind vlm_kind(decltype(TaskKind::make) make, std::vector<Opt
   };
   kind.unit = unit_of_stage;
   kind.report = answers_html;
-  kind.check = require_vlm_fits;
+  kind.check = require_post_training_fits;
   kind.free_keys = {"task.cache", "task.cache_gb", "task.bubbles", "task.balance"};
   kind.add_later_keys = add_later_vlm_keys;
   return kind;

@@ -1,0 +1,80 @@
+"""Packed files: saving any module small, and loading it or a packed folder."""
+
+import os
+
+import torch
+from torch import nn
+
+from .. import _core
+from .._progress import Listener
+from .._structure import is_conv1d, layers_in
+from . import PackedLinear, Substitute
+from .swap import swap_layers
+
+
+def save_packed(model: nn.Module, path: str | os.PathLike[str], *, weights: str | None = None) -> None:
+    """Writes any module's `state_dict` to one file, in which its layers' weights take no room for their zeros.
+
+    They are stored as `weights` ("int8", "bfloat16", ...) or exactly. `load_packed(path, model)` reads the file.
+    """
+    layers = {f"{name}.weight": m._transposed for name, m in model.named_modules() if isinstance(m, Substitute)}
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    layers |= {names[x.parameter]: is_conv1d(x.module) for x in layers_in(model) if x.parameter is not None}
+    tied = _tied_names(model)
+    tensors = {name: value.cpu().contiguous() for name, value in model.state_dict().items() if name not in tied}
+    packed = {name: turned for name, turned in layers.items() if tensors[name].dtype != torch.float64}
+    for name in packed:  # A stack of experts goes as one tall matrix, and a convolution has a row for each output.
+        tensors[name] = tensors[name].flatten(0, 1) if tensors[name].dim() == 3 else tensors[name].flatten(1)
+    _core.save_packed(os.fspath(path), tensors, packed, weights or "")
+
+
+def load_packed(
+    source: str | os.PathLike[str], model: nn.Module | None = None, *, progress: bool | None = None
+) -> nn.Module:
+    """The transformers model of a folder that `palmette pack` wrote, with PackedLinear layers that read it in place.
+
+    Given a `model`, it loads a file of `save_packed` into that instead. Linear layers on the CPU are swapped as well.
+    """
+    if model is None:
+        return _load_folder(source, progress)
+    state, matrices = _core.read_packed(os.fspath(source))
+    shapes = {name: value.shape for name, value in model.state_dict().items()}
+    for name, (matrix, transposed) in matrices.items():
+        value = matrix.unpack().t() if transposed else matrix.unpack()
+        is_flattened = name in shapes and len(shapes[name]) > 2 and shapes[name].numel() == value.numel()
+        state[name] = value.reshape(shapes[name]) if is_flattened else value
+    state |= {name: state[first] for name, first in _tied_names(model).items() if first in state and name not in state}
+    model.load_state_dict(state)
+    swaps: dict[nn.Module, nn.Module] = {}
+    for name, module in model.named_modules():
+        is_linear = type(module) is nn.Linear or is_conv1d(module)
+        if is_linear and f"{name}.weight" in matrices and module.get_parameter("weight").is_cpu:
+            swaps[module] = PackedLinear(module, _matrix=matrices[f"{name}.weight"][0])
+    swap_layers(model, swaps)
+    return model
+
+
+def _tied_names(model: nn.Module) -> dict[str, str]:
+    """Each further name of a parameter, with its first."""
+    first = {parameter: name for name, parameter in model.named_parameters()}
+    return {name: first[p] for name, p in model.named_parameters(remove_duplicate=False) if name != first[p]}
+
+
+def _load_folder(source: str | os.PathLike[str], progress: bool | None) -> nn.Module:
+    with Listener(progress) as listener:
+        packed = _core.PackedModel(os.fspath(source), listener)
+    import transformers
+    from transformers.initialization import no_init_weights
+
+    config = transformers.AutoConfig.from_pretrained(packed.folder())
+    with no_init_weights():  # Memory that is never written takes no room.
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    model.tie_weights()
+    if os.path.exists(os.path.join(packed.folder(), "generation_config.json")):
+        model.generation_config = transformers.GenerationConfig.from_pretrained(packed.folder())
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    matrices = {layer.module: packed.matrix(names[layer.parameter]) for layer in layers_in(model)}
+    swap_layers(model, {module: PackedLinear(module, _matrix=matrix) for module, matrix in matrices.items() if matrix})
+    for name, parameter in model.named_parameters():
+        parameter.data = packed.tensor(name)
+    return model

@@ -1,0 +1,105 @@
+#include "domains/language/model/mixture.h"
+
+#include <ATen/ATen.h>
+#include <c10/core/GradMode.h>
+#include <torch/csrc/autograd/custom_function.h>
+
+#include "ops/device.h"
+#include "ops/parallel.h"
+
+namespace palmette::language {
+namespace {
+
+using torch::autograd::AutogradContext;
+using torch::autograd::variable_list;
+
+/// Passes x on, and adds a fixed term to its gradient. A loss can so begin within a block, on whichever rank runs that.
+struct AddedGradient : torch::autograd::Function<AddedGradient> {
+  static at::Tensor forward(AutogradContext* context, const at::Tensor& x, const at::Tensor& term) {
+    context->save_for_backward({term});
+    return x.view_as(x);
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& gradients) {
+    return {gradients[0] + context->get_saved_variables()[0], {}};
+  }
+};
+
+/// The choices of all tokens, sorted by expert.
+struct Assignments {
+  std::vector<int64_t> experts, counts;  ///< Those that run, and their numbers of rows.
+  at::Tensor tokens, gates;              ///< For each row.
+};
+
+/// In training an idle expert gets one row with a gate of 0, so that every weight has a gradient.
+Assignments assignments_of(const Routing& routing, size_t experts) {
+  const at::Tensor choices = routing.experts.contiguous();
+  const int64_t all = choices.numel(), each = choices.size(1);
+  const bool trains = c10::GradMode::is_enabled();
+  std::vector<std::vector<int64_t>> places_of(experts);
+  for (int64_t place = 0; const int64_t expert : std::span(choices.const_data_ptr<int64_t>(), all))
+    places_of[expert].push_back(place++);
+  Assignments sorted;
+  std::vector<int64_t> places, tokens;
+  for (int64_t expert = 0; expert < std::ssize(places_of); ++expert) {
+    std::vector<int64_t>& own = places_of[expert];
+    if (own.empty() && trains) own = {all};
+    if (own.empty()) continue;
+    sorted.experts.push_back(expert);
+    sorted.counts.push_back(std::ssize(own));
+    places.insert(places.end(), own.begin(), own.end());
+    for (const int64_t place : own) tokens.push_back(place % all / each);
+  }
+  const at::Tensor gates = routing.gates.reshape({-1, 1});
+  sorted.tokens = ops::upload(at::tensor(tokens), gates.device());
+  sorted.gates = (trains ? at::constant_pad_nd(gates, {0, 0, 0, 1}) : gates)
+                     .index_select(0, ops::upload(at::tensor(places), gates.device()));
+  return sorted;
+}
+
+}  // namespace
+
+Routing route(const DecoderConfig& config, const at::Tensor& router, const at::Tensor& x) {
+  const Mixture& mixture = config.mixture.value();
+  at::Tensor probabilities = at::linear(x.to(at::kFloat), router).softmax(1);
+  const at::Tensor experts = std::get<1>(probabilities.detach().topk(mixture.chosen, 1));
+  if (mixture.balance > 0 && probabilities.requires_grad()) {
+    const auto blocks = static_cast<double>(config.layers - std::ssize(mixture.dense_blocks));
+    const at::Tensor shares = at::zeros_like(probabilities).scatter_(1, experts, 1).mean(0);
+    probabilities =
+        AddedGradient::apply(probabilities, shares * (mixture.balance * static_cast<double>(mixture.experts) / blocks));
+  }
+  const at::Tensor gates = probabilities.gather(1, experts);
+  return {experts.cpu(), mixture.renormalises ? gates / gates.sum(1, true) : gates};
+}
+
+at::Tensor run_experts(std::span<const nn::Linear> layers, ops::Activation activation, const at::Tensor& x,
+                       const Routing& routing, const Block::Observer& observer) {
+  const Assignments sorted = assignments_of(routing, layers.size() / 3);
+  const std::vector<at::Tensor> inputs = x.index_select(0, sorted.tokens).split_with_sizes(sorted.counts),
+                                gates = sorted.gates.to(x.scalar_type()).split_with_sizes(sorted.counts);
+  std::vector<at::Tensor> outputs(inputs.size());
+  const auto run = [&](int64_t i) {
+    const int64_t expert = sorted.experts[i];
+    const std::span own = layers.subspan(3 * expert, 3);
+    const at::Tensor inner = ops::activate(own[0](inputs[i]), activation, own[1](inputs[i])) * gates[i];
+    if (observer) {
+      observer(LinearSpec{.input = kMlpIn, .expert = expert}.input_number(), inputs[i]);
+      observer(LinearSpec{.input = kMlpOut, .expert = expert}.input_number(), inner);
+    } else {
+      outputs[i] = own[2](inner);
+    }
+  };
+  // An expert's products are small, so each thread takes whole experts if there are enough.
+  if (x.is_cpu() && !observer && !c10::GradMode::is_enabled() && std::ssize(inputs) >= 2 * ops::available_threads()) {
+    ops::parallel_tasks(std::ssize(inputs), [&](int64_t i) {
+      const c10::NoGradGuard no_grad;
+      run(i);
+    });
+  } else {
+    for (int64_t i = 0; i < std::ssize(inputs); ++i) run(i);
+  }
+  return observer ? at::Tensor() : at::zeros_like(x).index_add_(0, sorted.tokens, at::cat(outputs));
+}
+
+}  // namespace palmette::language

@@ -1,0 +1,24 @@
+// The routed layer of a mixture of experts.
+#pragma once
+
+#include "domains/language/model/block.h"
+
+namespace palmette::language {
+
+/// Which experts each token goes to.
+struct Routing {
+  at::Tensor experts;  ///< int64 [tokens, chosen], on the CPU.
+  at::Tensor gates;    ///< float32 [tokens, chosen]: the factors of their outputs.
+};
+
+/// Chooses the experts with the largest p = softmax(router x), for x [tokens, hidden]. If the config has a balancing
+/// loss, the gates carry its gradient. That loss is E sum_e f_e P_e for each token, as a mean over the blocks, where
+/// the share f_e of the tokens chooses e and P_e is the mean of p_e.
+Routing route(const DecoderConfig& config, const at::Tensor& router, const at::Tensor& x);
+
+/// Returns the sum of gate down(f(gate_layer x) up x) over each token's experts. `layers` holds those three for each
+/// expert in turn. With an observer it stops at the last layers' inputs, and returns nothing.
+at::Tensor run_experts(std::span<const nn::Linear> layers, ops::Activation activation, const at::Tensor& x,
+                       const Routing& routing, const Block::Observer& observer);
+
+}  // namespace palmette::language
