@@ -87,7 +87,7 @@ def granite(folder: Path) -> Measurement:
     """Tokens a second of decoding."""
     command("pack", GRANITE, "-o", folder / "granite-int8", "--weights", "int8", "--force")
     measured = {
-        name: command("generate", model, "Once upon a time", "--tokens", 64)["tokens_per_second"]
+        name: command("generate", model, "--prompt", "Once upon a time", "--tokens", 64)["tokens_per_second"]
         for name, model in (("bfloat16", GRANITE), ("int8", folder / "granite-int8"))
     }
     for dtype in ("bfloat16", "float32"):

@@ -22,7 +22,15 @@ struct LayerRecord {
   std::vector<std::string> notes;
   int64_t rows = 0;  ///< The rows of calibration data. It is not stored.
 };
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LayerRecord, name, kind, block, weights, zeros, error, wanda_error, seconds, notes)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_ONLY_SERIALIZE(LayerRecord, name, kind, block, weights, zeros, error, wanda_error,
+                                                  seconds, notes)
+
+/// The errors are null, and so NaN, for an expert that no held-out token has reached.
+inline void from_json(const nlohmann::json& json, LayerRecord& layer) {
+  const auto error = [&](const char* key) { return json.at(key).is_null() ? NAN : json.at(key).get<double>(); };
+  layer = {json.at("name"), json.at("kind"),      json.at("block"),   json.at("weights"), json.at("zeros"),
+           error("error"),  error("wanda_error"), json.at("seconds"), json.at("notes")};
+}
 
 inline double share_of_zeros(const std::vector<LayerRecord>& layers) {
   double zeros = 0;

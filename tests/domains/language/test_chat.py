@@ -155,7 +155,7 @@ def test_messages_a_system_turn_and_the_penalty_match_transformers(source, tmp_p
     (tmp_path / "m.json").write_text(json.dumps(messages))
     expected = continued(source, messages, 40, repetition_penalty=1.7)
     assert expected != continued(source, messages, 40)
-    for words in (["--messages", tmp_path / "m.json"], ["The pear?", "--system", "Be brief."]):
+    for words in (["--messages", tmp_path / "m.json"], ["--prompt", "The pear?", "--system", "Be brief."]):
         found = result("generate", source, *words, "--tokens", 40, "--repetition-penalty", 1.7)
         assert found["completions"][0]["ids"] == expected
 
@@ -163,7 +163,7 @@ def test_messages_a_system_turn_and_the_penalty_match_transformers(source, tmp_p
 def test_the_models_own_defaults_are_taken_on_request(model):
     edit_json(model / "generation_config.json", do_sample=True, temperature=1.5, top_k=7, repetition_penalty=1.2)
     texts = [
-        result("generate", model, "The", "--tokens", 30, *flags)["completions"][0]["ids"]
+        result("generate", model, "--prompt", "The", "--tokens", 30, *flags)["completions"][0]["ids"]
         for flags in ([], ["--model-defaults"], ["--temperature", 1.5, "--top-k", 7, "--repetition-penalty", 1.2])
     ]
     assert texts[0] != texts[1] == texts[2]

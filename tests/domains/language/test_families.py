@@ -9,7 +9,7 @@ import torch
 from chats import PLAIN_STEP, assert_stepped_by, data_file, supervised_loss, train
 from ranks import train_together
 from safetensors.torch import save_file
-from support import edit_json, files, load, perplexity, prose, random_model, refusal, result, save, tensors, windows_of
+from support import edit_json, load, perplexity, prose, random_model, refusal, result, save, tensors, windows_of
 from training import config_file, distance, from_model, parallel
 from transformers import AutoTokenizer
 
@@ -97,7 +97,8 @@ def test_older_configs_and_their_defaults(family, absent, older, tmp_path):
 @pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
 def test_experts_that_are_stacked_as_in_memory(family, tmp_path):
     model = load(saved(family, tmp_path))
-    save_file({name: value.clone() for name, value in model.state_dict().items()}, tmp_path / "model.safetensors")
+    (path := tmp_path / "model.safetensors").unlink()  # The model still maps it.
+    save_file({name: value.clone() for name, value in model.state_dict().items()}, path)
     assert_decodes_as(model, tmp_path)
 
 
@@ -155,10 +156,7 @@ def test_prune_pack_and_score(folder, text, tmp_path):
     assert result("eval", packed, "--text", text, "--window", 32, "--windows", 4)["perplexity"] == expected
     assert perplexity(eager(palmette.load_packed(packed)), windows) == expected
     result("unpack", packed, "-o", tmp_path / "again")
-    assert (
-        files(tmp_path / "again")[(name := pruned.with_name("model.safetensors").relative_to(tmp_path))]
-        == files(pruned)[name]
-    )
+    assert (tmp_path / "again" / "model.safetensors").read_bytes() == (pruned / "model.safetensors").read_bytes()
 
 
 @pytest.mark.parametrize("family", ["phi3", "gpt_neox"])
@@ -185,9 +183,9 @@ def test_what_cannot_be_done_is_refused_by_name(tmp_path, text):
     folder = saved("granitemoe", tmp_path / "model")
     assert "without experts" in refusal("prune", folder, "-o", tmp_path / "out", "--pattern", "channels")
     edit_json(folder / "config.json", num_local_experts=7)
-    assert "no stack of 14 matrices" in refusal("generate", folder, "a")
+    assert "no stack of 14 matrices" in refusal("generate", folder, "--prompt", "a")
     edit_json(folder / "config.json", model_type="gemma3")
-    assert "Gemma3ForCausalLM" in refusal("generate", folder, "a")
+    assert "Gemma3ForCausalLM" in refusal("generate", folder, "--prompt", "a")
 
 
 @pytest.mark.parametrize("family", ["bloom", "gpt2", "qwen2_moe"])

@@ -113,7 +113,7 @@ def test_stop_texts_and_several_choices(server):
     [
         (b"{", 400, "JSON"),
         (b"[" * 50_000, 400, "nest"),
-        ({"prompt": "a" * 200_000}, 413, "large"),
+        ({"prompt": "a" * 200_000}, 413, "over 100000 bytes"),
         ({"prompt": "a", "max_tokens": 600}, 400, "context length of 600"),
         ({"prompt": [999]}, 400, "999"),
         ({"prompt": "a", "logprobs": 2}, 400, "logprobs"),

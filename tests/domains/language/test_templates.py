@@ -96,7 +96,7 @@ def test_every_template_gives_the_same_ids_and_trains_on_the_answers_alone(tools
         (tmp_path / "tokenizer.json").write_text(json.dumps(plain))
         (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
         tokenizer = AutoTokenizer.from_pretrained(tmp_path)
-        marks = sorted(set(re.findall(r"<[|\uff5c][^<>\s'\"]+>|<\w*(?:turn|end)\w*\|?>", source)))
+        marks = sorted(set(re.findall(r"<[|\uff5c][^<>\s'\"]+>|</?\w*(?:turn|end|think|tool_call)\w*\|?>", source)))
         tokenizer.add_special_tokens({"bos_token": "<s>", "eos_token": "</s>", "extra_special_tokens": marks})
         tokenizer.chat_template = source
         tokenizer.save_pretrained(tmp_path)
@@ -106,7 +106,8 @@ def test_every_template_gives_the_same_ids_and_trains_on_the_answers_alone(tools
         if not forms:
             continue  # It has no place for tools.
         ids, trained = palmette_hooks.encode_record(str(tmp_path), json.dumps({"messages": messages} | extra))
-        assert ids in [tokenizer.apply_chat_template(form(messages), **extra)["input_ids"] for form in forms], name
+        wholes = [tokenizer.apply_chat_template(form(messages), **extra)["input_ids"] for form in forms]
+        assert ids in [whole[: len(ids)] for whole in wholes], name  # What follows the last answer is not run.
         learnt = tokenizer.decode([token for token, flag in zip(ids, trained, strict=True) if flag])
         assert "said1" in learnt and "said2" in learnt and "given" not in learnt, (name, learnt)
         compared += 1
@@ -145,4 +146,4 @@ def test_the_language_is_jinjas(source):
 )
 def test_a_template_is_stopped_with_the_reason(source, reason, trained, tmp_path):
     (tmp_path / "t.jinja").write_text(source)
-    assert reason in refusal("generate", trained, "a", "--chat", "--template", tmp_path / "t.jinja")
+    assert reason in refusal("generate", trained, "--prompt", "a", "--chat", "--template", tmp_path / "t.jinja")

@@ -30,11 +30,15 @@ report::Chart by_block(const Layers& layers, bool wide) {
   return chart;
 }
 
+/// For each block, the value of its layer of that kind, or the mean over its experts.
 report::ChartSeries series_of(const Layers& layers, const std::string& kind, const std::string& name,
                               double (*value)(const compress::LayerRecord&)) {
   report::ChartSeries series{.name = name, .values = std::vector<std::optional<double>>(layers.back().block + 1)};
+  std::vector<double> counts(series.values.size());
   for (const compress::LayerRecord& layer : layers) {
-    if (layer.kind == kind) series.values[layer.block] = value(layer);
+    if (layer.kind != kind || std::isnan(value(layer))) continue;
+    series.values[layer.block] =
+        std::lerp(series.values[layer.block].value_or(0), value(layer), 1 / ++counts[layer.block]);
   }
   return series;
 }
@@ -119,10 +123,13 @@ std::string times(const Json& stages) {
 }
 
 std::string details(const Json& record, const Layers& layers) {
+  const auto shown = [](double error) {
+    return std::isnan(error) ? "not reached" : fmt::format("{:.3g}%", 100 * error);
+  };
   std::vector<std::vector<std::string>> rows = {{"Layer", "Zeros", "Error", "Wanda's error", "Solved in", "Notes"}};
   for (const compress::LayerRecord& layer : layers) {
-    rows.push_back({layer.name, fmt::format("{:.2f}%", percent_zeros(layer)), fmt::format("{:.3g}%", 100 * layer.error),
-                    fmt::format("{:.3g}%", 100 * layer.wanda_error), fmt::format("{:.2f} s", layer.seconds),
+    rows.push_back({layer.name, fmt::format("{:.2f}%", percent_zeros(layer)), shown(layer.error),
+                    shown(layer.wanda_error), fmt::format("{:.2f} s", layer.seconds),
                     fmt::to_string(fmt::join(layer.notes, "; "))});
   }
   std::vector<std::vector<std::string>> settings = {{"Setting", "Value"}};

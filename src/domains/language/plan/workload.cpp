@@ -36,6 +36,7 @@ Workload::Workload(DecoderConfig shape, bool is_tied, int64_t tokens, const std:
     load.state_bytes += real(rule.routes()[0].state_bytes) + (mixed ? 4 * count : 0);
     load.update_flops += kFlopsPerCost * cost;
   }
+  if (config.mixture && !config.mixture->dense_blocks.empty()) scale_to(weight_count(config, tied));
 }
 
 double Workload::weights() const {
