@@ -4,6 +4,7 @@
 #include <omp.h>
 #include <torch/csrc/stable/c/shim.h>
 
+#include <c10/core/GradMode.h>
 #include <atomic>
 #include <vector>
 
@@ -68,6 +69,17 @@ void parallel_runs(int64_t count, const std::function<void(int64_t)>& task) {
         if (const int64_t i = run.next++; i < run.end) task(i);
       }
     }
+  });
+}
+
+void run_side_by_side(int64_t count, const at::Tensor& x, const std::function<void(int64_t)>& task) {
+  if (!x.is_cpu() || c10::GradMode::is_enabled() || count < 2 * available_threads()) {
+    for (int64_t i = 0; i < count; ++i) task(i);
+    return;
+  }
+  parallel_tasks(count, [&](int64_t i) {
+    const c10::NoGradGuard no_grad;
+    task(i);
   });
 }
 

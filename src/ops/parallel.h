@@ -39,6 +39,10 @@ void parallel_tasks(int64_t count, const std::function<void(int64_t)>& task);
 /// Calls task(i) for i in [0, count). Each thread goes through a run of its own before it helps with the others.
 void parallel_runs(int64_t count, const std::function<void(int64_t)>& task);
 
+/// Calls task(i) for i in [0, count), where each runs a few small operations on tensors like x. On the CPU and without
+/// gradients, each thread takes whole tasks if there are enough. Otherwise they run in order.
+void run_side_by_side(int64_t count, const at::Tensor& x, const std::function<void(int64_t)>& task);
+
 /// Calls body(begin, size) on pieces of [0, size) that are large enough to be worth a thread.
 void parallel_spans(int64_t size, const std::function<void(int64_t, int64_t)>& body);
 

@@ -34,7 +34,7 @@ HWY_INLINE hn::Vec<Tag> scales_of(const Panel& panel, int64_t input, int64_t fir
 }
 
 template <class Reader, int kRows>
-HWY_NOINLINE void multiply_rows(const Panel& panel, const float* x, int64_t inputs, float* out) {
+HWY_NOINLINE void multiply_rows(const Panel& panel, const float* x, int64_t inputs, float* out, Upcoming upcoming) {
   const Tag d;
   const int64_t group = Reader::kScaled ? panel.group : 512;  // Partial sums also round less.
   Reader reader(panel);
@@ -46,6 +46,7 @@ HWY_NOINLINE void multiply_rows(const Panel& panel, const float* x, int64_t inpu
     HWY_UNROLL(1)
     for (int64_t k = first; k < end; ++k) {
       const Line weights = reader.next();
+      if constexpr (kRows > 2) __builtin_prefetch(static_cast<const char*>(upcoming.bytes) + k * upcoming.step, 0, 2);
       HWY_UNROLL(6)
       for (int i = 0; i < kRows; ++i) {
         const auto input = hn::Set(d, x[i * inputs + k]);
@@ -92,7 +93,7 @@ void expand_lines(Panel& panel, int64_t count, int64_t strip, float* out) {
 
 /// The loops for one way of storing.
 struct Loops {
-  std::array<void (*)(const Panel&, const float*, int64_t, float*), kFusedRows> multiply;
+  std::array<void (*)(const Panel&, const float*, int64_t, float*, Upcoming), kFusedRows> multiply;
   void (*expand)(Panel&, int64_t, int64_t, float*);
 };
 
@@ -115,8 +116,9 @@ int64_t most_fused_rows_simd() { return kFusedRows; }
 
 bool spreads_bytes_natively_simd() { return HWY_TARGET <= HWY_AVX3_DL; }
 
-void multiply_panel_simd(const Panel& panel, const float* x, int64_t rows, int64_t inputs, float* out) {
-  loops_of(panel).multiply.at(rows - 1)(panel, x, inputs, out);
+void multiply_panel_simd(const Panel& panel, const float* x, int64_t rows, int64_t inputs, float* out,
+                         Upcoming upcoming) {
+  loops_of(panel).multiply.at(rows - 1)(panel, x, inputs, out, upcoming);
 }
 
 void expand_panel_simd(Panel& panel, int64_t count, int64_t strip, float* out) {
@@ -139,8 +141,8 @@ int64_t most_fused_rows() { return HWY_DYNAMIC_DISPATCH(most_fused_rows_simd)();
 
 bool spreads_bytes_natively() { return HWY_DYNAMIC_DISPATCH(spreads_bytes_natively_simd)(); }
 
-void multiply_panel(const Panel& panel, const float* x, int64_t rows, int64_t inputs, float* out) {
-  HWY_DYNAMIC_DISPATCH(multiply_panel_simd)(panel, x, rows, inputs, out);
+void multiply_panel(const Panel& panel, const float* x, int64_t rows, int64_t inputs, float* out, Upcoming upcoming) {
+  HWY_DYNAMIC_DISPATCH(multiply_panel_simd)(panel, x, rows, inputs, out, upcoming);
 }
 
 void expand_panel(Panel& panel, int64_t count, int64_t strip, float* out) {

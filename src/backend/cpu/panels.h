@@ -27,8 +27,14 @@ int64_t most_fused_rows();
 /// Whether one instruction spreads a register of bytes by a mask (AVX-512 VBMI2).
 bool spreads_bytes_natively();
 
+/// Memory to fetch while a panel is multiplied: a line for each input, `step` bytes apart. It is never read.
+struct Upcoming {
+  const void* bytes;
+  int64_t step;
+};
+
 /// out[rows, 64] += x[rows, inputs] times a whole panel, which is converted on the way.
-void multiply_panel(const Panel& panel, const float* x, int64_t rows, int64_t inputs, float* out);
+void multiply_panel(const Panel& panel, const float* x, int64_t rows, int64_t inputs, float* out, Upcoming upcoming);
 
 /// Converts the next `count` inputs and moves the panel past them. `out` is [64 / strip][count][strip], aligned to 64
 /// bytes; `strip` is 64 or packed_strip().

@@ -41,7 +41,7 @@ T* scratch(int64_t size) {
   return static_cast<T*>(room.get());
 }
 
-/// A run of panels is one stream from memory.
+/// A run of panels is one stream from memory. If a panel takes several passes, they share the fetching of the next.
 void multiply_fused(const Operands& o) {
   const int64_t step = divide_up(o.rows, divide_up(o.rows, kernels::most_fused_rows()));
   const int64_t group = o.weight.parts().group;
@@ -51,6 +51,8 @@ void multiply_fused(const Operands& o) {
   parallel_runs(o.weight.panels(), [&](int64_t index) {
     float* sums = scratch<float>(step * kPanelWidth);
     const kernels::Panel panel = o.weight.panel(index);
+    const auto* next = static_cast<const char*>(o.weight.panel(std::min(index + 1, o.weight.panels() - 1)).values);
+    const int64_t share = step < o.rows ? (next - static_cast<const char*>(panel.values)) / divide_up(o.rows, step) : 0;
     const int64_t first = index * kPanelWidth;
     const int64_t width = std::min(kPanelWidth, o.outputs - first);
     for (int64_t row = 0; row < o.rows; row += step) {
@@ -61,7 +63,8 @@ void multiply_fused(const Operands& o) {
       if (fixed != nullptr) {
         kernels::multiply_fixed_point(panel, *fixed, sums);
       } else {
-        kernels::multiply_panel(panel, o.x + row * o.inputs, rows, o.inputs, sums);
+        kernels::multiply_panel(panel, o.x + row * o.inputs, rows, o.inputs, sums,
+                                {share > 0 ? next + row / step * share : panel.values, share / o.inputs});
       }
       for (int64_t i = 0; i < rows; ++i)
         std::copy_n(sums + i * kPanelWidth, width, o.out + (row + i) * o.outputs + first);

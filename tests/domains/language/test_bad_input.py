@@ -111,8 +111,8 @@ def test_missing_files(model):
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"model_type": "gemma2"}, "'gemma2' is not supported"),
-        ({"rope_parameters": {"rope_type": "longrope"}}, "'longrope' is not supported"),
+        ({"model_type": "falcon"}, "'falcon' is not supported"),
+        ({"rope_parameters": {"rope_type": "dynamic"}}, "'dynamic' is not supported"),
         ({"hidden_act": "mish"}, "'mish' is not supported"),
         ({"quantization_config": {"bits": 4}}, "quantized"),
         ({"hidden_size": "32"}, "'hidden_size' is \"32\", not a whole number"),

@@ -1,6 +1,7 @@
 """The task chat, and talking to a model."""
 
 import json
+import shutil
 
 import palmette
 import palmette_hooks
@@ -82,6 +83,37 @@ AS_TEXT = [{"type": "function", "function": CALL | {"arguments": json.dumps(CALL
 def test_records_as_people_save_them(record, same, source):
     expected = AutoTokenizer.from_pretrained(source).apply_chat_template(same["messages"], tools=same.get("tools"))
     assert palmette_hooks.encode_record(str(source), json.dumps(record))[0] == expected["input_ids"]
+
+
+@pytest.mark.parametrize(
+    ("mark", "written"), [("<tool_call>", "<tool_call>\n{}\n</tool_call>"), ("<|tool_call|>", "<|tool_call|>[{}]")]
+)
+def test_calls_become_words_for_a_template_that_only_asks_for_them(mark, written, source, tmp_path):
+    folder = shutil.copytree(source, tmp_path / "model")
+    plain = (
+        "{% for m in messages %}{{ m.role }}:{{ m.content }}<s>{% endfor %}{{ 'assistant:' * add_generation_prompt }}"
+    )
+    edit_json(folder / "tokenizer_config.json", chat_template=f"Call by {mark}. {plain}")
+    expected = AutoTokenizer.from_pretrained(folder).apply_chat_template(turns("a", written.format(json.dumps(CALL))))
+    assert palmette_hooks.encode_record(str(folder), json.dumps({"messages": CALLED}))[0] == expected["input_ids"]
+
+
+def test_what_a_template_leaves_out_is_named(source, tmp_path):
+    (path := tmp_path / "t.jinja").write_text(
+        TEMPLATE.replace("m in messages", "m in messages if m.role != 'system'").replace(
+            "m.reasoning_content }}", "m.reasoning_content if loop.last }}"
+        )
+    )
+    assert (
+        "leaves out a system turn"
+        in run("generate", source, "--prompt", "a", "--system", "b", "--template", path).stderr
+    )
+    thought = [
+        turn | {"reasoning_content": f"So {turn['content']}"} if i % 2 else turn
+        for i, turn in enumerate(turns(*"abcd"))
+    ]
+    done = run("eval", source, "--text", write_lines(tmp_path / "a.jsonl", [{"messages": thought}]), "--template", path)
+    assert done.returncode == 0 and "reasoning" in done.stderr
 
 
 def test_epochs_count_the_samples_and_the_result_keeps_its_type(source, tmp_path):

@@ -6,12 +6,14 @@ import palmette
 import palmette_hooks
 import pytest
 import torch
+import transformers
 from chats import PLAIN_STEP, assert_stepped_by, data_file, supervised_loss, train
 from ranks import train_together
 from safetensors.torch import save_file
 from support import edit_json, load, perplexity, prose, random_model, refusal, result, save, tensors, windows_of
 from training import config_file, distance, from_model, parallel
 from transformers import AutoTokenizer
+from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 WINDOW = {"sliding_window": 5}
 GEMMA = WINDOW | {"head_dim": 12, "query_pre_attn_scalar": 7}
@@ -130,6 +132,21 @@ def test_the_balancing_loss_has_the_gradient_of_transformers(tmp_path):
     assert_stepped_by(tmp_path / "run", model)
 
 
+def test_the_balancing_loss_keeps_its_weight_when_only_answers_are_learnt(tmp_path):
+    """The first block sees all the tokens of the pass, and the last only those before a target."""
+    folder = saved("mixtral", tmp_path / "model", output_router_logits=True, router_aux_loss_coef=0.3)
+    messages = [{"role": "user", "content": prose(3).strip()}, {"role": "assistant", "content": "A wall."}]
+    start = {"task.kind": "chat", "model.from": folder, "train.batch": 1}
+    train(tmp_path / "run", start, data_file(tmp_path, [{"messages": messages}]), PLAIN_STEP)
+    ids, trained = (
+        torch.tensor(x) for x in palmette_hooks.encode_record(str(folder), json.dumps({"messages": messages}))
+    )
+    output, scored = (model := load(folder))(ids[None, :-1]), trained[1:]
+    balance = [load_balancing_loss_func((x,), 5, 2) for x in (output.router_logits[0], output.router_logits[1][scored])]
+    (torch.nn.functional.cross_entropy(output.logits[0, scored], ids[1:][scored]) + 0.15 * sum(balance)).backward()
+    assert_stepped_by(tmp_path / "run", model)
+
+
 def test_stages_and_slices_follow_one_rank(folder, gloo, text, tmp_path):
     common = from_model(folder) | {
         "train__steps": 2,
@@ -184,8 +201,22 @@ def test_what_cannot_be_done_is_refused_by_name(tmp_path, text):
     assert "without experts" in refusal("prune", folder, "-o", tmp_path / "out", "--pattern", "channels")
     edit_json(folder / "config.json", num_local_experts=7)
     assert "no stack of 14 matrices" in refusal("generate", folder, "--prompt", "a")
-    edit_json(folder / "config.json", model_type="gemma3")
-    assert "Gemma3ForCausalLM" in refusal("generate", folder, "--prompt", "a")
+
+
+def test_the_text_model_of_a_gemma_that_sees_is_kept_as_the_refusal_says(tmp_path):
+    text = load(saved("gemma3_text", tmp_path / "text"))
+    vision = {"hidden_size": 8, "num_attention_heads": 1, "num_hidden_layers": 1, "image_size": 16, "patch_size": 4}
+    whole = transformers.Gemma3ForConditionalGeneration(
+        transformers.Gemma3Config(text_config=text.config, vision_config=vision, mm_tokens_per_image=4)
+    )
+    whole.model.language_model.load_state_dict(text.model.state_dict())
+    assert "model.model.language_model.save_pretrained" in refusal(
+        "generate", save(whole, tmp_path / "whole"), "--prompt", "a"
+    )
+    transformers.AutoModelForImageTextToText.from_pretrained(tmp_path / "whole").model.language_model.save_pretrained(
+        tmp_path / "kept"
+    )
+    assert_decodes_as(text, tmp_path / "kept")
 
 
 @pytest.mark.parametrize("family", ["bloom", "gpt2", "qwen2_moe"])

@@ -37,7 +37,7 @@ def assert_scored_as_in_transformers(model, text):
         ({"transformers_weights": "other.safetensors"}, "'transformers_weights'.*other.safetensors"),
         ({"configuration_files": ["config.4.0.0.json"]}, "'configuration_files'"),
         ({"num_hidden_layers": 2}, r"'model\.layers\.2\..* and 8 more, which its config.json does not call for"),
-        ({"model_type": "mixtral"}, r"'mixtral' is not supported.*palmette\.prune"),
+        ({"model_type": "falcon"}, r"'falcon' is not supported.*palmette\.prune"),
     ],
 )
 def test_a_config_that_makes_another_model(changes, message, model, text):

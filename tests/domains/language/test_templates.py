@@ -135,7 +135,7 @@ def test_the_language_is_jinjas(source):
 @pytest.mark.parametrize(
     ("source", "reason"),
     [
-        ("{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}", "work"),
+        ("{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}", "too long"),
         ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "deep"),
         ("{{ 'a' * 10 ** 12 }}", "MiB"),
         ("{{" + "(" * 5000 + "1" + ")" * 5000 + "}}", "deep"),

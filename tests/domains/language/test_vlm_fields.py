@@ -94,7 +94,7 @@ def test_a_prompt_for_a_reward_gets_its_system_field(model, tmp_path):
 
     wanted = written({"prompt": [SYSTEM, ASKED], "label": False, "target": 3})
     assert written({"prompt": "Hi", "system": "You are a pirate."}) == wanted != written({"prompt": "Hi"})
-    with pytest.raises(ValueError, match="'tools' would not be used"):
+    with pytest.raises(ValueError, match="no place for its 'tools'"):
         written({"prompt": "Hi", "tools": [{"name": "add"}]})
 
 
@@ -159,7 +159,7 @@ def test_bookkeeping_and_empty_fields_stop_no_one_and_are_named(model, tmp_path)
     done = run("train", config_for(model, tmp_path, [record]), "-o", tmp_path / "run")
     assert done.returncode == 0
     assert "'prompt_id', 'source' (bookkeeping)" in done.stderr and "'prompt' (repeating" in done.stderr
-    assert "'reasoning_content', 'tool_calls', 'tools', 'weight' (where empty)" in done.stderr
+    assert "'weight' (where empty)" in done.stderr
 
 
 def test_an_image_may_come_as_a_data_set_stores_it(tmp_path):

@@ -154,7 +154,7 @@ def test_bad_samples_are_named_before_training_or_skipped_with_a_count(model, tm
         (good | {"images": ["a.png", "a.jpg"]}, "1 image marker and 2 images"),
         (good | {"messages": ASKED[:1]}, "no assistant turn"),
         ({"prompt": "a" * 600, "completion": "b"}, "task.window is 512"),
-        ({"messages": [{"role": "tool", "content": "a"}]}, "role 'tool'"),
+        ({"messages": [{"role": "judge", "content": "a"}]}, "role 'judge'"),
         ('{"messages": [', ""),
     ]
     path = tmp_path / "chats.jsonl"
@@ -176,11 +176,11 @@ def test_bad_samples_are_named_before_training_or_skipped_with_a_count(model, tm
     assert "damaged PNG" in refusal("generate", model, "--prompt", "a", "--image", tmp_path / "cut-a.png")
 
 
-def test_an_unknown_template_is_refused_unless_another_is_named(model, tmp_path):
+def test_a_template_without_images_is_refused_unless_another_is_named(model, tmp_path):
     folder = shutil.copytree(model, tmp_path / "odd")
     (folder / "chat_template.jinja").write_text("{{ messages }}")
     image = tmp_path / picture(tmp_path / "a.png", (9, 9))
-    with pytest.raises(ValueError, match=r"chat_template\.jinja of .*odd is not known.*task\.template"):
+    with pytest.raises(ValueError, match="does not write <image>"):
         loss_of(folder, image)
     assert loss_of(folder, image, **{"task.template": "smolvlm"}) == loss_of(model, image)
 

@@ -125,6 +125,20 @@ size_t TurnEnds::end_in(std::string_view between, std::string_view alone) const 
   return answer.size();
 }
 
+std::set<std::string> roles_left_out(const ChatTemplate& chat_template, const Dialogue& dialogue) {
+  Dialogue shown = marked(dialogue, Marks::kEnds);
+  const Unmarked whole(chat_template.render(shown, true).text);
+  std::set<std::string> roles;
+  if (whole.text != chat_template.render(dialogue, true).text)
+    return roles;  // It looks at the words, and so the marks tell nothing.
+  for (size_t i = 0; i < shown.messages.size(); ++i) {
+    if (!whole.places.contains(2 * i + 1) && !words_in(shown.messages[i]).empty())
+      roles.insert(shown.messages[i].value("role", ""));
+  }
+  roles.erase("assistant");  // Many leave out what it says beside a call.
+  return roles;
+}
+
 Transcript transcribe(const ChatTemplate& chat_template, const Dialogue& dialogue, const TurnEnds& ends) {
   const auto answers = [&](size_t i) { return dialogue.messages[i].at("role") == "assistant"; };
   const size_t count = dialogue.messages.size();

@@ -36,6 +36,9 @@ struct Transcript {
   std::set<std::string> roles_left_out;  ///< Of turns whose words the template does not write.
 };
 
+/// The roles of the turns whose words a prompt for this dialogue leaves out.
+std::set<std::string> roles_left_out(const ChatTemplate& chat_template, const Dialogue& dialogue);
+
 /// Writes a dialogue, and unless the assistant has the last turn asks for one.
 ///
 /// A template may write earlier turns differently once others follow, so prefixes of the text do not tell where an

@@ -34,6 +34,24 @@ bool needs_parts(const ChatTemplate& chat_template) {
   }
 }
 
+/// Some templates tell the model how to call a tool, and then take its calls for plain text. SmolLM3's and Granite's
+/// do.
+Dialogue with_calls_in_words(Dialogue dialogue, const ChatTemplate& chat_template) {
+  const bool lists = chat_template.mentions("<|tool_call|>");
+  if (!lists && !chat_template.mentions("<tool_call>")) return dialogue;
+  for (io::OrderedJson& message : dialogue.messages) {
+    if (!message.contains("tool_calls") || !message["content"].is_string()) continue;
+    io::OrderedJson calls = io::OrderedJson::array();
+    for (const io::OrderedJson& call : message["tool_calls"]) calls.push_back(call.at("function"));
+    auto& text = message["content"].get_ref<std::string&>();
+    if (lists) text += "<|tool_call|>" + text_of_json(calls);
+    for (size_t i = 0; i < calls.size() && !lists; ++i)
+      text += fmt::format("{}<tool_call>\n{}\n</tool_call>", text.empty() ? "" : "\n", text_of_json(calls[i]));
+    message.erase("tool_calls");
+  }
+  return dialogue;
+}
+
 TurnEnds turn_ends_of(const io::Json& tokenizer, const ChatTemplate& chat_template, const std::set<int64_t>& ids,
                       bool in_parts) {
   std::vector<std::string> added;
@@ -158,7 +176,7 @@ Dialogue ChatCodec::dialogue_of(const Conversation& conversation, bool prompts) 
     } catch (const InputError&) {  // NOLINT(bugprone-empty-catch): if no form will do, the usual one's error is shown.
     }
   }
-  return usual;
+  return with_calls_in_words(usual, template_);
 }
 
 std::set<std::string> ChatCodec::fields_left_out(const Dialogue& dialogue, bool prompts) const {
@@ -226,6 +244,9 @@ EncodedChat ChatCodec::encode(const Conversation& conversation, std::span<const 
   const std::string_view text =
       std::string_view(transcript.text).substr(0, prompts ? SIZE_MAX : transcript.answers.back().end);
   EncodedChat chat{.ids = tokens_of(text, true), .roles_left_out = transcript.roles_left_out};
+  for (const Turn& turn : conversation.turns) {
+    if (text.find(trimmed(turn.reasoning)) == std::string::npos) chat.roles_left_out.insert("reasoning");
+  }
   // No merge reaches across an added token, so counting can start again at the one that ends an answer.
   size_t counted_bytes = 0;
   int64_t counted_ids = 0;

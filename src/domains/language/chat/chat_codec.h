@@ -18,7 +18,7 @@ struct EncodedChat {
   TokenIds ids;               ///< With models::kImageId for each token of an image.
   std::vector<bool> trained;  ///< Whether each token is trained on.
   int64_t prompt = 0;         ///< How many come before the last answer, whether that is given or yet to be written.
-  std::set<std::string> roles_left_out;  ///< Of turns whose words the template does not write.
+  std::set<std::string> roles_left_out;  ///< Of turns whose words the template does not write, and "reasoning".
 };
 
 /// The tokens at which a model's settings end a text. As in transformers, generation_config.json overrides config.json.

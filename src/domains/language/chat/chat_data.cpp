@@ -119,7 +119,7 @@ void ChatReader::encode(Waiting& item) const {
     const bool prompts = !turns.back().answers();
     const std::set<std::string> lost = codec_.fields_left_out(codec_.dialogue_of(item.conversation, prompts), prompts);
     require(lost.empty(), "the chat template has no place for its '{}'. Choose a template that has. {}",
-            fmt::join(lost, "', '"), lost.contains("tool_calls") ? "" : audit_.remedy(lost));
+            fmt::join(lost, "', '"), audit_.remedy(lost));
   }
   static_cast<EncodedChat&>(chat) = codec_.encode(item.conversation, tilings);
   require(!needs_.answers || chat.terms() > 0, "it has no assistant turn to learn from");

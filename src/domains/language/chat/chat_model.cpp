@@ -201,9 +201,10 @@ void ChatModel::choose_rates(const Options& task) {
   require(source_ || language > 0, "a new decoder cannot be frozen. Give model.from, or a model.language_rate.");
   choose_adapters(language == 0);
   config_.dropout = options_.real("dropout");
+  const bool compares = task.text("stage") == "dpo" || task.text("stage") == "grpo";
+  if (compares && config_.mixture) config_.mixture->balance = 0;
   for (const char* key : {"dropout", "lora_dropout"}) {
-    if (task.text("stage") == "dpo" || task.text("stage") == "grpo")
-      options_.forbid(key, "this stage compares probabilities, which dropout would disturb");
+    if (compares) options_.forbid(key, "this stage compares probabilities, which dropout would disturb");
   }
   for (const char* key : {"vision_rate", "connector_rate"}) {
     if (!config_.vision) options_.forbid(key, "the model reads only text");

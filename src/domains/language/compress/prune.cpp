@@ -53,7 +53,7 @@ Texts read_texts(const PruneOptions& options, const PrunePlan& plan, io::ModelSo
     emit(sink, Event::Kind::kWarning,
          "the model will be pruned for text alone. Give conversations with images as --calibration.");
   } else if (!options.calibration.empty() && options.text_field.empty() &&
-             holds_conversations(options.calibration, how)) {
+             (!options.chat_template.empty() || holds_conversations(options.calibration, how))) {
     texts.chats = std::make_unique<ShownChats>(source, config, options.chat_template);
     texts.calibration.ids =
         texts.chats->windows(options.calibration, plan.windows(), plan.window, plan.seed, how, options.ignore_fields);

@@ -52,6 +52,9 @@ void warn_of_losses(const ChatCodec& codec, const Dialogue& dialogue, const Even
     emit(sink, Event::Kind::kWarning,
          fmt::format("the chat template has no place for '{}', so the model does not see that",
                      fmt::join(lost, "', '")));
+  for (const std::string& role : roles_left_out(codec.chat_template(), dialogue))
+    emit(sink, Event::Kind::kWarning,
+         fmt::format("the chat template leaves out a {} turn, so the model does not see it", role));
 }
 
 }  // namespace

@@ -50,7 +50,8 @@ EvaluateResult evaluate(const EvaluateOptions& options, const EventSink& sink) {
   const CurrentDevice current(options.device);
   const at::Device device = current.device;
   io::ModelSource source(options.model, sink);
-  if (options.text_field.empty() && language::holds_conversations(options.text, {options.reading, sink})) {
+  if (options.text_field.empty() &&
+      (!options.chat_template.empty() || language::holds_conversations(options.text, {options.reading, sink}))) {
     EvaluateResult result = evaluate_answers(options, source, device, sink);
     result.seconds = clock.seconds();
     return result;

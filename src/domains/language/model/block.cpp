@@ -7,6 +7,7 @@
 #include "ops/device.h"
 #include "ops/nn/attention.h"
 #include "ops/nn/layers.h"
+#include "ops/parallel.h"
 
 namespace palmette::language {
 namespace {
@@ -156,13 +157,13 @@ at::Tensor Block::attend(const at::Tensor& input, int64_t batch, std::span<const
   const auto as_rows = [&](const at::Tensor& mixed) { return mixed.reshape({input.size(0), -1}); };
   if (placements.empty()) return as_rows(attend_at({c, batch, positions, input.device()}, q, k, v));
   if (placements.size() == 1) return as_rows(attend_at(placements[0], q, k, v));
-  std::vector<at::Tensor> parts;
-  int64_t first = 0;
-  for (const TokenPositions& place : placements) {
-    const auto own = [&](const at::Tensor& x) { return x.narrow(0, first, place.batch); };
-    parts.push_back(attend_at(place, own(q), own(k), own(v)));
-    first += place.batch;
-  }
+  std::vector<int64_t> firsts = {0};
+  for (const TokenPositions& place : placements) firsts.push_back(firsts.back() + place.batch);
+  std::vector<at::Tensor> parts(placements.size());
+  ops::run_side_by_side(std::ssize(parts), input, [&](int64_t i) {
+    const auto own = [&](const at::Tensor& x) { return x.slice(0, firsts[i], firsts[i + 1]); };
+    parts[i] = attend_at(placements[i], own(q), own(k), own(v));
+  });
   return as_rows(at::cat(parts));
 }
 
@@ -191,17 +192,17 @@ ResidualStream Block::after_attention(const ResidualStream& stream, std::span<co
   const ResidualStream next =
       written(x, joined(linears[config->names.attention_in.size()], mixed), attention_norm, attention_out_norm);
   if (!config->parallel_halves) return next;
-  const ResidualStream other = after_mlp({x}, observer);
+  const ResidualStream other = after_mlp({x}, 0, observer);
   return observer ? other : ResidualStream{x, next.delta + other.delta};
 }
 
-ResidualStream Block::after_mlp(const ResidualStream& stream, const Observer& observer) const {
+ResidualStream Block::after_mlp(const ResidualStream& stream, int64_t terms, const Observer& observer) const {
   const DecoderConfig& c = *config;
   const std::span layers = std::span(linears).subspan(c.names.attention_in.size() + 1);
   const auto [x, normalised] = entered(stream, mlp_norm, layers[0]);
   const at::Tensor input = forked(normalised);
   if (c.mixture_in(index) != nullptr) {
-    Routing routing = route(c, router, normalised);
+    Routing routing = route(c, router, normalised, terms);
     routing.gates = forked(routing.gates);
     const at::Tensor sum = run_experts(layers, c.activation, input, routing, observer);
     return observer ? ResidualStream() : written(x, hooks ? hooks->join(sum) : sum, mlp_norm, mlp_out_norm);
@@ -222,13 +223,13 @@ at::Tensor Block::attention_half(const at::Tensor& x, std::span<const TokenPosit
   return after_attention({x}, placements).sum();
 }
 
-at::Tensor Block::mlp_half(const at::Tensor& x) const {
-  return config->parallel_halves ? x.clone() : after_mlp({x}).sum();
+at::Tensor Block::mlp_half(const at::Tensor& x, int64_t terms) const {
+  return config->parallel_halves ? x.clone() : after_mlp({x}, terms).sum();
 }
 
 ResidualStream Block::forward(const ResidualStream& stream, std::span<const TokenPositions> placements) const {
   const ResidualStream half = after_attention(stream, placements);
-  return config->parallel_halves ? half : after_mlp(half);
+  return config->parallel_halves ? half : after_mlp(half, placements.empty() ? 0 : placements[0].terms);
 }
 
 at::Tensor Block::forward(const at::Tensor& x, std::span<const TokenPositions> placements) const {
@@ -237,7 +238,7 @@ at::Tensor Block::forward(const at::Tensor& x, std::span<const TokenPositions> p
 
 void Block::observe(const at::Tensor& x, const Observer& observer) const {
   const ResidualStream half = after_attention({x}, {}, observer);
-  if (!config->parallel_halves) std::ignore = after_mlp(half, observer);
+  if (!config->parallel_halves) std::ignore = after_mlp(half, 0, observer);
 }
 
 }  // namespace palmette::language

@@ -66,6 +66,7 @@ struct TokenPositions {
   TokenPositions(const DecoderConfig& config, const at::Tensor& position, const Sequences& sequences);
 
   int64_t batch = 1;
+  int64_t terms = 0;  ///< Of the loss, if not every token has one.
   const Sequences* cache = nullptr;
   std::vector<Rotation> rotations;  ///< One for each of the config's rotaries.
   ops::Segments segments;
@@ -107,8 +108,9 @@ struct Block {
 
   [[nodiscard]] ResidualStream forward(const ResidualStream& stream, std::span<const TokenPositions> placements) const;
   /// The two halves of the forward pass: attention, and then the MLP. If the two are parallel, the first does both.
+  /// `terms` is as TokenPositions has it.
   [[nodiscard]] at::Tensor attention_half(const at::Tensor& x, std::span<const TokenPositions> placements) const;
-  [[nodiscard]] at::Tensor mlp_half(const at::Tensor& x) const;
+  [[nodiscard]] at::Tensor mlp_half(const at::Tensor& x, int64_t terms = 0) const;
 
   /// What the query, key and value layers read, as [tokens, hidden].
   [[nodiscard]] at::Tensor attention_input(const at::Tensor& x) const;
@@ -134,7 +136,8 @@ struct Block {
                                        const nn::Norm& out_norm) const;
   [[nodiscard]] ResidualStream after_attention(const ResidualStream& stream, std::span<const TokenPositions> placements,
                                                const Observer& observer = {}) const;
-  [[nodiscard]] ResidualStream after_mlp(const ResidualStream& stream, const Observer& observer = {}) const;
+  [[nodiscard]] ResidualStream after_mlp(const ResidualStream& stream, int64_t terms,
+                                         const Observer& observer = {}) const;
 };
 
 }  // namespace palmette::language

@@ -45,7 +45,7 @@ DecoderConfig parse_config(const Json& json) {
   DecoderConfig config{.family = io::text_of(json, "model_type")};
   require(config.family != "gemma3",
           "this Gemma 3 has an encoder of images, which is not supported. To keep its text model, load it with "
-          "transformers' Gemma3ForCausalLM and call save_pretrained.");
+          "transformers, and call model.model.language_model.save_pretrained.");
   const auto family = families().find(config.family);
   if (family == families().end()) {
     std::vector<std::string> known;

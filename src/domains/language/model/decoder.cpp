@@ -8,12 +8,23 @@
 #include "ops/parallel.h"
 
 namespace palmette::language {
+namespace {
+
+/// Packed weights are read from the file on first use. For an expert that would be in the middle of some answer.
+void run_each_layer(const Block& block) {
+  for (size_t i = 0; const LinearSpec& layer : linear_specs(*block.config, block.index))
+    std::ignore = block.linears[i++](at::zeros({1, layer.inputs}, at::kFloat));
+}
+
+}  // namespace
 
 Decoder::Decoder(const LanguageModel& model, int64_t resident_bytes, const EventSink& sink)
     : model_(model), ending_(model.load_ending()) {
   Progress progress(sink, "loading the weights", static_cast<double>(model.config().layers));
   for (int64_t i = 0; i < model.config().layers && resident_bytes >= model.block_bytes(i); ++i) {
     blocks_.push_back(model.load_block(i, LanguageModel::Use::kDecoding));
+    if (model.weights().packed() != nullptr && model.config().mixture && model.device().is_cpu())
+      run_each_layer(blocks_.back());
     resident_bytes -= model.block_bytes(i);
     progress.advance();
   }

@@ -59,13 +59,14 @@ Assignments assignments_of(const Routing& routing, size_t experts) {
 
 }  // namespace
 
-Routing route(const DecoderConfig& config, const at::Tensor& router, const at::Tensor& x) {
+Routing route(const DecoderConfig& config, const at::Tensor& router, const at::Tensor& x, int64_t terms) {
   const Mixture& mixture = config.mixture.value();
   at::Tensor probabilities = at::linear(x.to(at::kFloat), router).softmax(1);
   const at::Tensor experts = std::get<1>(probabilities.detach().topk(mixture.chosen, 1));
   if (mixture.balance > 0 && probabilities.requires_grad()) {
     const auto blocks = static_cast<double>(config.layers - std::ssize(mixture.dense_blocks));
-    const at::Tensor shares = at::zeros_like(probabilities).scatter_(1, experts, 1).mean(0);
+    const at::Tensor shares =
+        at::zeros_like(probabilities).scatter_(1, experts, 1).mean(0) * (terms > 0 ? terms : x.size(0)) / x.size(0);
     probabilities =
         AddedGradient::apply(probabilities, shares * (mixture.balance * static_cast<double>(mixture.experts) / blocks));
   }
@@ -90,15 +91,8 @@ at::Tensor run_experts(std::span<const nn::Linear> layers, ops::Activation activ
       outputs[i] = own[2](inner);
     }
   };
-  // An expert's products are small, so each thread takes whole experts if there are enough.
-  if (x.is_cpu() && !observer && !c10::GradMode::is_enabled() && std::ssize(inputs) >= 2 * ops::available_threads()) {
-    ops::parallel_tasks(std::ssize(inputs), [&](int64_t i) {
-      const c10::NoGradGuard no_grad;
-      run(i);
-    });
-  } else {
-    for (int64_t i = 0; i < std::ssize(inputs); ++i) run(i);
-  }
+  for (int64_t i = 0; observer && i < std::ssize(inputs); ++i) run(i);
+  if (!observer) ops::run_side_by_side(std::ssize(inputs), x, run);
   return observer ? at::Tensor() : at::zeros_like(x).index_add_(0, sorted.tokens, at::cat(outputs));
 }
 

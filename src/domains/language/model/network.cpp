@@ -110,9 +110,11 @@ Network::Batch Network::batch_of(const at::Tensor& ids, const at::Tensor& target
 Network::Batch Network::batch_of(const PackedBatch& packed) const {
   const auto placed = [&](const at::Tensor& x) { return ops::upload(x, passes_.device); };
   const at::Tensor ids = at::tensor(packed.ids), positions = placed(at::tensor(packed.positions));
+  TokenPositions place(*config_, positions, packed.segments, passes_.device);
+  place.terms = std::ssize(packed.targets);
   return {placed(ids.clamp_min(0).unsqueeze(0)),
           placed(at::tensor(packed.targets, at::kLong)),
-          {*config_, positions, packed.segments, passes_.device},
+          place,
           positions,
           placed(at::tensor(packed.scored, at::kLong)),
           placed(ids.lt(0).nonzero().flatten()),
@@ -173,7 +175,7 @@ at::Tensor Network::run_layer(int layer, const at::Tensor& x, const Batch& batch
   if (kind == kEmbeddingLayer) return embed(batch);
   if (kind == kHeadLayer) return head_loss(x, batch.targets);
   const Block block = blocks_[(layer - 1) / 2];  // Without gradients, the copy takes its packed weights with it.
-  return kind == kAttentionLayer ? attended(block, x, batch) : block.mlp_half(x);
+  return kind == kAttentionLayer ? attended(block, x, batch) : block.mlp_half(x, batch.place.terms);
 }
 
 at::Tensor Network::last_stream(const Batch& batch) const {
@@ -182,7 +184,7 @@ at::Tensor Network::last_stream(const Batch& batch) const {
     ResidualStream stream{x};
     for (const Block& block : std::span(blocks_).first(blocks_.size() - 1))
       stream = block.forward(stream, {&batch.place, 1});
-    return blocks_.back().mlp_half(attended(blocks_.back(), stream.sum(), batch));
+    return blocks_.back().mlp_half(attended(blocks_.back(), stream.sum(), batch), batch.place.terms);
   }
   for (const Block& block : blocks_) {
     if (!c10::GradMode::is_enabled()) {
@@ -191,7 +193,7 @@ at::Tensor Network::last_stream(const Batch& batch) const {
       continue;
     }
     const auto forward = [&block, own = Batch{.place = batch.place, .scored = batch.scored}](const at::Tensor& input) {
-      return block.mlp_half(attended(block, input, own));
+      return block.mlp_half(attended(block, input, own), own.place.terms);
     };
     if (on_block) on_block(block.index);
     x = passes_.recompute ? ops::recomputed(forward, x, block_parameters_[block.index]) : forward(x);

@@ -74,7 +74,9 @@ Workload::Activations Workload::activations(LayerKind kind, int slices, double s
       (c.mixture ? real(c.mixture->chosen) * (4 * real(c.mixture->width) / slices + 2 * real(c.hidden)) : dense);
   const double classes = real(c.vocabulary) / slices, table = classes * real(c.embedding_width);
   const double logits = std::min(tokens * classes, std::max(256 * classes, 0x1p21));
-  const double attention = 2 * stream + 2 * queries + 2 * keys,
+  const double scores =
+      c.score_cap > 0 ? 2 * tokens * real(window * c.heads) / slices : 0;  // Only capped ones are kept.
+  const double attention = 2 * stream + 2 * queries + 2 * keys + scores,
                normed = c.names.query_norm.empty() ? 0 : queries + keys;
   const double weight = loads[kind].largest / slices;  // Its gradient comes apart from the sum, and it is packed.
   const ByKind<Activations> values = {{{stream, 0, 0, table},

@@ -31,10 +31,11 @@ void require_honoured(const io::Json& body, bool is_chat) {
                                               "service_tier",
                                               "safety_identifier",
                                               "prompt_cache_key"};
-  static const std::set<std::string> kOfChats = {
-      "messages", "tools", "documents", "chat_template_kwargs", "reasoning_effort", "parallel_tool_calls"};
+  static const std::set<std::string> kOfChats = {"messages", "tools", "documents", "chat_template_kwargs",
+                                                 "reasoning_effort"};
   static const std::map<std::string, io::Json> kOnly = {{"logprobs", io::Json::array({false})},
                                                         {"top_logprobs", io::Json::array({0})},
+                                                        {"parallel_tool_calls", io::Json::array({true})},
                                                         {"echo", io::Json::array({false})},
                                                         {"best_of", io::Json::array({1})},
                                                         {"suffix", io::Json::array({""})},
@@ -97,9 +98,7 @@ Conversation conversation_in(const io::OrderedJson& body) {
         message.contains("content") &&
         std::ranges::any_of(message["content"], [](const io::OrderedJson& part) { return part.contains("image_url"); });
     require(!has_image, "the server reads only text, and a message has an image");
-    if (message.is_object() && !message.value("content", io::OrderedJson()).is_structured() &&
-        !message.contains("tool_calls") && message["content"].is_null())
-      message["content"] = "";
+    if (message.is_object() && message["content"].is_null()) message["content"] = "";
   }
   const io::Json record = written;
   io::FieldAudit audit({}, "");
@@ -135,6 +134,9 @@ ApiRequest::ApiRequest(std::string_view text, bool chat, const LoadedModel& load
     std::set<std::string> lost = loaded.codec->fields_left_out(dialogue, true);
     lost.erase("reasoning_content");  // Earlier reasoning is usually dropped.
     require(lost.empty(), "this model's chat template has no place for '{}'", fmt::join(lost, "', '"));
+    lost = roles_left_out(loaded.codec->chat_template(), dialogue);
+    require(lost.empty(), "this model's chat template leaves out a message with the role '{}'",
+            fmt::join(lost, "', '"));
     prompts = {loaded.codec->prompt(dialogue)};
     for (const io::Json& tool : io::member(body, "tool_choice") != "none" ? io::member(body, "tools") : io::Json())
       tools.insert(io::text_of(tool.contains("function") ? tool["function"] : tool, "name"));

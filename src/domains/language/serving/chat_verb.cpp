@@ -148,7 +148,9 @@ bool register_chat() {
           &O::system,
           {.name = "system", .flag = "--system", .placeholder = "TEXT", .help = "A system turn", .allows_empty = true})
       .field(&O::chat_template, template_field())
-      .field(&O::tokens, {"tokens", "--tokens", "N", "The most tokens in an answer [1024]"});
+      .field(&O::tokens, {"tokens", "--tokens", "N", "The most tokens in an answer [1024]"})
+      .field(&O::prefix_memory,
+             {"prefix_memory", "--prefix-memory", "GB", "For the earlier turns, which are otherwise read again [0.5]"});
   return sampling_fields(table)
       .field(&O::seed, {"seed", "--seed", "N", "For the draws [0]"})
       .device()

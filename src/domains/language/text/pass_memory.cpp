@@ -14,7 +14,9 @@ double activation_bytes(const Workload& workload, const TaskSetup& setup, double
   // How a model is cut is settled later, so its figure is the least that any stage needs.
   const int slices = std::max(1, parsed_as<int>(setup.value_of("parallel.tensor")).value_or(1));
   const auto blocks = setup.cut ? 1 : static_cast<double>(workload.config.layers);
-  const auto of = [&](LayerKind kind) { return workload.activations(kind, slices, tokens); };
+  const auto of = [&](LayerKind kind) {
+    return workload.activations(kind, slices, tokens / static_cast<double>(workload.window));
+  };
   const auto attention = of(kAttentionLayer), mlp = of(kMlpLayer), head = of(kHeadLayer);
   const double block = attention.kept + mlp.kept;
   return (setup.recompute ? blocks * mlp.output + block : blocks * block) +
@@ -41,7 +43,8 @@ void require_pass_fits(const Blueprint& blueprint, const TaskSetup& setup, const
     const int64_t blocks = setup.recompute ? 1 : blueprint.config.layers;
     resting += 5 * static_cast<double>(blocks * block_weights(blueprint.config));
   }
-  const Workload workload(text_only(blueprint.config), blueprint.tied, 1, "sgd", Options("sgd"));
+  const Workload workload(text_only(blueprint.config), blueprint.tied, std::llround(std::max(1.0, load.most_tokens)),
+                          "sgd", Options("sgd"));
   // A GPU keeps most activations in the products' type.
   const double narrowing = !ops::traits_of(setup.device).main_memory && setup.product_type == at::kBFloat16 ? 0.6 : 1;
   const auto bytes_for = [&](int64_t samples) {

@@ -43,7 +43,8 @@ HttpServer::HttpServer(const HttpOptions& options, const Handlers& handlers) : r
   server.set_payload_max_length(options.largest_body)
       .set_read_timeout(options.patience)
       .set_write_timeout(options.patience);
-  server.set_tcp_nodelay(true).set_keep_alive_max_count(SIZE_MAX);
+  // A connection holds a thread, so it ends now and then to give those that wait a turn.
+  server.set_tcp_nodelay(true).set_keep_alive_max_count(16);
   // The library's default would let a second server share the port.
   server.set_socket_options([](socket_t socket) { httplib::set_socket_opt(socket, SOL_SOCKET, SO_REUSEADDR, 1); });
   server.set_pre_routing_handler(
