@@ -7,6 +7,7 @@ import re
 import statistics
 import subprocess
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -22,7 +23,17 @@ from .vlm import train
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-TRL = ("trl==1.21.0", "datasets", "pandas", "pyarrow", "dill", "multiprocess", "xxhash", "python-dateutil", "six")
+TRL = (
+    "trl==1.21.0",
+    "datasets==5.2.0",
+    "pandas",
+    "pyarrow==25.*",
+    "dill",
+    "multiprocess",
+    "xxhash",
+    "python-dateutil",
+    "six",
+)
 
 
 def continuations(path: Path, count: int, seed: int) -> Path:
@@ -49,7 +60,7 @@ def lora(folder: Path, dtype: str) -> Measurement:
     """Tokens are those of the prompts and answers, without padding. One protocol scores all the models."""
     if not (folder / "peer").exists():
         install_into(folder / "peer", *TRL)
-    data, held_out = continuations(folder / "train.jsonl", 64, 0), continuations(folder / "held-out.jsonl", 32, 1)
+    data, held_out = continuations(folder / "train.jsonl", 32, 0), continuations(folder / "held-out.jsonl", 16, 1)
 
     def perplexity(model: object) -> float:
         return float(command("eval", model, "--text", held_out)["perplexity"])
@@ -60,10 +71,11 @@ def lora(folder: Path, dtype: str) -> Measurement:
     own, rows = run(folder, task | adapters | steps | {"optimizer.lr": 5e-4, "optimizer.weight_decay": 0})
     tokens = 8 * sum(row["sample_tokens"] for row in rows[1:])
     measured = {"tokens_per_second": tokens / (rows[-1]["seconds"] - rows[0]["seconds"]), "perplexity": perplexity(own)}
-    for at_once, mode in ((1, "random"), (2, "grouped"), (8, "grouped")):
+    for at_once, mode in ((1, "random"), (2, "grouped"), (8, "grouped"))[: 3 if dtype == "float32" else 1]:
         peer = in_python("chat_peers", "trl_lora", folder / "peer", SMALL, data, folder / "trl", dtype, at_once, mode)
         measured[f"trl_{at_once}_at_once"] = peer["tokens_per_second"]
-        measured.setdefault("trl_perplexity", perplexity(folder / "trl"))
+        if at_once == 1:
+            measured["trl_perplexity"] = perplexity(folder / "trl")
     return measured | {"first_perplexity": perplexity(SMALL)}
 
 
@@ -84,17 +96,17 @@ def experts(folder: Path) -> Measurement:
 
 
 def granite(folder: Path) -> Measurement:
-    """Tokens a second of decoding."""
+    """Tokens a second of decoding: the best of four runs for each, which take turns."""
     command("pack", GRANITE, "-o", folder / "granite-int8", "--weights", "int8", "--force")
-    measured = {
-        name: command("generate", model, "--prompt", "Once upon a time", "--tokens", 64)["tokens_per_second"]
-        for name, model in (("bfloat16", GRANITE), ("int8", folder / "granite-int8"))
-    }
-    for dtype in ("bfloat16", "float32"):
-        measured[f"transformers_{dtype}"] = in_python("decoding_peers", "transformers_speed", GRANITE, dtype, 8, 16)[
-            "decoding"
-        ]
-    return measured
+    rates: dict[str, list[float]] = defaultdict(list)
+    for _ in range(2):
+        for name, model in 2 * [("bfloat16", GRANITE), ("int8", folder / "granite-int8")]:
+            done = command("generate", model, "--prompt", "Once upon a time", "--tokens", 64)
+            rates[name].append(done["tokens_per_second"])
+        for dtype in ("bfloat16", "float32"):
+            peer = in_python("decoding_peers", "transformers_speed", GRANITE, dtype, 8, 16)
+            rates[f"transformers_{dtype}"].append(peer["decoding"])
+    return {name: max(each) for name, each in rates.items()}
 
 
 def clients(model: str) -> Measurement:

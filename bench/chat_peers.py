@@ -27,9 +27,9 @@ def trl_lora(peer: str, model: str, data: str, output: str, dtype: str, at_once:
             if "loss" in logs:
                 stamps.append((time.perf_counter(), logs["num_tokens"]))
 
-    def records(path: str) -> Any:
-        return datasets.Dataset.from_list([json.loads(line) for line in Path(path).read_text().splitlines()])
-
+    # It is given a fingerprint, since dill cannot pickle this pyarrow's tables to make one.
+    rows = [json.loads(line) for line in Path(data).read_text().splitlines()]
+    records = datasets.Dataset(datasets.table.InMemoryTable.from_pylist(rows), fingerprint="bench")
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
         config = trl.SFTConfig(
             folder,
@@ -50,7 +50,7 @@ def trl_lora(peer: str, model: str, data: str, output: str, dtype: str, at_once:
         trainer = trl.SFTTrainer(
             transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32),
             config,
-            train_dataset=records(data),
+            train_dataset=records,
             processing_class=transformers.AutoTokenizer.from_pretrained(model),
             peft_config=peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"),
             callbacks=[Clock()],

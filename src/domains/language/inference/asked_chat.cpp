@@ -70,6 +70,7 @@ TokenIds asked_chat(ShownChats& chats, const GenerateOptions& o, const std::stri
     Conversation asked{.turns = {{"user", text, codec.sees() && text.starts_with(kImageMarker)}},
                        .images = {o.images.begin(), o.images.end()}};
     if (o.system) asked.turns.insert(asked.turns.begin(), {"system", *o.system});
+    if (o.system) warn_of_losses(codec, codec.dialogue_of(asked, true), sink);
     return chats.prompt(asked, {});
   }
   require(o.images.empty(), "--image goes with --prompt. Name the images in the messages.");
