@@ -71,6 +71,7 @@ def lora(folder: Path, dtype: str) -> Measurement:
     own, rows = run(folder, task | adapters | steps | {"optimizer.lr": 5e-4, "optimizer.weight_decay": 0})
     tokens = 8 * sum(row["sample_tokens"] for row in rows[1:])
     measured = {"tokens_per_second": tokens / (rows[-1]["seconds"] - rows[0]["seconds"]), "perplexity": perplexity(own)}
+    # Larger passes lose by their padding in either type, so only float32 shows them.
     for at_once, mode in ((1, "random"), (2, "grouped"), (8, "grouped"))[: 3 if dtype == "float32" else 1]:
         peer = in_python("chat_peers", "trl_lora", folder / "peer", SMALL, data, folder / "trl", dtype, at_once, mode)
         measured[f"trl_{at_once}_at_once"] = peer["tokens_per_second"]
