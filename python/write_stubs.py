@@ -93,6 +93,7 @@ def verb_stub(verb: Any) -> str:
     docstring = textwrap.indent(f'"""{verb.docstring()}\n"""', "    ")
     function = f"def {verb.function}{verb.signature()}:\n{docstring}\n"
     fields = [f"    {name}: {kind if always else f'NotRequired[{kind}]'}\n" for name, kind, always in verb.results]
+    fields = fields or ["    ...\n"]
     return (
         f"class {verb.result_type}(TypedDict):\n{''.join(fields)}\n{function}" if verb.returns == "json" else function
     )

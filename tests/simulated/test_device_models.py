@@ -107,6 +107,9 @@ def ids_of(found):
         ("opt", {"word_embed_proj_dim": 16}),
         ("mistral", {"sliding_window": 5}),
         ("qwen3", {}),
+        ("gemma2", {"head_dim": 8, "sliding_window": 5, "attn_logit_softcapping": 0.7}),
+        ("gpt_neox", {"rotary_pct": 0.5}),
+        ("granitemoe", {"num_local_experts": 4, "logits_scaling": 2}),
     ],
 )
 def test_generate_writes_the_cpus_tokens(family, changes, tmp_path):

@@ -103,7 +103,7 @@ class GmshFile {
   Stored read() {
     if (!binary_) return words_.number<Stored>();
     Stored value{};
-    std::memcpy(&value, words_.bytes(sizeof value).data(), sizeof value);
+    std::ranges::copy(words_.bytes(sizeof value), reinterpret_cast<char*>(&value));
     require(std::isfinite(value), "it holds NaN or infinity");
     return value;
   }

@@ -73,7 +73,7 @@ void for_each_item(const Input& input, TextInput& text, const RecordVisitor& vis
 void for_each_record(Input& input, const Reading& reading, const RecordVisitor& visit, const FaultVisitor& fault) {
   if (input.is_parquet()) return for_each_row(input, visit);
   require(input.ending() != ".csv" && input.ending() != ".tsv",
-          "{} is a table, whose cells cannot hold lists. Save the records as JSON Lines or Parquet.", input.name());
+          "{} is a table of text, and these records may hold lists. Save them as JSON Lines or Parquet.", input.name());
   TextInput text(input, reading);
   for_each_record(input, text, visit, fault);
 }

@@ -10,7 +10,7 @@ import pytest
 import torch
 from chats import data_file, supervised_loss
 from support import edit_json, hub_model, load, prose, random_model, result, run, save, tensors, write_lines
-from training import rewound, same_bits
+from training import rewound, same_bits, train_example
 from transformers import AutoTokenizer
 
 TEMPLATE = (
@@ -53,6 +53,7 @@ AS_TEXT = [{"type": "function", "function": CALL | {"arguments": json.dumps(CALL
     ("record", "same"),
     [
         ({"instruction": "a", "input": "b", "output": "c"}, {"messages": turns("a\n\nb", "c")}),
+        ({"prompt": "a", "response": "c"}, {"messages": turns("a", "c")}),
         ({"Instruction": "a", "input": "", "output": "c"}, {"messages": turns("a", "c")}),
         ({"prompt": turns("a"), "completion": turns("c", roles=["assistant"])}, {"messages": turns("a", "c")}),
         (
@@ -78,7 +79,16 @@ AS_TEXT = [{"type": "function", "function": CALL | {"arguments": json.dumps(CALL
             {"messages": [*turns("a"), {"role": "assistant", "reasoning_content": "r", "content": "c"}]},
         ),
     ],
-    ids=["Alpaca", "Alpaca without input", "TRL", "ShareGPT", "ShareGPT's calls", "OpenAI's calls", "reasoning"],
+    ids=[
+        "Alpaca",
+        "a response",
+        "Alpaca without input",
+        "TRL",
+        "ShareGPT",
+        "ShareGPT's calls",
+        "OpenAI's calls",
+        "reasoning",
+    ],
 )
 def test_records_as_people_save_them(record, same, source):
     expected = AutoTokenizer.from_pretrained(source).apply_chat_template(same["messages"], tools=same.get("tools"))
@@ -199,6 +209,11 @@ def test_the_models_own_defaults_are_taken_on_request(model):
         for flags in ([], ["--model-defaults"], ["--temperature", 1.5, "--top-k", 7, "--repetition-penalty", 1.2])
     ]
     assert texts[0] != texts[1] == texts[2]
+
+
+def test_the_example_learns_its_answers(tmp_path):
+    train_example(tmp_path, "chat.toml")
+    assert result("generate", tmp_path / "run", "--chat", "--prompt", "Spell it out.\n\npear")["text"] == "p-e-a-r"
 
 
 @pytest.mark.slow

@@ -183,9 +183,10 @@ def test_channels_are_removed_from_joined_and_parallel_layers(family, text, tmp_
         {"calibration": text, "samples": 8, "window": 32, "recover": False},
     )
     palmette.prune_model(folder, tmp_path / "narrow", pattern="channels", sparsity=0.5, method="wanda", **data)
-    assert (narrow := load(tmp_path / "narrow")).config.intermediate_size < 48
+    narrow = load(tmp_path / "narrow")
+    assert narrow.config.intermediate_size < 48
     before, after = (model.base_model.layers[0].mlp for model in (load(folder), narrow))
-    x, (first, last) = torch.randn(5, 32), sorted(name for name, _ in before.named_parameters() if "weight" in name)
+    x, first = torch.randn(5, 32), min(name for name, _ in before.named_parameters() if "weight" in name)
     kept = torch.isin(before.get_parameter(first)[0], after.get_parameter(first)[0])
     before.get_parameter(first).data *= kept
     torch.testing.assert_close(after(x), before(x))

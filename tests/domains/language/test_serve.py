@@ -18,7 +18,8 @@ from support import edit_json, random_model, refusal, result, save, write_lines
 
 TEMPLATE = (
     "{{ 'T' if tools }}{% for m in messages %}{{ m.role }}:{{ m.content }}{% for c in m.tool_calls %}"
-    "<tool_call>{{ c.function|tojson }}</tool_call>{% endfor %}<s>{% endfor %}{{ 'assistant:' * add_generation_prompt }}"
+    "<tool_call>{{ c.function|tojson }}</tool_call>{% endfor %}<s>{% endfor %}"
+    "{{ 'assistant:' * add_generation_prompt }}"
 )
 HELLO = [{"role": "user", "content": "The pear trains a wall. " * 12}]
 
@@ -79,7 +80,7 @@ def server(source):
 def test_answers_are_those_of_generate_whole_or_streamed(server, source, tmp_path):
     (tmp_path / "m.json").write_text(json.dumps(HELLO))
     expected = result("generate", source, "--messages", tmp_path / "m.json", "--tokens", 20)["completions"][0]
-    asked = {"model": "pear", "messages": HELLO, "max_tokens": 20, "temperature": 0}
+    asked = {"model": "pear", "messages": HELLO, "max_tokens": 20, "top_p": 1}
     assert [model.id for model in server.client.models.list()] == ["pear"]
     whole = server.client.chat.completions.create(**asked)
     assert whole.choices[0].message.content == expected["text"] and whole.usage.completion_tokens == len(

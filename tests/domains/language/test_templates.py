@@ -118,7 +118,8 @@ def test_every_template_gives_the_same_ids_and_trains_on_the_answers_alone(tools
     "source",
     [
         "{{ 7 // -2 }} {{ -7 % 3 }} {{ 2 ** 10 / 4 }} {{ 1e16 }} {{ 0.1 + 0.2 }} {{ 1 < 2 < 2 }} {{ none or 'a' }}",
-        "{{ 'aé😀b'[1:-1] }} {{ 'aé😀b'|length }} {{ ' a  b '.split() }} {{ 'a,b,c'.rsplit(',', 1) }} {{ 'ÉA'.lower() }}",
+        "{{ 'aé😀b'[1:-1] }} {{ 'aé😀b'|length }} {{ ' a  b '.split() }} {{ 'a,b,c'.rsplit(',', 1) }}",
+        "{{ 'ÉA'.lower() }} {{ 'a b'.title() }}",
         "{% set x = 1 %}{% for i in range(3) %}{% set x = x + i %}{{ x }}{{ loop.revindex }}{% endfor %}{{ x }}",
         "{% for i in [1, 2, 3] %}{% if i == 1 %}{% continue %}{% endif %}{{ i }}{% break %}{% endfor %}",
         "  {% if true %}\n a {#- c #}\n  {%+ endif -%}\n b\n",

@@ -166,7 +166,8 @@ Dialogue ChatCodec::dialogue_of(const Conversation& conversation, bool prompts) 
     Dialogue tried = usual;
     for (io::OrderedJson& message : tried.messages) {
       if (!message.contains("tool_calls")) continue;
-      if (form % 2 == 1 && message["content"] == "") message["content"] = nullptr;
+      if (form % 2 == 1 && message["content"].is_string() && io::is_blank(message["content"]))
+        message["content"] = nullptr;
       for (io::OrderedJson& call : message["tool_calls"]) {
         if (form >= 2) call["function"]["arguments"] = text_of_json(call["function"]["arguments"]);
       }
@@ -245,7 +246,11 @@ EncodedChat ChatCodec::encode(const Conversation& conversation, std::span<const 
       std::string_view(transcript.text).substr(0, prompts ? SIZE_MAX : transcript.answers.back().end);
   EncodedChat chat{.ids = tokens_of(text, true), .roles_left_out = transcript.roles_left_out};
   for (const Turn& turn : conversation.turns) {
-    if (text.find(trimmed(turn.reasoning)) == std::string::npos) chat.roles_left_out.insert("reasoning");
+    // It may also stand in the answer, between <think> and </think>.
+    const size_t end = turn.answers() ? turn.text.find("</think>") : std::string::npos;
+    const std::string inside = end != std::string::npos ? replaced(turn.text.substr(0, end), "<think>", "") : "";
+    if (text.find(trimmed(turn.reasoning.empty() ? inside : turn.reasoning)) == std::string::npos)
+      chat.roles_left_out.insert("reasoning");
   }
   // No merge reaches across an added token, so counting can start again at the one that ends an answer.
   size_t counted_bytes = 0;

@@ -167,7 +167,7 @@ std::vector<Chat> ChatReader::take() {
 void ChatReader::warn_of_lost_turns(const std::string& origin, const EventSink& sink) const {
   for (const auto& [role, count] : lost_turns_)
     emit(sink, Event::Kind::kWarning,
-         fmt::format("the chat template leaves a {} turn out of {} of {}", role, counted(count, "conversation"),
+         fmt::format("the chat template leaves out some {} text in {} of {}", role, counted(count, "conversation"),
                      origin));
 }
 

@@ -195,16 +195,19 @@ Conversation instruction_of(io::RecordFields& fields) {
   return {turns};
 }
 
-Conversation dialogue_of(io::RecordFields& fields) {
+Conversation dialogue_of(io::RecordFields& fields, RecordUse use) {
   const io::Json& record = fields.record();
-  const io::Json *messages = fields.find(record, {"messages", "conversations"}),
+  const io::Json *messages = fields.find(record, {"messages", "conversations", "conversation"}),
                  *prompt = fields.find(record, {"prompt"});
   if (messages != nullptr && (prompt == nullptr || !io::is_blank(*messages)))
-    return {turns_of(fields, fields.take(record, {"messages", "conversations"}), "user", true)};
+    return {turns_of(fields, fields.take(record, {"messages", "conversations", "conversation"}), "user", true)};
   if (prompt == nullptr && fields.find(record, {"instruction"}) != nullptr) return instruction_of(fields);
   require(prompt != nullptr, "it has no 'messages', 'prompt' or 'instruction', only {}", io::field_names(record));
   const std::vector<Turn> asked = turns_of(fields, fields.take(record, {"prompt"}), "user", false);
-  return {joined_turns(asked, turns_of(fields, fields.take(record, {"completion"}), "assistant", true))};
+  // For a reward, a "response" is one more field that its function gets.
+  const io::Json* answer = use == RecordUse::kAnswers ? fields.take(record, {"completion", "response"})
+                                                      : fields.take(record, {"completion"});
+  return {joined_turns(asked, turns_of(fields, answer, "assistant", true))};
 }
 
 /// A system prompt beside the messages is their first turn.
@@ -272,7 +275,7 @@ void place_images(std::vector<Turn>& turns, size_t images) {
 }
 
 Conversation parse_conversation(io::RecordFields& fields, RecordUse use, bool sees) {
-  Conversation read = use == RecordUse::kPairs ? pair_of(fields) : dialogue_of(fields);
+  Conversation read = use == RecordUse::kPairs ? pair_of(fields) : dialogue_of(fields, use);
   require(!read.turns.empty(), "it has no turns");
   add_system_turn(fields, read.turns);
   read.variables = template_variables_in(fields);
@@ -296,9 +299,10 @@ bool holds_conversations(const fs::path& path, const io::Reading& reading) {
   try {
     bool found = false;
     const auto look = [&](const io::Json& record, const std::string&, const io::AsWritten&) {
-      const io::Json* messages = first_of(record, {"messages", "conversations"});
+      const io::Json* messages = first_of(record, {"messages", "conversations", "conversation"});
       const bool answered =
-          (first_of(record, {"prompt"}) != nullptr && first_of(record, {"completion", "images", "image"}) != nullptr) ||
+          (first_of(record, {"prompt"}) != nullptr &&
+           first_of(record, {"completion", "response", "images", "image"}) != nullptr) ||
           (first_of(record, {"instruction"}) != nullptr && first_of(record, {"output", "response"}) != nullptr);
       found = (answered || (messages != nullptr && messages->is_array())) && first_of(record, {"text"}) == nullptr;
       return false;

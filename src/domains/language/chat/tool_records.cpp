@@ -31,8 +31,9 @@ io::OrderedJson tool_calls_in(const io::OrderedJson& given) {
     require(function.is_object() && function["name"].is_string(), "a tool call has no 'name'");
     if (function.contains("id")) call.emplace("id", io::OrderedJson(function["id"]));
     io::OrderedJson& arguments = call["function"]["arguments"];
-    arguments = arguments.is_null() || arguments == "" ? io::OrderedJson::object()
-                                                       : unpacked(arguments, "a call's 'arguments'");
+    arguments = arguments.is_null() || (arguments.is_string() && io::is_blank(arguments))
+                    ? io::OrderedJson::object()
+                    : unpacked(arguments, "a call's 'arguments'");
   }
   return calls;
 }

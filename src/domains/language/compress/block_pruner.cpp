@@ -113,6 +113,7 @@ std::map<std::string, at::Tensor> BlockPruner::prune(int64_t index, const std::f
   compress::prune_block(block, plan_, state_, report);
   clock.lap();
   for (const compress::LayerRecord& record : std::span(state_.layers).last(block.layers.size())) {
+    if (record.kind.starts_with("experts.")) continue;  // They are too many, and the report has their notes.
     for (const std::string& note : record.notes) emit(sink_, Event::Kind::kWarning, record.name + ": " + note);
   }
   std::map<std::string, at::Tensor> changed;

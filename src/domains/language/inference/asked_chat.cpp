@@ -48,6 +48,9 @@ std::optional<Dialogue> as_given(const io::OrderedJson& given) {
 }
 
 void warn_of_losses(const ChatCodec& codec, const Dialogue& dialogue, const EventSink& sink) {
+  if (!dialogue.messages.empty() && dialogue.messages.back().value("role", "") == "assistant")
+    emit(sink, Event::Kind::kWarning,
+         "the last message is the assistant's. The model reads it, and then begins another answer.");
   if (const std::set<std::string> lost = codec.fields_left_out(dialogue, true); !lost.empty())
     emit(sink, Event::Kind::kWarning,
          fmt::format("the chat template has no place for '{}', so the model does not see that",
@@ -76,7 +79,7 @@ TokenIds asked_chat(ShownChats& chats, const GenerateOptions& o, const std::stri
   require(o.images.empty(), "--image goes with --prompt. Name the images in the messages.");
   const bool is_inline =
       trimmed(o.messages).find_first_of("[{") == 0 && (o.messages.size() > 255 || !fs::exists(o.messages));
-  const io::OrderedJson given = given_messages(o, is_inline);
+  io::OrderedJson given = given_messages(o, is_inline);
   if (const std::optional<Dialogue> dialogue = codec.sees() ? std::nullopt : as_given(given)) {
     try {
       const TokenIds ids = codec.prompt(*dialogue);

@@ -58,6 +58,20 @@ std::string name_of(const GenerateOptions& o, size_t index, const std::string& p
                      io::excerpt(prompt));
 }
 
+/// Refuses options that are wrong for any model, and returns the most prompts that run at once.
+int64_t checked_batch(const GenerateOptions& options) {
+  if (!options.model_defaults) std::ignore = language::drawing_of(options, {});  // Before the model is fetched.
+  require(options.tokens.value_or(1) >= 1, "--tokens must be at least 1");
+  const int64_t batch = options.batch.value_or(16);
+  require(batch >= 1 && batch <= kLargestBatch, "--batch is {}, outside [1, {}]", batch, kLargestBatch);
+  require(!options.batch || (options.prompts.size() != 1 && options.messages.empty()),
+          "--batch would have no effect on a single prompt");
+  for (const std::string& stop : options.stop) {
+    require(!stop.empty() && io::valid_utf8_prefix(stop) == stop.size(), "a --stop text is empty or not valid UTF-8");
+  }
+  return batch;
+}
+
 language::Request request_of(language::Request request, const language::TokenIds& prompt,
                              const language::DecoderConfig& config, std::optional<int64_t> tokens) {
   const language::TokenIds ids = language::opening_ids(prompt, config);
@@ -77,15 +91,7 @@ GenerateResult generate(const GenerateOptions& options, const EventSink& sink) {
   const Stopwatch clock;
   const PlainTensors plain;
   const ops::ChooserScope tuned(tuning::chooser_of(tuning::stored_tuning(sink)));
-  if (!options.model_defaults) std::ignore = language::drawing_of(options, {});  // Before the model is fetched.
-  require(options.tokens.value_or(1) >= 1, "--tokens must be at least 1");
-  const int64_t batch = options.batch.value_or(16);
-  require(batch >= 1 && batch <= kLargestBatch, "--batch is {}, outside [1, {}]", batch, kLargestBatch);
-  require(!options.batch || (options.prompts.size() != 1 && options.messages.empty()),
-          "--batch would have no effect on a single prompt");
-  for (const std::string& stop : options.stop) {
-    require(!stop.empty() && io::valid_utf8_prefix(stop) == stop.size(), "a --stop text is empty or not valid UTF-8");
-  }
+  const int64_t batch = checked_batch(options);
   const auto prefixes = language::prefix_cache_of(options);
   const CurrentDevice current(options.device);
   const at::Device device = current.device;

@@ -85,7 +85,8 @@ std::vector<std::string> split_text(std::string_view text, std::optional<std::st
   require(separator != "", "it splits a text at an empty separator");
   std::vector<std::string> pieces;
   for (;; --most) {
-    if (!separator && (text = stripped(text, from)).empty()) break;
+    if (!separator) text = stripped(text, from);
+    if (!separator && text.empty()) break;
     const size_t length = most == 0 ? text.size() : piece_length(text, separator, from);
     Budget::require_size(pieces.size() * sizeof(std::string));
     pieces.emplace_back(text.substr(from == kLeft ? 0 : text.size() - length, length));

@@ -189,7 +189,7 @@ ResidualStream Block::after_attention(const ResidualStream& stream, std::span<co
   if (observer) observer(kAttentionIn, input);
   const at::Tensor mixed = attend(input, x.size(0), placements);
   if (observer) observer(kAttentionOut, mixed);
-  const ResidualStream next =
+  ResidualStream next =
       written(x, joined(linears[config->names.attention_in.size()], mixed), attention_norm, attention_out_norm);
   if (!config->parallel_halves) return next;
   const ResidualStream other = after_mlp({x}, 0, observer);
@@ -201,8 +201,8 @@ ResidualStream Block::after_mlp(const ResidualStream& stream, int64_t terms, con
   const std::span layers = std::span(linears).subspan(c.names.attention_in.size() + 1);
   const auto [x, normalised] = entered(stream, mlp_norm, layers[0]);
   const at::Tensor input = forked(normalised);
-  if (c.mixture_in(index) != nullptr) {
-    Routing routing = route(c, router, normalised, terms);
+  if (const Mixture* mixture = c.mixture_in(index)) {
+    Routing routing = route(*mixture, c.layers, router, normalised, terms);
     routing.gates = forked(routing.gates);
     const at::Tensor sum = run_experts(layers, c.activation, input, routing, observer);
     return observer ? ResidualStream() : written(x, hooks ? hooks->join(sum) : sum, mlp_norm, mlp_out_norm);

@@ -12,7 +12,7 @@ void add_norm(std::vector<TensorSpec>& specs, const DecoderConfig& c, const std:
 
 /// Where an expert's layer is in its block's stacks.
 io::TensorPiece stacked_piece(const DecoderConfig& c, int64_t block, const LinearSpec& layer) {
-  const Mixture& mixture = c.mixture.value();
+  const Mixture& mixture = *c.mixture_in(block);
   if (layer.input == kMlpOut) return {module_name(c, block, mixture.stacked_out), layer.expert, mixture.experts};
   return {module_name(c, block, mixture.stacked_in),
           2 * layer.expert + (layer.name.ends_with(mixture.layers[1]) ? 1 : 0), 2 * mixture.experts};

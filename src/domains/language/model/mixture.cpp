@@ -59,12 +59,11 @@ Assignments assignments_of(const Routing& routing, size_t experts) {
 
 }  // namespace
 
-Routing route(const DecoderConfig& config, const at::Tensor& router, const at::Tensor& x, int64_t terms) {
-  const Mixture& mixture = config.mixture.value();
+Routing route(const Mixture& mixture, int64_t layers, const at::Tensor& router, const at::Tensor& x, int64_t terms) {
   at::Tensor probabilities = at::linear(x.to(at::kFloat), router).softmax(1);
   const at::Tensor experts = std::get<1>(probabilities.detach().topk(mixture.chosen, 1));
   if (mixture.balance > 0 && probabilities.requires_grad()) {
-    const auto blocks = static_cast<double>(config.layers - std::ssize(mixture.dense_blocks));
+    const auto blocks = static_cast<double>(layers - std::ssize(mixture.dense_blocks));
     const at::Tensor shares =
         at::zeros_like(probabilities).scatter_(1, experts, 1).mean(0) * (terms > 0 ? terms : x.size(0)) / x.size(0);
     probabilities =

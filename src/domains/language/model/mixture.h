@@ -11,11 +11,11 @@ struct Routing {
   at::Tensor gates;    ///< float32 [tokens, chosen]: the factors of their outputs.
 };
 
-/// Chooses the experts with the largest p = softmax(router x), for x [tokens, hidden]. If the config has a balancing
+/// Chooses the experts with the largest p = softmax(router x), for x [tokens, hidden]. If the mixture has a balancing
 /// loss, the gates carry its gradient. That loss is E sum_e f_e P_e for each of the `terms` of the pass's loss, or if
-/// that is 0 for each token, as a mean over the blocks, where the share f_e of the tokens chooses e and P_e is the mean
-/// of p_e.
-Routing route(const DecoderConfig& config, const at::Tensor& router, const at::Tensor& x, int64_t terms);
+/// that is 0 for each token, as a mean over those of the model's `layers` that have experts, where the share f_e of the
+/// tokens chooses e and P_e is the mean of p_e.
+Routing route(const Mixture& mixture, int64_t layers, const at::Tensor& router, const at::Tensor& x, int64_t terms);
 
 /// Returns the sum of gate down(f(gate_layer x) up x) over each token's experts. `layers` holds those three for each
 /// expert in turn. With an observer it stops at the last layers' inputs, and returns nothing.

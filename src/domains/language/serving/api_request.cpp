@@ -59,7 +59,7 @@ double number_within(const io::Json& body, const char* key, double usual, double
 
 Request drawing_in(const io::Json& body, Request usual) {
   const int64_t top_k = io::value_or(body, "top_k", usual.sampling.top_k);
-  const bool is_filtered = !io::member(body, "top_k").is_null() || !io::member(body, "top_p").is_null();
+  const bool is_filtered = io::value_or<int64_t>(body, "top_k", 0) > 0 || io::value_or(body, "top_p", 1.0) < 1;
   const double temperature = usual.sampling.temperature == 0 && is_filtered ? 1 : usual.sampling.temperature;
   usual.sampling = {.temperature = number_within(body, "temperature", temperature, 0, std::max(2.0, temperature)),
                     .top_k = top_k > 0 ? top_k : INT64_MAX,

@@ -96,9 +96,11 @@ class Chatting {
 
   /// Drops the oldest questions and answers until the context has room for an answer.
   TokenIds fitted_prompt(Conversation& talk) const {
+    if (!loaded_.codec) refuse("the model has no chat template");
+    const ChatCodec& codec = *loaded_.codec;
     const int64_t context = loaded_.config.context, first = options_.system ? 1 : 0;
     for (size_t dropped = 0;; dropped += 2) {
-      const TokenIds ids = loaded_.codec->prompt(loaded_.codec->dialogue_of(talk, true));
+      const TokenIds ids = codec.prompt(codec.dialogue_of(talk, true));
       if (std::ssize(ids) + std::min(most_tokens(), context / 4) <= context || std::ssize(talk.turns) == first + 1) {
         require(!ids.empty() && std::ssize(ids) <= context, "that has {} tokens, and the model's context is {}",
                 ids.size(), context);
@@ -125,7 +127,7 @@ verbs::Outcome run_chat(const GenerateOptions& options, const verbs::Call& call)
   Chatting chatting(options, call.sink);
   emit(call.sink, Event::Kind::kNote, "type a line for each turn. /reset starts again, and /quit or Ctrl-D ends.");
   TypedLines lines(call.sink);
-  for (std::optional<std::string> line; (line = lines.next()) && line != "/quit";) {
+  for (std::optional<std::string> line; (line = lines.next()) && line != "/quit" && line != "/exit";) {
     try {
       if (line == "/reset") chatting.reset();
       if (line != "/reset" && line != "") chatting.answer(*line);

@@ -31,11 +31,11 @@ RequestQueue::RequestQueue(const LoadedModel& loaded, int64_t batch, int64_t wai
     : loaded_(loaded),
       batch_(batch),
       most_waiting_(waiting),
-      batcher_(std::in_place, loaded.decoder, batch, loaded.prefixes.get()) {}
+      batcher_(std::make_unique<Batcher>(loaded.decoder, batch, loaded.prefixes.get())) {}
 
 std::shared_ptr<Answers> RequestQueue::submit(const std::vector<Request>& requests,
                                               const std::vector<std::string>& stops) {
-  const auto answers = std::make_shared<Answers>();
+  auto answers = std::make_shared<Answers>();
   const std::scoped_lock lock(mutex_);
   std::erase_if(waiting_, [](const Waiting& w) { return w.request.is_abandoned(); });
   if (is_closed_ || places_.use_count() - 1 + std::ssize(requests) > batch_ + most_waiting_) return nullptr;
@@ -83,7 +83,8 @@ void RequestQueue::work() {
   } catch (const std::exception& error) {  // The caches may be half written, so all that run end. The server goes on.
     fail_running(error.what());
     const GenerationSpeed so_far = speed();
-    batcher_.emplace(loaded_.decoder, batch_, loaded_.prefixes.get()).speed = so_far;
+    batcher_ = std::make_unique<Batcher>(loaded_.decoder, batch_, loaded_.prefixes.get());
+    batcher_->speed = so_far;
   }
 }
 

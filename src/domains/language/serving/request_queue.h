@@ -61,7 +61,7 @@ class RequestQueue {
 
   const LoadedModel& loaded_;
   int64_t batch_, most_waiting_;
-  std::optional<Batcher> batcher_;
+  std::unique_ptr<Batcher> batcher_;
   std::vector<std::weak_ptr<Answers>> running_;
   std::mutex mutex_;
   std::condition_variable changed_;

@@ -12,7 +12,6 @@ constexpr double kWorkOfResiduals = 2e7;  // The least, in multiplications, that
 constexpr double kMostGrowth = 2;         // Of a small change within one window, as a logarithm.
 constexpr double kShortest = 1e-10;       // Of half the time.
 constexpr double kTail = 0.8;
-constexpr int kMostShortenings = 16;  // Of a step that would take the solution across a pole.
 constexpr int64_t kHighestUsefulDegree = 1200;
 
 using Axes = std::vector<SeriesBasis::Axis>;
@@ -22,6 +21,17 @@ double length_of_window(const Series& series) { return 2 * series.basis.lengths(
 int64_t degree_for(const SeriesBasis::Axis& axis, double factor) {
   const int64_t degree = std::llround(factor * static_cast<double>(axis.degree)) + (factor > 1 ? 1 : 0);
   return degree + (axis.periodic ? degree % 2 : 0);
+}
+
+/// Shortens a change of the weights, in place, until it takes the series across no pole.
+void stop_before_poles(const Series& series, const at::Tensor& change, const Collocation::Site& interior) {
+  constexpr int kMostShortenings = 16;
+  Series there = series;
+  for (int i = 0; i < kMostShortenings; ++i) {
+    there.weights = series.weights + change;
+    if (!crosses_a_pole(there, interior)) return;
+    change.mul_(0.6);
+  }
 }
 
 Axes first_axes(const FieldProblem& problem) {
@@ -94,11 +104,7 @@ SeriesSolver::Fit SeriesSolver::fitted(Series series) {
     const double before = size(residuals);
     const at::Tensor change = system_->steps((residuals * system_->row_weights).unsqueeze(0))[0];
     Series there = series;
-    for (int i = 0; i < kMostShortenings && !linear_; ++i) {
-      there.weights = series.weights + change;
-      if (!crosses_a_pole(there, equations.interior())) break;
-      change.mul_(0.6);
-    }
+    if (!linear_) stop_before_poles(series, change, equations.interior());
     for (int i = 0; i < tries; ++i) {
       there.weights = series.weights.add(change, std::pow(0.4, i));
       const at::Tensor found = evaluated(there);
