@@ -2,7 +2,7 @@
 
 import os
 import sys
-from importlib import metadata
+from importlib import metadata, util
 from pathlib import Path
 
 PACKAGE = Path(__file__).with_name("palmette")
@@ -20,6 +20,15 @@ def torch_mismatch(version: str) -> str | None:
     )
 
 
+def libraries_elsewhere() -> list[str]:
+    """The folders of torch's and Arrow's libraries, if those packages are not where the command looks: beside it."""
+    folders = []
+    for name, within in (("torch", "lib"), ("pyarrow", "")):
+        if (spec := util.find_spec(name)) and spec.origin and not PACKAGE.with_name(name).exists():
+            folders.append(str(Path(spec.origin).parent / within))
+    return folders
+
+
 def main() -> None:
     try:
         problem = torch_mismatch(metadata.version("torch"))
@@ -27,4 +36,6 @@ def main() -> None:
         problem = "Palmette needs torch. Install Palmette again, without --no-deps."
     if problem:
         sys.exit(f"error: {problem}")
+    if elsewhere := libraries_elsewhere():
+        os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, [os.environ.get("LD_LIBRARY_PATH"), *elsewhere]))
     os.execv(PACKAGE / "bin" / "palmette", ["palmette", *sys.argv[1:]])

@@ -116,6 +116,9 @@ def try_out(wheel: Path, environment: Path, folder: Path) -> None:
         if b"ProcessGroupNCCL" not in for_cuda.read_bytes():
             raise RuntimeError("the CUDA library was built without NCCL")
         output_of(environment / "bin" / "palmette", "check", "--quick", cwd=folder, env={"HOME": str(folder)})
+        output_of(*pip, "install", "--no-index", "--no-deps", "--target", apart := folder / "apart", wheel)
+        output_of(apart / "bin" / "palmette", "--version", env={"PYTHONPATH": str(apart)})  # Away from torch.
+        shutil.rmtree(apart)
         use(environment, folder, ranks=shutil.which("mpirun", path=os.defpath) is not None)
     finally:
         output_of(*pip, "uninstall", "--yes", "palmette")

@@ -50,7 +50,9 @@ c10::Device usable_device(const std::string& name, int local_rank) {
   const int count =
       c10::impl::hasDeviceGuardImpl(device.type()) ? c10::impl::getDeviceGuardImpl(device.type())->deviceCount() : 0;
   require(count > 0 && device.index() < count,
-          "the device '{}' is not available: there is no such GPU, or this torch was built without CUDA", name);
+          "the device '{}' is not available: there is no such GPU, its driver is missing or too old for this torch, or "
+          "this torch was built without CUDA",
+          name);
   at::globalContext().lazyInitDevice(device.type());
   if (device.has_index()) return device;
   if (local_rank < 0) return c10::impl::getDeviceGuardImpl(device.type())->getDevice();
