@@ -68,7 +68,7 @@ def lora(folder: Path, dtype: str) -> Measurement:
     task: Settings = {"task.kind": "chat", "task.data": data, "task.validation": held_out, "train.dtype": dtype}
     adapters: Settings = {"model.from": SMALL, "model.lora_rank": 16, "model.lora_alpha": 32, "model.dtype": "float32"}
     steps: Settings = {"train.epochs": 1, "train.batch": 8, "train.schedule": "constant", "train.warmup": 0}
-    own, rows = run(folder, task | adapters | steps | {"optimizer.lr": 5e-4, "optimizer.weight_decay": 0})
+    own, rows = run(folder, {**task, **adapters, **steps, "optimizer.lr": 5e-4, "optimizer.weight_decay": 0})
     tokens = 8 * sum(row["sample_tokens"] for row in rows[1:])
     measured = {"tokens_per_second": tokens / (rows[-1]["seconds"] - rows[0]["seconds"]), "perplexity": perplexity(own)}
     # Larger passes lose by their padding in either type, so only float32 shows them.
@@ -90,7 +90,7 @@ def experts(folder: Path) -> Measurement:
     letters.save(str(model / "tokenizer.json"))
     task: Settings = {"task.text": shared("data/text/tinyshakespeare.txt"), "task.validation_tokens": 1000}
     plain: Settings = {"optimizer.name": "sgd", "optimizer.lr": 1e-4, "optimizer.momentum": 0, "train.clip": 0}
-    _, rows = run(folder, task | plain | {"model.from": model, "train.batch": 8, "train.steps": 20})
+    _, rows = run(folder, {**task, **plain, "model.from": model, "train.batch": 8, "train.steps": 20})
     return {"seconds": statistics.median(b["seconds"] - a["seconds"] for a, b in pairwise(rows))} | {
         kind: in_python("chat_peers", "experts_step", model, kind)["seconds"] for kind in ("grouped_mm", "eager")
     }

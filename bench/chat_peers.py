@@ -22,7 +22,7 @@ def trl_lora(peer: str, model: str, data: str, output: str, dtype: str, at_once:
     trl, datasets = importlib.import_module("trl"), importlib.import_module("datasets")
     stamps: list[tuple[float, int]] = []
 
-    class Clock(transformers.TrainerCallback):
+    class Clock(transformers.TrainerCallback):  # type: ignore[misc]
         def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
             if "loss" in logs:
                 stamps.append((time.perf_counter(), logs["num_tokens"]))

@@ -199,6 +199,14 @@ void tokenizer(const std::string& bytes) {
   io::reading("fuzz", [&] { return language::Tokenizer(json).encode(" ab <s> abab 12 e\u0301\n\U0001F333"); });
 }
 
+/// One triangle. Each node is its number and three doubles.
+std::string binary_mesh_sample() {
+  const std::string zero(8, '\0'), one = "\0\0\0\0\0\0\xF0\x3F"s;
+  return "$MeshFormat\n2.2 1 8\n\1\0\0\0\n$EndMeshFormat\n$Nodes\n3\n\1\0\0\0"s + zero + zero + zero + "\2\0\0\0"s +
+         one + zero + zero + "\3\0\0\0"s + zero + one + zero +
+         "\n$EndNodes\n$Elements\n1\n\2\0\0\0\1\0\0\0\0\0\0\0\1\0\0\0\1\0\0\0\2\0\0\0\3\0\0\0\n$EndElements\n"s;
+}
+
 void chat_template(const std::string& bytes) {
   const auto variables =
       io::OrderedJson::parse(R"({"m":[{"role":"user","content":" a,é "},{"role":"x","n":[1,2.5,null]}]})");
@@ -209,6 +217,7 @@ void tool_calls(const std::string& bytes) {
   language::CallReader reader({"f"});
   std::ignore = reader.add(bytes.substr(0, bytes.size() / 2), false);
   std::ignore = reader.add(bytes.substr(bytes.size() / 2), true);
+  require(!reader.calls.empty(), "it stays text");
 }
 
 void config(const std::string& bytes) {
@@ -266,9 +275,9 @@ const std::vector<FuzzTarget>& fuzz_targets() {
 {%- for x in m[::-1] if x.role is string %}{% set s.n = s.n + loop.index ** 2 // 3 % 5 %}{% generation %}
 {{- x.get('content', "\u00e9").strip().split(',')|join('-')|upper if not loop.first else f(x) }}{% endgeneration %}
 {% else %}{# c #}{% endfor -%} {{ '%s' % s.n }}{{ m|selectattr('role', 'in', ('x',))|map(attribute='n')|list * 2 }})"},
-      {"tool calls", tool_calls, R"(a <tool_call>{"name":"f","arguments":{"b":[1]}}</tool_call><tool_call>)"},
+      {"tool calls", tool_calls, R"(a <tool_call>{"name":"f","arguments":{"b":[1]}}</tool_call>)"},
       {"record with tools", conversation,
-       R"({"tools":[{"function":{"name":"f"}}],"messages":[{"role":"user","content":"a"},{"role":"assistant",
+       R"({"box":[0,0,3,3],"tools":[{"function":{"name":"f"}}],"messages":[{"role":"user","content":"a"},{"role":"assistant",
 "tool_calls":[{"function":{"name":"f","arguments":"{}"}}]},{"role":"tool","content":"b"},{"role":"assistant","content":"c"}]})"},
       {"shard", shard, "\x88\xD8\x34\x01\x01\0\0\0\x02\0\0\0"s + std::string(1016, '\0')},
       {"checkpoint", [](const std::string& bytes) { io::Checkpoint(OnDisk(bytes, "checkpoint").path); },
@@ -294,9 +303,7 @@ const std::vector<FuzzTarget>& fuzz_targets() {
        "$MeshFormat\n4.1 0 8\n$EndMeshFormat\n$Entities\n0 0 1 0\n1 0 0 0 1 1 0 1 5 0\n$EndEntities\n$Nodes\n1 3 1 "
        "3\n2 1 0 3\n1\n2\n3\n"
        "0 0 0\n1 0 0\n0 1 0\n$EndNodes\n$Elements\n1 1 1 1\n2 1 2 1\n1 1 2 3\n$EndElements\n"},
-      {"msh 2, binary", mesh,
-       "$MeshFormat\n2.2 1 8\n\1\0\0\0\n$EndMeshFormat\n$Nodes\n1\n\1\0\0\0"s + std::string(24, '\0') +
-           "\n$EndNodes\n$Elements\n1\n\17\0\0\0\1\0\0\0\0\0\0\0\1\0\0\0\1\0\0\0\n$EndElements\n"s},
+      {"msh 2, binary", mesh, binary_mesh_sample()},
       {"table", array, "Title\n# note\nx;\"y\"\n1,5;2\n\n-3e2;4\n"},
       {"trace", [](const std::string& bytes) { trace(bytes); },
        "Title;;\n# a\n\"Obj id\";op;size\r\n1;\"a;\";2\n\n7;b;1e3\n"},

@@ -13,6 +13,7 @@ FIXTURES = ROOT / "tests" / "fixtures"
 # A short use of each verb, in the folder of the fixture `inputs`.
 USES = {
     "cache": "trace.txt --size 2",
+    "chat": "model --template chatml --tokens 2",
     "check": "--quick",
     "demo": "--steps 1",
     "eval": "model --text text.txt --window 16 --windows 2",
@@ -45,13 +46,13 @@ def inputs(tmp_path, text):
 
 def test_every_verb_has_a_use_here():
     listed = run("--help").stdout.lower().partition("commands:")[2]
-    assert set(re.findall(r"^  ([a-z-]+)\s", listed, re.MULTILINE)) == USES.keys()
+    assert set(re.findall(r"^  ([a-z-]+)\s", listed, re.MULTILINE)) == {*USES, "serve"}  # That never ends.
 
 
 @pytest.mark.parametrize("verb", USES)
 def test_a_new_process_prints_one_object_and_ends_cleanly(verb, inputs):
     own_cache = {"PALMETTE_CACHE": str(inputs / "cache"), "PALMETTE_TUNING": ""}
-    done = run(verb, *USES[verb].split(), "--json", cwd=inputs, env=own_cache, new_process=True)
+    done = run(verb, *USES[verb].split(), "--json", cwd=inputs, env=own_cache, input="")
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout)
 

@@ -13,7 +13,7 @@ from training import EXAMPLES
 def test_every_example_starts_and_is_drawn(path, tmp_path):
     assert result("train", path, "-o", tmp_path / "run", "--set", "train.steps=2")["stop_reason"] == "steps"
     page = (tmp_path / "run" / "report.html").read_text()
-    assert ("<h2>Solution" in page) == (path.stem not in ("spirals", "springs")) and "nan," not in page
+    assert ("<h2>Solution" in page) == (path.stem not in ("spirals", "springs", "chat")) and "nan," not in page
 
 
 def test_only_a_language_model_is_planned():

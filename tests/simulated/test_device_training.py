@@ -34,7 +34,7 @@ def agree(folder, example, settings, *flags, tolerance=1e-3, device=DEVICE, env=
 
 TASKS = {
     "lm": ("lm", SMALL_LM),
-    "chat": ("chat", {"train.epochs": 0}),
+    "chat": ("chat", {}),
     "vlm": ("screens", SMALL_SCREENS),
     "classify": ("spirals", SMALL_NETWORK),
     "regress": ("springs", SMALL_NETWORK),

@@ -221,8 +221,7 @@ class Run {
   /// Only the task knows its samples, so the plan is made again once it does.
   void count_epochs_in_steps() {
     const Options& train = plan_->train;
-    if (train.real("epochs") == 0) return;
-    if (train.given("steps")) return train.forbid("epochs", "train.steps is given too");
+    if (train.real("epochs") == 0 || train.given("steps")) return;
     const double steps = train.real("epochs") * static_cast<double>(task_->samples_in_epoch()) /
                          static_cast<double>(train.integer("batch"));
     Settings settings = config_->settings();

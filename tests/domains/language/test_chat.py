@@ -132,6 +132,7 @@ def test_epochs_count_the_samples_and_the_result_keeps_its_type(source, tmp_path
     assert json.loads((tmp_path / "usual" / "config.json").read_text())["dtype"] == "bfloat16"
     assert tune(tmp_path / "run", source, {"train.epochs": 2, "model.dtype": "float32"})["step"] == 5
     assert {value.dtype for value in tensors(tmp_path / "run").values()} == {torch.float32}
+    assert tune(tmp_path / "steps", source, {"train.epochs": 2, "train.steps": 3})["step"] == 3
     assert tune(tmp_path / "run", source, {"train.epochs": 4}, resume=True)["step"] == 10
 
 
@@ -168,7 +169,6 @@ def test_dropout_acts_in_training_alone_and_repeats_itself(dropout, source, tmp_
 @pytest.mark.parametrize(
     ("settings", "reason"),
     [
-        ({"train.epochs": 1, "train.steps": 3}, "train.steps is given too"),
         ({"model.lora_rank": 2, "model.lora_targets": "query"}, "layers are down_proj, gate_proj"),
         ({"model.lora_dropout": 0.1}, "no model.lora_rank"),
         ({"task.screens": 10}, "screens"),

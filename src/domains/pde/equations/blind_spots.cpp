@@ -119,7 +119,9 @@ bool skips_a_switch(const Solution& solution, const Geometry& window, const Coll
   constexpr int kMostHalvings = 36;
   Expressions switches = switches_in(read.term->residuals, /*jumps_too=*/true);
   std::erase_if(switches, [](const Expression& e) { return !e->fitted; });
-  if (window.lower.size() > 1 || switches.size() < 2) return false;
+  std::set<Symbol> tested;  // Tests of a single one make a band.
+  for (const Expression& e : switches) tested.merge(symbols_in(e));
+  if (window.lower.size() > 1 || switches.size() < 2 || tested.size() < 2) return false;
   const at::Tensor all =
       std::get<0>(at::cat({read.set.points[0], at::tensor({window.lower[0], window.upper[0]}, at::kDouble)}).sort());
   at::Tensor low = all.slice(0, 0, -1), high = all.slice(0, 1);

@@ -104,7 +104,7 @@ SeriesSolver::Fit SeriesSolver::fitted(Series series) {
     const double before = size(residuals);
     const at::Tensor change = system_->steps((residuals * system_->row_weights).unsqueeze(0))[0];
     Series there = series;
-    if (!linear_) stop_before_poles(series, change, equations.interior());
+    stop_before_poles(series, change, equations.interior());
     for (int i = 0; i < tries; ++i) {
       there.weights = series.weights.add(change, std::pow(0.4, i));
       const at::Tensor found = evaluated(there);
