@@ -22,9 +22,7 @@ Solver = Callable[[int, Array], Array]
 SAMPLES = 2000
 DISCS = [(0.5, 0.5, 0.2), (0.4, -0.4, 0.4), (-0.2, -0.7, 0.1), (-0.6, 0.5, 0.3)]
 BALLS = [(0.4, 0.3, 0.6, 0.2), (0.6, 0.7, 0.6, 0.2), (0.2, 0.8, 0.7, 0.1), (0.6, 0.2, 0.3, 0.1)]
-PIPES: list[tuple[float, float, float]] = [(x, y, 1.0) for x in (-4, 4) for y in (-9, -3, 3, 9)] + [
-    (0, y, 1.0) for y in (-6, 0, 6)
-]
+PIPES = [(x, y, 1.0) for x in (-4.0, 4.0) for y in (-9, -3, 3, 9)] + [(0, y, 1.0) for y in (-6, 0, 6)]
 PIPES += [(x, y, 0.4) for x in (-3.2, 3.2) for y in (-6, 0, 6)]
 HOLES: dict[str, list[Any]] = {"poisson2d-cg": DISCS, "poisson3d-cg": BALLS, "heat2d-cg": PIPES}
 BLOCKS = np.random.default_rng(0).uniform([-1, -1, -1], [2, 1, 1], (5, 5, 3))  # log10 of a, and the two parts of f.
