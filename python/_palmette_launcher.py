@@ -36,6 +36,7 @@ def main() -> None:
         problem = "Palmette needs torch. Install Palmette again, without --no-deps."
     if problem:
         sys.exit(f"error: {problem}")
-    if elsewhere := libraries_elsewhere():
+    # Only the self-contained wheel needs this. A build from source has the paths of its own machine.
+    if PACKAGE.with_name("palmette.libs").exists() and (elsewhere := libraries_elsewhere()):
         os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, [os.environ.get("LD_LIBRARY_PATH"), *elsewhere]))
     os.execv(PACKAGE / "bin" / "palmette", ["palmette", *sys.argv[1:]])
