@@ -47,12 +47,12 @@ c10::Device usable_device(const std::string& name, int local_rank) {
   require(known, "unknown device '{}'. Use cpu, cuda or cuda:N.", name);
   const c10::Device device(name);
   if (static std::once_flag once; device.is_cuda()) std::call_once(once, load_nvrtc_builtins);
-  const int count =
-      c10::impl::hasDeviceGuardImpl(device.type()) ? c10::impl::getDeviceGuardImpl(device.type())->deviceCount() : 0;
-  require(count > 0 && device.index() < count,
-          "the device '{}' is not available: there is no such GPU, its driver is missing or too old for this torch, or "
-          "this torch was built without CUDA",
+  require(c10::impl::hasDeviceGuardImpl(device.type()),
+          "the device '{}' is not available: this torch was built without CUDA", name);
+  const int count = c10::impl::getDeviceGuardImpl(device.type())->deviceCount();
+  require(count > 0, "the device '{}' is not available: torch finds no GPU, or no driver that is new enough for it",
           name);
+  require(device.index() < count, "the device '{}' is not available: there are {}, numbered from 0", name, count);
   at::globalContext().lazyInitDevice(device.type());
   if (device.has_index()) return device;
   if (local_rank < 0) return c10::impl::getDeviceGuardImpl(device.type())->getDevice();

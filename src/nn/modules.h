@@ -60,6 +60,11 @@ class Linear {
   /// The tensor that is trained: the vector given to keep_only, or else the weight.
   [[nodiscard]] const at::Tensor& trained() const { return values_.defined() ? values_ : weight_; }
 
+  /// Whether it multiplies by merged_weight() and does nothing else.
+  [[nodiscard]] bool is_dense_product() const {
+    return weight_.defined() && !bias_.defined() && !pattern_ && adapter_.dropout == 0;
+  }
+  [[nodiscard]] const std::optional<ops::DevicePanels>& device_panels() const { return device_panels_; }
   [[nodiscard]] const at::Tensor& weight() const { return weight_; }
   [[nodiscard]] const at::Tensor& bias() const { return bias_; }
 

@@ -13,6 +13,7 @@
 #include "ops/fields/trust_box.h"
 #include "ops/nn/attention.h"
 #include "ops/nn/cross_entropy.h"
+#include "ops/nn/grouped_linear.h"
 #include "ops/nn/layers.h"
 #include "ops/packed/device_panels.h"
 #include "ops/packed/panel_product.h"
@@ -226,6 +227,32 @@ Twins panels_twins(Inputs& in, at::ScalarType stored, double zeros) {
   });
 }
 
+Twins routed_twins(Inputs& in) {
+  const at::Tensor weights = in.on_host({3, in.length(70, 2048), in.length(300, 2048)});
+  const at::Tensor x = in.normal({4, weights.size(2)}, at::kBFloat16),
+                   chosen = at::tensor({2L, 0L, 1L, 2L}).to(in.device);
+  std::vector<DevicePanels> matrices;
+  Tensors dense;
+  for (const PanelMatrix& packed :
+       {PanelMatrix::pack(weights[0], at::kBFloat16), PanelMatrix::pack(weights[1].relu(), at::kBFloat16),
+        PanelMatrix::pack(weights[2], at::kChar)}) {
+    matrices.emplace_back(packed, in.device);
+    dense.push_back(packed.unpack().to(x.options()));
+  }
+  return both_ways([=, routed = RoutedPanels(matrices), stack = at::stack(dense)](bool tuned) -> Tensors {
+    return {tuned ? routed.multiply(x, chosen) : stack.index_select(0, chosen).bmm(x.unsqueeze(2)).squeeze(2)};
+  });
+}
+
+Twins grouped_twins(Inputs& in) {
+  const int64_t unit = in.length(3, 1021), width = in.length(24, 1024);
+  const at::Tensor ends = at::tensor({1, 1, 3, 4, 8, 8}, at::kInt).mul(unit).to(in.device);  // Two groups are empty.
+  return differentiated({in.normal({8 * unit, width}, at::kBFloat16), in.normal({6, 2 * width, width}, at::kBFloat16)},
+                        [=](const Tensors& x, bool tuned) -> Tensors {
+                          return {(tuned ? grouped_linear : grouped_linear_reference)(x[0], x[1], ends)};
+                        });
+}
+
 // The rest have tuned forms on the CPU alone.
 
 Twins linear_twins(Inputs& in) {
@@ -353,6 +380,8 @@ std::span<const TunedOperation> tuned_operations() {
       {"packed product, 60% zeros", kHalf, drawn(panels_twins, at::kBFloat16, 0.45), kPanels},
       {"packed product, int8", kHalf, drawn(panels_twins, at::kChar, 0), kPanels},
       {"packed product, int8 with 60% zeros", kHalf, drawn(panels_twins, at::kChar, 0.45), kPanels},
+      {"experts' products for a token", kHalf, drawn(routed_twins), kRoutedPanels, false},
+      {"experts' products in groups, bfloat16", kHalf, drawn(grouped_twins), kGroupedLinear, false},
       {"linear layer", kSingle, drawn(linear_twins)},
       {"Strassen's product", kSingle, drawn(right_factor_twins<StrassenMatrix>, 0)},
       {"sparse product", kSingle, drawn(right_factor_twins<SparseMatrix>, 0.9)},

@@ -21,7 +21,9 @@ enum class DeviceKernel : uint8_t {
   kSelection,
   kCompensation,
   kSwaps,
-  kPanels
+  kPanels,
+  kRoutedPanels,
+  kGroupedLinear
 };
 
 /// Small shapes are awkward, so that they reach each tail of a loop. Large ones are those of a model, for timing.

@@ -70,6 +70,17 @@ class StoreBackend final : public c10d::Backend {
     return finished(own, gathered(all).sum(0).view({size_, -1})[rank_]);
   }
 
+  c10::intrusive_ptr<c10d::Work> alltoall_base(at::Tensor& in, at::Tensor& out, std::vector<int64_t>& received,
+                                               std::vector<int64_t>& sent,
+                                               const c10d::AllToAllOptions& /*options*/) override {
+    const std::vector<at::Tensor> outs = stand_in(out).split_with_sizes(sent),
+                                  ins = stand_in(in).split_with_sizes(received);
+    const int64_t round = rounds_++;
+    for (int rank = 0; rank < size_; ++rank) put(c10::str(round, "/", rank_, "/", rank), outs[rank]);
+    for (int rank = 0; rank < size_; ++rank) take(c10::str(round, "/", rank, "/", rank_), ins[rank]);
+    return finished(in, stand_in(in));
+  }
+
  private:
   struct Finished final : c10d::Work {
     bool wait(std::chrono::milliseconds /*timeout*/) override { return true; }
@@ -78,15 +89,21 @@ class StoreBackend final : public c10d::Backend {
   at::Tensor gathered(const at::Tensor& x) {
     TORCH_CHECK(x.is_privateuseone() && x.is_contiguous(), "the device's library does not take this tensor");
     const at::Tensor own = stand_in(x), all = at::empty({size_, x.numel()}, own.options());
-    const auto key = [&, round = rounds_++](int rank) { return c10::str(round, "/", rank); };
-    const auto* bytes = static_cast<const uint8_t*>(own.const_data_ptr());
-    store_->set(key(rank_), std::vector(bytes, bytes + own.nbytes()));
-    for (int rank = 0; rank < size_; ++rank) {
-      const std::vector<uint8_t> other = store_->get(key(rank));
-      TORCH_CHECK(other.size() == own.nbytes(), "the ranks are in different collectives");
-      std::ranges::copy(other, static_cast<uint8_t*>(all[rank].data_ptr()));
-    }
+    const int64_t round = rounds_++;
+    put(c10::str(round, "/", rank_), own);
+    for (int rank = 0; rank < size_; ++rank) take(c10::str(round, "/", rank), all[rank]);
     return all;
+  }
+
+  void put(const std::string& key, const at::Tensor& x) {
+    const auto* bytes = static_cast<const uint8_t*>(x.const_data_ptr());
+    store_->set(key, std::vector(bytes, bytes + x.nbytes()));
+  }
+
+  void take(const std::string& key, const at::Tensor& x) {
+    const std::vector<uint8_t> bytes = store_->get(key);
+    TORCH_CHECK(bytes.size() == x.nbytes(), "the ranks are in different collectives");
+    std::ranges::copy(bytes, static_cast<uint8_t*>(x.data_ptr()));
   }
 
   static c10::intrusive_ptr<c10d::Work> finished(const at::Tensor& target, const at::Tensor& values) {

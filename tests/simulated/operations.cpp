@@ -98,6 +98,7 @@ class Call {
         !name_.starts_with("index") && !name_.starts_with("repeat_interleave") && !name_.starts_with("linalg_lstsq") &&
         (operation_.hasTag(at::Tag::dynamic_output_shape) || operation_.hasTag(at::Tag::data_dependent_output));
     waits |= is_one_of(name_, {"_linalg_eigh", "_linalg_svd", "linalg_eig", "linalg_lstsq"});
+    waits |= name_ == "_grouped_mm" && tensors[0].scalar_type() != at::kBFloat16;    // As on an H100.
     waits |= name_ == "where" && std::ranges::any_of(tensors, &at::Tensor::is_cpu);  // CUDA uploads such a scalar.
     for (const at::Tensor& x : tensors) {
       const bool is_index = indexes && &x != tensors.data() && !x.is_floating_point() && x.dim() > 0;
@@ -233,8 +234,9 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
     const std::optional<c10::OperatorHandle> operation = dispatcher.findSchema(name);
     if (!operation || !name.name.starts_with("aten::")) continue;
     const bool has_general_form = operation->hasComputedKernelForDispatchKey(c10::DispatchKey::MTIA);
-    const bool whole = is_one_of(name.name, {"aten::copy_", "aten::convolution", "aten::convolution_backward"}) ||
-                       name.name.starts_with("aten::_foreach_");
+    const bool whole =
+        is_one_of(name.name, {"aten::copy_", "aten::convolution", "aten::convolution_backward", "aten::_grouped_mm"}) ||
+        name.name.starts_with("aten::_foreach_");
     if (whole || (has_general_form && operation->hasKernelForDispatchKey(c10::DispatchKey::CPU)))
       library.impl(c10::toString(name).c_str(), torch::CppFunction::makeFromBoxedFunction<&run_operation>());
   }

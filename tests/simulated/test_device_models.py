@@ -140,6 +140,18 @@ def test_a_token_is_one_replay_and_one_wait_and_sends_back_no_logits(weights, tr
     assert ids_of(found)[0][:same] == ids_of(result(*words, "--tokens", 9))[0][:same]
 
 
+@pytest.mark.parametrize("weights", ["float32", "int8"])
+def test_a_mixture_of_experts_chooses_on_the_device(weights, tmp_path):
+    model = save(random_model("granitemoe", num_local_experts=4), tmp_path / "model")
+    palmette.pack_model(model, tmp_path / "packed", weights=weights)
+    words = ["generate", tmp_path / "packed", "--prompt", "The pear", "--ignore-eos"]
+    (found, longer), shorter = counted(*words, "--tokens", 9), counted(*words, "--tokens", 5)[1]
+    more = longer - shorter
+    assert (more["waits"], more["replays"], more["downloaded"]) == (4, 4, 4 * 8)
+    same = 9 if weights == "float32" else 2
+    assert ids_of(found)[0][:same] == ids_of(result(*words, "--tokens", 9))[0][:same]
+
+
 def test_a_model_that_does_not_fit_is_uploaded_again_and_says_so(trained):
     words = ["generate", trained, "--prompt", "The", "--tokens", 5]
     done = run(*words, "--device", DEVICE, env=TWINS | {"PALMETTE_SIMULATED_MEMORY": str(weight_bytes(trained))})

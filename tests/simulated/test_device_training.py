@@ -1,5 +1,6 @@
 """Every task, optimizer and way of sharing the work trains on the simulated device as it does on the CPU."""
 
+import itertools
 import json
 import shutil
 
@@ -7,7 +8,7 @@ import numpy as np
 import palmette
 import pytest
 from devices import DEVICE, TWINS, counted, sets
-from support import ROOT, refusal, result, run
+from support import ROOT, random_model, refusal, result, run, save
 from training import EXAMPLES, config_file, metrics, rewound, same_bits
 
 METHODS = {method["name"]: method["family"] for method in palmette.methods()}
@@ -173,7 +174,13 @@ def test_ranks_take_a_device_each_and_their_gradients_stay_there(settings, tmp_p
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "settings", [{"stages": 2, "cuts": 3, "model.tied": "true"}, {"tensor": 2, "model.heads": 2}], ids=str
+    "settings",
+    [
+        {"stages": 2, "cuts": 3, "model.tied": "true"},
+        {"tensor": 2, "model.heads": 2},
+        {"tensor": 2, "model.heads": 2, "optimizer.name": "normuon"},
+    ],
+    ids=str,
 )
 def test_stages_and_slices_do_not_wait_in_a_step(settings, tmp_path):
     def waits(steps):
@@ -257,15 +264,18 @@ def test_a_gradient_on_the_whole_batch_is_replayed(case, tmp_path):
     assert agree(tmp_path, example, settings | {"optimizer.name": "adamw"}, env={})["replays"] == 2
 
 
-@pytest.mark.parametrize(("argument", "replays"), [("x", 2), ("u", 0)])
-def test_no_graph_is_tried_for_a_table_of_a_field(argument, replays, tmp_path):
-    (tmp_path / "k.csv").write_text(f"{argument},k\n0,2\n0.5,1\n1,3\n")
+@pytest.mark.parametrize("arguments", ["x", "u", "x,u"])
+def test_a_table_is_evaluated_on_the_device_and_replayed(arguments, tmp_path):
+    nodes = itertools.product([-2, -0.3, 0.1, 0.5, 0.7, 1, 2], repeat=len(arguments.split(",")))
+    rows = [",".join(map(str, (*point, 3 + np.sin(point[0]) * point[-1]))) for point in nodes]
+    (tmp_path / "k.csv").write_text("\n".join([f"{arguments},k", *rows]))
     settings = SMALL_FIELD | {
         "task.tables.k": tmp_path / "k.csv",
-        "task.equation": "k*laplace(u) = 1",
+        "task.equation": "d(k*u_x, x) + k*u_yy = 1",
         "optimizer.name": "adamw",
+        "train.dtype": "float64",
     }
-    assert agree(tmp_path, "poisson", settings)["replays"] == replays
+    assert agree(tmp_path, "poisson", settings, tolerance=1e-9)["replays"] == 2
 
 
 WITHOUT_WAITS = {
@@ -293,6 +303,17 @@ def test_no_task_or_update_rule_waits_in_a_step(case, tmp_path):
             "waits"
         ]
         for steps in (3, 5)
+    ]
+    assert waits[0] == waits[1]
+
+
+def test_a_mixture_of_experts_trains_in_bfloat16_without_a_wait(tmp_path):
+    model = save(random_model("granitemoe", num_local_experts=4), tmp_path / "model")
+    config = tmp_path / "mixture.toml"
+    config.write_text(f'task = {{kind = "lm", text = "{ROOT / "README.md"}", window = 16}}\nmodel.from = "{model}"')
+    settings = QUIET | {"task.validation_tokens": 64, "train.batch": 2, "train.dtype": "bfloat16"}
+    waits = [
+        agree(tmp_path / str(n), config, settings | {"train.steps": n}, env={}, tolerance=5e-3)["waits"] for n in (2, 4)
     ]
     assert waits[0] == waits[1]
 

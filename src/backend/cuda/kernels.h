@@ -131,6 +131,15 @@ struct PanelProduct {
   int64_t rows;
 };
 
+/// Each row of x times the transpose of a matrix of its own choice.
+struct RoutedProduct {
+  Buffer matrices;  ///< Panels, all of one shape.
+  Buffer chosen;    ///< int64 [rows].
+  Buffer x, out;
+  Buffer partials;  ///< As in PanelProduct.
+  int64_t rows, outputs, inputs;
+};
+
 /// Writes W^T, as [inputs, outputs].
 struct PanelExpansion {
   Panels weight;
@@ -150,6 +159,7 @@ struct Kernels {
   void (*compensate)(const Queue&, const Compensation&);
   void (*swap)(const Queue&, const Swaps&);
   void (*multiply_panels)(const Queue&, const PanelProduct&);
+  void (*multiply_routed)(const Queue&, const RoutedProduct&);
   void (*expand_panels)(const Queue&, const PanelExpansion&);
 };
 

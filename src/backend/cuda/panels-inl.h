@@ -20,8 +20,8 @@ class Run {
  public:
   static constexpr int64_t kSharedBytes = Panels::kSplit * sizeof(Line);
 
-  PALMETTE_DEVICE explicit Run(const Panels& w) : w_(w), lines_(shared_memory<Line>() + warp_index() * kWarp) {
-    const int64_t panel = block_across(), run = block_down() * kRunsInSplit + warp_index();
+  PALMETTE_DEVICE Run(const Panels& w, int64_t panel) : w_(w), lines_(shared_memory<Line>() + warp_index() * kWarp) {
+    const int64_t run = block_down() * kRunsInSplit + warp_index();
     first_input = run * kWarp;
     inputs = static_cast<int>(Most()(int64_t{0}, Least()(int64_t{kWarp}, w.inputs - first_input)));
     output = panel * Panels::kWidth + lane_index();
@@ -64,16 +64,17 @@ class Run {
   int64_t start_ = 0;
 };
 
-/// A block multiplies one panel's split of the inputs by at most kRows rows.
+/// A block multiplies one panel's split of the inputs by at most kRows rows, from `first` on.
 template <int kRows>
-PALMETTE_KERNEL void multiply_panels_kernel(PanelProduct p) {
+PALMETTE_DEVICE void multiply_split(const PanelProduct& p, int64_t panel, int64_t first) {
   const Panels& w = p.weight;
-  const Run run(w);
+  const Run run(w, panel);
+  const int64_t rows = Least()(int64_t{kRows}, p.rows - first);
   float *const inputs = shared_memory<float>(Run::kSharedBytes), *const sums = inputs + Panels::kSplit * kRows;
   float* const x = inputs + warp_index() * kWarp * kRows;
   for (int row = 0; row < kRows; ++row) {
-    const bool exists = row < p.rows && lane_index() < run.inputs;
-    x[lane_index() * kRows + row] = exists ? load(p.x, row * w.inputs + run.first_input + lane_index()) : 0;
+    const bool exists = row < rows && lane_index() < run.inputs;
+    x[lane_index() * kRows + row] = exists ? load(p.x, (first + row) * w.inputs + run.first_input + lane_index()) : 0;
   }
   sync_warp();
   float low[kRows] = {}, high[kRows] = {};
@@ -91,12 +92,24 @@ PALMETTE_KERNEL void multiply_panels_kernel(PanelProduct p) {
     own[kWarp] = high[row] * run.high_scale;
   }
   sync_block();
-  for (int64_t i = thread_index(); i < p.rows * Panels::kWidth; i += thread_count()) {
-    const int64_t row = i / Panels::kWidth, output = block_across() * Panels::kWidth + i % Panels::kWidth;
+  for (int64_t i = thread_index(); i < rows * Panels::kWidth; i += thread_count()) {
+    const int64_t row = first + i / Panels::kWidth, output = panel * Panels::kWidth + i % Panels::kWidth;
     float sum = 0;
     for (int warp = 0; warp < warp_count(); ++warp) sum += sums[warp * kRows * Panels::kWidth + i];
     if (output < w.outputs) element<float>(p.partials, (block_down() * p.rows + row) * w.outputs + output) = sum;
   }
+}
+
+template <int kRows>
+PALMETTE_KERNEL void multiply_panels_kernel(PanelProduct p) {
+  multiply_split<kRows>(p, block_across(), 0);
+}
+
+/// Neighbouring blocks take the same panel for different rows, so that a cache serves those that choose alike.
+PALMETTE_KERNEL void multiply_routed_kernel(RoutedProduct r) {
+  const int64_t row = block_across() % r.rows;
+  const Panels weight = element<Panels>(r.matrices, element<int64_t>(r.chosen, row));
+  multiply_split<1>({weight, r.x, {}, r.out, r.partials, r.rows}, block_across() / r.rows, row);
 }
 
 /// Adds the splits in order, so that the result does not depend on which block ran first.
@@ -125,8 +138,16 @@ void multiply_panels(const Queue& queue, const PanelProduct& p) {
   launch(add_splits_kernel, queue, {divide_up(p.rows * p.weight.outputs, 256)}, p);
 }
 
+void multiply_routed(const Queue& queue, const RoutedProduct& r) {
+  const PanelProduct sums{{{}, {}, {}, {}, r.outputs, r.inputs, 0}, r.x, {}, r.out, r.partials, r.rows};
+  Grid grid = grid_of(sums.weight, 1);
+  grid.across *= r.rows;
+  launch(multiply_routed_kernel, queue, grid, r);
+  launch(add_splits_kernel, queue, {divide_up(r.rows * r.outputs, 256)}, sums);
+}
+
 PALMETTE_KERNEL void expand_panels_kernel(PanelExpansion e) {
-  const Run run(e.weight);
+  const Run run(e.weight, block_across());
   const int64_t outputs = e.weight.outputs;
   for (int input = 0; input < run.inputs; ++input) {
     const Run::Pair values = run[input];

@@ -21,6 +21,7 @@ const Kernels& kernels() {
                                   .compensate = compensate,
                                   .swap = swap,
                                   .multiply_panels = multiply_panels,
+                                  .multiply_routed = multiply_routed,
                                   .expand_panels = expand_panels};
   return kTable;
 }

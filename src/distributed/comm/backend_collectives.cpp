@@ -52,6 +52,27 @@ class BackendCollectives final : public Collectives {
     }
   }
 
+  void all_to_all(const Tensors& to, const Tensors& from) override {
+    const auto sizes_of = [&](const Tensors& parts) {
+      std::vector<int64_t> sizes(group_.size());
+      for (int r = 0; r < std::ssize(parts); ++r)
+        sizes[r] = r != group_.rank() && parts[r].defined() ? parts[r].numel() : 0;
+      return sizes;
+    };
+    std::vector<int64_t> sent = sizes_of(to), received = sizes_of(from);
+    const at::Tensor& like = any_of(to, from);
+    at::Tensor out = like.new_empty({c10::sum_integers(sent)}), in = like.new_empty({c10::sum_integers(received)});
+    const Tensors outs = out.split_with_sizes(sent), ins = in.split_with_sizes(received);
+    for (int r = 0; r < group_.size(); ++r) {
+      if (sent[r] > 0) start_of(outs[r], to[r]).copy_(to[r].detach());
+    }
+    group_.count_sent(static_cast<int64_t>(out.nbytes()));
+    finish(backend_->alltoall_base(in, out, received, sent), 0);
+    for (int r = 0; r < group_.size(); ++r) {
+      if (received[r] > 0) from[r].detach().copy_(start_of(ins[r], from[r]));
+    }
+  }
+
   void broadcast(const at::Tensor& x) override { broadcast_from(0, x); }
 
  private:

@@ -23,8 +23,12 @@ class Collectives {
   virtual void all_reduce(const at::Tensor& x) = 0;
   [[nodiscard]] virtual at::Tensor reduce_scatter(const Tensors& parts) = 0;
   virtual void all_gather_into(const Tensors& parts) = 0;
+  virtual void all_to_all(const Tensors& to, const Tensors& from) = 0;
   virtual void broadcast(const at::Tensor& x) = 0;
 };
+
+/// The first of these tensors that is defined.
+const at::Tensor& any_of(const Tensors& to, const Tensors& from);
 
 /// The largest group in which each rank sends straight to every other.
 inline constexpr int kMostDirectRanks = 8;

@@ -50,6 +50,8 @@ class AllPairs final : public Collectives {
     group_.exchange(Tensors(group_.size(), parts[group_.rank()].cpu().contiguous()), parts);
   }
 
+  void all_to_all(const Tensors& to, const Tensors& from) override { group_.exchange(to, from); }
+
   void broadcast(const at::Tensor& x) override {
     group_.leads() ? group_.exchange(Tensors(group_.size(), x.detach().cpu().contiguous()), {})
                    : group_.exchange({}, {x});
@@ -92,6 +94,8 @@ class Rounds final : public Collectives {
   }
 
   /// Down a binomial tree.
+  void all_to_all(const Tensors& to, const Tensors& from) override { group_.exchange(to, from); }
+
   void broadcast(const at::Tensor& x) override {
     const int rank = group_.rank(), first = static_cast<int>(std::bit_floor(static_cast<unsigned>(rank)));
     if (rank > 0) group_.exchange_with(rank, {}, rank - first, x);

@@ -124,6 +124,15 @@ void ProcessGroup::all_gather_into(const Tensors& parts) {
   if (size() > 1) collectives_for(parts[rank()]).all_gather_into(parts);
 }
 
+const at::Tensor& any_of(const Tensors& to, const Tensors& from) {
+  const auto sent = std::ranges::find_if(to, &at::Tensor::defined);
+  return sent != to.end() ? *sent : *std::ranges::find_if(from, &at::Tensor::defined);
+}
+
+void ProcessGroup::all_to_all(const Tensors& to, const Tensors& from) {
+  if (size() > 1) collectives_for(any_of(to, from)).all_to_all(to, from);
+}
+
 at::Tensor ProcessGroup::all_gather(const at::Tensor& x) {
   const bool stays = size() == 1 || &collectives_for(x) != by_messages_.get();
   at::Tensor all = at::empty({size(), x.numel()}, x.options().device(stays ? x.device() : at::kCPU));

@@ -71,6 +71,9 @@ class ProcessGroup {
   /// Sends `to[r]` to each rank r, and fills `from[r]` from it. This rank's own tensors are skipped, as are undefined
   /// and empty ones.
   void exchange(const Tensors& to, const Tensors& from, int tag = -1);
+  /// An exchange that every rank takes part in, so that it can stay on a device. Each gives at least one tensor, and
+  /// all have one type.
+  void all_to_all(const Tensors& to, const Tensors& from);
   /// Sends `out` to one rank and fills `in` from one rank.
   void exchange_with(int receiver, const at::Tensor& out, int sender, const at::Tensor& in);
   void send(int peer, const at::Tensor& x, Tag tag);

@@ -44,14 +44,18 @@ DevicePanels::DevicePanels(const PanelMatrix& matrix, at::Device device) : parts
   }
 }
 
+gpu::Panels DevicePanels::memory() const {
+  return {buffer_of(parts_.values),
+          buffer_of(parts_.masks),
+          buffer_of(parts_.scales),
+          buffer_of(starts_),
+          parts_.outputs,
+          parts_.inputs,
+          parts_.group};
+}
+
 at::Tensor DevicePanels::multiply(const at::Tensor& x, const at::Tensor& bias) const {
-  const gpu::Panels weight{buffer_of(parts_.values),
-                           buffer_of(parts_.masks),
-                           buffer_of(parts_.scales),
-                           buffer_of(starts_),
-                           parts_.outputs,
-                           parts_.inputs,
-                           parts_.group};
+  const gpu::Panels weight = memory();
   const int64_t rows = x.size(0);
   if (rows > gpu::PanelProduct::kMostRows) {
     const at::Tensor dense = x.new_empty({parts_.inputs, parts_.outputs});
@@ -64,6 +68,30 @@ at::Tensor DevicePanels::multiply(const at::Tensor& x, const at::Tensor& bias) c
   at::Tensor out = x.new_empty({rows, parts_.outputs});
   launch(x.device(), &gpu::Kernels::multiply_panels,
          gpu::PanelProduct{weight, buffer_of(inputs), buffer_of(bias), buffer_of(out), buffer_of(partials), rows});
+  return out;
+}
+
+bool RoutedPanels::runs_on(at::Device device) {
+  return has_kernel(DeviceKernel::kPanels, device) && has_kernel(DeviceKernel::kRoutedPanels, device);
+}
+
+RoutedPanels::RoutedPanels(std::vector<DevicePanels> matrices) : matrices_(std::move(matrices)) {
+  std::vector<gpu::Panels> table(matrices_.size());
+  std::ranges::transform(matrices_, table.begin(), &DevicePanels::memory);
+  table_ = at::from_blob(table.data(), {std::ssize(table), sizeof(gpu::Panels)}, at::kByte)
+               .to(matrices_[0].parts_.values.device());
+}
+
+at::Tensor RoutedPanels::multiply(const at::Tensor& x, const at::Tensor& chosen) const {
+  const PanelMatrix::Parts& shape = matrices_[0].parts_;
+  const int64_t rows = x.size(0);
+  const at::Tensor inputs = x.contiguous(), numbers = chosen.contiguous();
+  const at::Tensor partials =
+      x.new_empty({divide_up(shape.inputs, gpu::Panels::kSplit), rows, shape.outputs}, at::kFloat);
+  at::Tensor out = x.new_empty({rows, shape.outputs});
+  launch(x.device(), &gpu::Kernels::multiply_routed,
+         gpu::RoutedProduct{buffer_of(table_), buffer_of(numbers), buffer_of(inputs), buffer_of(out),
+                            buffer_of(partials), rows, shape.outputs, shape.inputs});
   return out;
 }
 

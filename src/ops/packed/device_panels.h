@@ -1,6 +1,12 @@
 #pragma once
 
+#include <vector>
+
 #include "ops/packed/panel_matrix.h"
+
+namespace palmette::gpu {
+struct Panels;
+}
 
 namespace palmette::ops {
 
@@ -18,8 +24,27 @@ class DevicePanels {
   [[nodiscard]] at::Tensor multiply(const at::Tensor& x, const at::Tensor& bias) const;
 
  private:
+  friend class RoutedPanels;
+  [[nodiscard]] gpu::Panels memory() const;
+
   PanelMatrix::Parts parts_;
   at::Tensor starts_;
+};
+
+/// Matrices of one shape, among which each row of an input chooses on the device, as tokens do among experts.
+class RoutedPanels {
+ public:
+  static bool runs_on(at::Device device);
+
+  explicit RoutedPanels(std::vector<DevicePanels> matrices);
+
+  /// Multiplies each row of x by the transpose of the matrix that `chosen` [rows] names. No two rows share a reading of
+  /// their weights, so it suits few.
+  [[nodiscard]] at::Tensor multiply(const at::Tensor& x, const at::Tensor& chosen) const;
+
+ private:
+  std::vector<DevicePanels> matrices_;
+  at::Tensor table_;  // Their addresses and sizes.
 };
 
 }  // namespace palmette::ops

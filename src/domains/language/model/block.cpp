@@ -198,13 +198,15 @@ ResidualStream Block::after_attention(const ResidualStream& stream, std::span<co
 
 ResidualStream Block::after_mlp(const ResidualStream& stream, int64_t terms, const Observer& observer) const {
   const DecoderConfig& c = *config;
-  const std::span layers = std::span(linears).subspan(c.names.attention_in.size() + 1);
+  const std::span layers = mlp_layers();
   const auto [x, normalised] = entered(stream, mlp_norm, layers[0]);
   const at::Tensor input = forked(normalised);
   if (const Mixture* mixture = c.mixture_in(index)) {
     Routing routing = route(*mixture, c.layers, router, normalised, terms);
     routing.gates = forked(routing.gates);
-    const at::Tensor sum = run_experts(layers, c.activation, input, routing, observer);
+    const at::Tensor sum = !routed.empty() && x.size(1) == 1
+                               ? run_experts(routed, c.activation, input, routing)
+                               : run_experts(layers, c.activation, input, routing, observer);
     return observer ? ResidualStream() : written(x, hooks ? hooks->join(sum) : sum, mlp_norm, mlp_out_norm);
   }
   if (observer) observer(kMlpIn, input);

@@ -100,6 +100,7 @@ struct Block {
   std::vector<nn::Linear> linears;  ///< As linear_specs lists them.
   nn::Norm attention_norm, mlp_norm, query_norm, key_norm, attention_out_norm, mlp_out_norm;
   at::Tensor router;                                 ///< [experts, hidden], if it has experts.
+  std::vector<ops::RoutedPanels> routed;             ///< The experts' layers again, if a device decodes with them.
   std::shared_ptr<const TensorParallelHooks> hooks;  ///< Null for a whole block.
 
   /// Runs the block on x [batch, positions, hidden]. The placements share out its rows, in order; by default all start
@@ -111,6 +112,11 @@ struct Block {
   /// `terms` is as TokenPositions has it.
   [[nodiscard]] at::Tensor attention_half(const at::Tensor& x, std::span<const TokenPositions> placements) const;
   [[nodiscard]] at::Tensor mlp_half(const at::Tensor& x, int64_t terms = 0) const;
+
+  /// The layers of the MLP, or of each expert in turn.
+  [[nodiscard]] std::span<const nn::Linear> mlp_layers() const {
+    return std::span(linears).subspan(config->names.attention_in.size() + 1);
+  }
 
   /// What the query, key and value layers read, as [tokens, hidden].
   [[nodiscard]] at::Tensor attention_input(const at::Tensor& x) const;

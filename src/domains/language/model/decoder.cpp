@@ -32,8 +32,9 @@ Decoder::Decoder(const LanguageModel& model, int64_t resident_bytes, const Event
   head_ = model.load_head();
   const bool whole =
       std::ssize(blocks_) == model.config().layers && resident_bytes - model.head_bytes() >= model.table_bytes();
-  // A graph cannot follow the choice of experts, which the host makes.
-  if (ops::traits_of(model.device()).queued && whole && !model.config().mixture) tables_ = model.load_tables(*head_);
+  const bool host_routes =
+      std::ranges::any_of(blocks_, [](const Block& b) { return b.router.defined() && b.routed.empty(); });
+  if (ops::traits_of(model.device()).queued && whole && !host_routes) tables_ = model.load_tables(*head_);
 }
 
 int64_t Decoder::weight_bytes(const LanguageModel& model) {

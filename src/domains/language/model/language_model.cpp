@@ -6,6 +6,7 @@
 #include <set>
 
 #include "core/progress.h"
+#include "domains/language/model/mixture.h"
 #include "ops/device.h"
 
 namespace palmette::language {
@@ -177,11 +178,18 @@ nn::Linear LanguageModel::load_linear(const io::MatrixName& matrix, const at::Te
 nn::Linear LanguageModel::load_head() const { return load_linear({head_}, {}, Use::kDecoding); }
 
 Block LanguageModel::load_block(int64_t index, Use use) const {
-  return assemble_block(
+  const bool routes =
+      use == Use::kDecoding && config_->mixture_in(index) != nullptr && ops::RoutedPanels::runs_on(device_);
+  const std::string experts = routes ? module_name(*config_, index, config_->mixture->module) + "." : "";
+  Block block = assemble_block(
       config_, index, [this](const std::string& name) { return load(name); },
-      [&](const std::string& name, const at::Tensor& bias) {
-        return load_linear({stored_name(name), config_->transposed}, bias, use);
+      [&](const std::string& name, const at::Tensor& bias) -> nn::Linear {
+        const io::MatrixName matrix{stored_name(name), config_->transposed};
+        if (!routes || !name.starts_with(experts)) return load_linear(matrix, bias, use);
+        return {ops::DevicePanels(weights_.panels(matrix), device_), bias, decoding_type()};
       });
+  if (routes) block.routed = routed_layers(block.mlp_layers());
+  return block;
 }
 
 LanguageModel::Ending LanguageModel::load_ending() const {

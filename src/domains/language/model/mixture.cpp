@@ -5,6 +5,7 @@
 #include <torch/csrc/autograd/custom_function.h>
 
 #include "ops/device.h"
+#include "ops/nn/grouped_linear.h"
 #include "ops/parallel.h"
 
 namespace palmette::language {
@@ -33,7 +34,7 @@ struct Assignments {
 
 /// In training an idle expert gets one row with a gate of 0, so that every weight has a gradient.
 Assignments assignments_of(const Routing& routing, size_t experts) {
-  const at::Tensor choices = routing.experts.contiguous();
+  const at::Tensor choices = routing.experts.cpu().contiguous();
   const int64_t all = choices.numel(), each = choices.size(1);
   const bool trains = c10::GradMode::is_enabled();
   std::vector<std::vector<int64_t>> places_of(experts);
@@ -57,6 +58,23 @@ Assignments assignments_of(const Routing& routing, size_t experts) {
   return sorted;
 }
 
+/// Sorts the rows by expert on the device, so that the host need not know how many each one has.
+at::Tensor run_in_groups(std::span<const nn::Linear> layers, ops::Activation activation, const at::Tensor& x,
+                         const Routing& routing) {
+  const auto [experts, places] = routing.experts.flatten().sort(/*stable=*/std::optional(true));
+  const at::Tensor ends = at::searchsorted(experts, at::arange(std::ssize(layers) / 3, experts.options()),
+                                           /*out_int32=*/true, /*right=*/true);
+  const auto layer = [&](size_t which, const at::Tensor& rows) {
+    std::vector<at::Tensor> weights;
+    for (size_t i = which; i < layers.size(); i += 3) weights.push_back(layers[i].merged_weight());
+    return ops::grouped_linear(rows, at::stack(weights).to(x.scalar_type()), ends);
+  };
+  const at::Tensor tokens = places.div(routing.experts.size(1), "floor"), rows = x.index_select(0, tokens);
+  const at::Tensor gates = routing.gates.reshape({-1, 1}).index_select(0, places).to(x.scalar_type());
+  return at::zeros_like(x).index_add_(0, tokens,
+                                      layer(2, ops::activate(layer(0, rows), activation, layer(1, rows)) * gates));
+}
+
 }  // namespace
 
 Routing route(const Mixture& mixture, int64_t layers, const at::Tensor& router, const at::Tensor& x, int64_t terms) {
@@ -70,11 +88,14 @@ Routing route(const Mixture& mixture, int64_t layers, const at::Tensor& router, 
         AddedGradient::apply(probabilities, shares * (mixture.balance * static_cast<double>(mixture.experts) / blocks));
   }
   const at::Tensor gates = probabilities.gather(1, experts);
-  return {experts.cpu(), mixture.renormalises ? gates / gates.sum(1, true) : gates};
+  return {experts, mixture.renormalises ? gates / gates.sum(1, true) : gates};
 }
 
 at::Tensor run_experts(std::span<const nn::Linear> layers, ops::Activation activation, const at::Tensor& x,
                        const Routing& routing, const Block::Observer& observer) {
+  if (c10::GradMode::is_enabled() && !observer && std::ranges::all_of(layers, &nn::Linear::is_dense_product) &&
+      ops::has_grouped_linear(x, layers[0].weight().size(0)))
+    return run_in_groups(layers, activation, x, routing);
   const Assignments sorted = assignments_of(routing, layers.size() / 3);
   const std::vector<at::Tensor> inputs = x.index_select(0, sorted.tokens).split_with_sizes(sorted.counts),
                                 gates = sorted.gates.to(x.scalar_type()).split_with_sizes(sorted.counts);
@@ -93,6 +114,27 @@ at::Tensor run_experts(std::span<const nn::Linear> layers, ops::Activation activ
   for (int64_t i = 0; observer && i < std::ssize(inputs); ++i) run(i);
   if (!observer) ops::run_side_by_side(std::ssize(inputs), x, run);
   return observer ? at::Tensor() : at::zeros_like(x).index_add_(0, sorted.tokens, at::cat(outputs));
+}
+
+at::Tensor run_experts(std::span<const ops::RoutedPanels> layers, ops::Activation activation, const at::Tensor& x,
+                       const Routing& routing) {
+  const int64_t each = routing.experts.size(1);
+  const at::Tensor chosen = routing.experts.flatten(), rows = x.unsqueeze(1).expand({-1, each, -1}).flatten(0, 1);
+  const at::Tensor inner =
+      ops::activate(layers[0].multiply(rows, chosen), activation, layers[1].multiply(rows, chosen));
+  return (layers[2].multiply(inner, chosen).unflatten(0, {-1, each}) * routing.gates.unsqueeze(2))
+      .sum(1)
+      .to(x.scalar_type());
+}
+
+std::vector<ops::RoutedPanels> routed_layers(std::span<const nn::Linear> layers) {
+  std::array<std::vector<ops::DevicePanels>, 3> matrices;
+  for (size_t i = 0; const nn::Linear& layer : layers) {
+    const std::optional<ops::DevicePanels>& packed = layer.device_panels();
+    if (!packed) return {};
+    matrices.at(i++ % 3).push_back(*packed);
+  }
+  return {matrices.begin(), matrices.end()};
 }
 
 }  // namespace palmette::language

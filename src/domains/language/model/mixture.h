@@ -7,7 +7,7 @@ namespace palmette::language {
 
 /// Which experts each token goes to.
 struct Routing {
-  at::Tensor experts;  ///< int64 [tokens, chosen], on the CPU.
+  at::Tensor experts;  ///< int64 [tokens, chosen]
   at::Tensor gates;    ///< float32 [tokens, chosen]: the factors of their outputs.
 };
 
@@ -21,5 +21,12 @@ Routing route(const Mixture& mixture, int64_t layers, const at::Tensor& router, 
 /// expert in turn. With an observer it stops at the last layers' inputs, and returns nothing.
 at::Tensor run_experts(std::span<const nn::Linear> layers, ops::Activation activation, const at::Tensor& x,
                        const Routing& routing, const Block::Observer& observer);
+
+/// The same for a few tokens, on a device that makes the choice among the experts itself.
+at::Tensor run_experts(std::span<const ops::RoutedPanels> layers, ops::Activation activation, const at::Tensor& x,
+                       const Routing& routing);
+
+/// Returns the three layers that this needs, or none unless every expert's are packed on a device.
+std::vector<ops::RoutedPanels> routed_layers(std::span<const nn::Linear> layers);
 
 }  // namespace palmette::language

@@ -54,7 +54,7 @@ at::Tensor SlicedOptimizer::gather(const Entry& entry) {
     shape.insert(shape.begin(), 2);
     from.push_back(rank == slices_.rank() ? pair : at::empty(shape, pair.options()));
   }
-  slices_.exchange(to, from);
+  slices_.all_to_all(to, from);
   at::Tensor gradient = entry.slot ? at::empty_like(entry.whole) : at::Tensor();
   for (int rank = 0; rank < std::ssize(from); ++rank) {
     slice_on(entry, rank).paste(from[rank][0], entry.whole);
@@ -68,7 +68,7 @@ void SlicedOptimizer::scatter(const Entry& entry) {
   Tensors to, from(slices_.size());
   from[entry.host] = weight;
   for (int rank = 0; rank < slices_.size() && entry.slot; ++rank) to.push_back(slice_on(entry, rank).cut(entry.whole));
-  slices_.exchange(to, from);
+  slices_.all_to_all(to, from);
   if (entry.slot) weight.copy_(to[entry.host]);
 }
 

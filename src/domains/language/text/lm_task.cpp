@@ -133,7 +133,7 @@ class LanguageTask final : public Task, public CutLanguage {
   }
 
   [[nodiscard]] BatchInputs inputs(const Samples& samples) const override {
-    if (network_.config().mixture) return {};  // The host shares the tokens among the experts.
+    if (network_.config().mixture) return {};  // Most GPUs have the host share the tokens among the experts.
     const Windows windows = training(samples);
     return {{windows.ids, windows.targets}, windows.terms};
   }

@@ -323,18 +323,6 @@ Slope Collocation::slope(const at::Tensor& x) const {
 
 at::Tensor Collocation::gradient(const at::Tensor& x) const { return pull(x, {}); }
 
-// A table is evaluated on the host, so one of a field makes each gradient wait.
-bool Collocation::replayable() const {
-  bool has_table = false;
-  for (const Site& site : sites_) {
-    visit_parts(site.term->residuals, [&](const Expression& e) {
-      has_table |= e->fitted && e->function != nullptr && e->function->name == "table";
-      return e->fitted;
-    });
-  }
-  return !has_table;
-}
-
 std::vector<LossTerm> Collocation::loss_terms() const {
   std::vector<LossTerm> all;
   for (const Site& site : sites_) {

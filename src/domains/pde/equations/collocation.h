@@ -78,7 +78,7 @@ class Collocation final : public Problem {
   [[nodiscard]] double cost() const override;
   [[nodiscard]] Slope slope(const at::Tensor& x) const override;
   [[nodiscard]] at::Tensor gradient(const at::Tensor& x) const override;
-  [[nodiscard]] bool replayable() const override;
+  [[nodiscard]] bool replayable() const override { return true; }
   [[nodiscard]] double value(const at::Tensor& x) const override;
   [[nodiscard]] Metrics terms(const at::Tensor& x) const override;
   [[nodiscard]] std::vector<LossTerm> loss_terms() const override;

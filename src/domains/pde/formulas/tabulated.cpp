@@ -6,6 +6,7 @@
 #include "core/require.h"
 #include "domains/pde/formulas/intervals.h"
 #include "domains/pde/shapes/geometry.h"
+#include "domains/pde/splines/device_spline.h"
 #include "domains/pde/splines/spline_system.h"
 #include "train/task/repeated_rows.h"
 
@@ -101,17 +102,23 @@ Expression derivative_of(const std::shared_ptr<const Spline>& spline, const ops:
     if (by[a] > spline->axes[a].degree) return number(0);
     jumps |= by[a] == spline->axes[a].degree;
   }
-  const auto evaluate = [=](const std::vector<at::Tensor>& values) {
+  const auto evaluate = [=, on_device = DeviceSpline(*spline)](const std::vector<at::Tensor>& values) {
     const auto host = std::ranges::find_if_not(values, &at::Tensor::is_cpu);
     const at::Tensor like = host != values.end() ? *host : values[0];
-    std::vector<at::Tensor> all = at::broadcast_tensors(values);
-    for (size_t a = 0; at::Tensor& x : all) {
+    std::vector<at::Tensor> all;
+    all.reserve(values.size());
+    for (size_t a = 0; const at::Tensor& value : values) {
       const auto [low, high] = range_of(spline->axes[a++]);
-      x = x.to(at::kCPU, at::kDouble);
-      x = x.masked_fill((x < low) | (x > high), NAN);
+      const at::Tensor x =
+          value.device() == like.device() ? value.to(at::kDouble) : like.new_full({}, value.item(), at::kDouble);
+      all.push_back(x.masked_fill((x < low) | (x > high), NAN));
     }
+    all = at::broadcast_tensors(all);
+    const at::Tensor points = at::stack(all).view({std::ssize(all), -1});
     const std::array wanted = {Spline::Wanted{0, by}};
-    return spline->at(wanted, at::stack(all).view({std::ssize(all), -1})).view_as(all[0]).to(like.options());
+    return (like.is_cpu() ? spline->at(wanted, points) : on_device.at(by, points))
+        .view_as(all[0])
+        .to(like.scalar_type());
   };
   const auto slope = [=](const Expression& self, size_t i) {
     ops::Derivative next = by;
