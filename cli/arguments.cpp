@@ -129,7 +129,7 @@ const verbs::Verb& chosen_form(const Forms& forms, const Values& values) {
   std::vector<std::string> lacking;
   for (const verbs::Verb* form : forms) {
     const Field *own = nullptr, *missing = nullptr;
-    for (const Field& field : form->fields | std::views::filter(is_required))
+    for (const Field& field : form->fields | std::views::filter(is_in_command) | std::views::filter(is_required))
       (values.contains(field.name) ? own : missing) = &field;
     if (missing != nullptr) {
       lacking.push_back(missing->flag + " " + missing->placeholder);

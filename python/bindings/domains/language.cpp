@@ -20,6 +20,9 @@ struct PackedModel {
     require(model.weights().packed() != nullptr, "{} is not a packed model. Load it as usual, then call to_sparse.",
             name);
     source.companions();  // Fetches them.
+    for (const language::TensorSpec& spec : language::tensor_specs(model.config(), model.tied())) {
+      if (spec.stacked) stacks.emplace(spec.stacked->tensor, spec.name);
+    }
   }
 
   /// By its name in transformers, if it is packed.
@@ -34,15 +37,15 @@ struct PackedModel {
     const std::optional<language::Mixture>& mixture = model.config().mixture;
     if (!mixture) return model.load(name);
     std::vector<at::Tensor> pieces;
-    for (const language::TensorSpec& spec : language::tensor_specs(model.config(), model.tied())) {
-      if (spec.stacked && spec.stacked->tensor == name) pieces.push_back(model.load(spec.name));
-    }
+    for (auto [piece, end] = stacks.equal_range(name); piece != end; ++piece)
+      pieces.push_back(model.load(piece->second));
     if (!pieces.empty()) return at::cat(pieces).unflatten(0, {mixture->experts, -1});
     return model.load(replaced(name, ".mlp.gate.", "." + mixture->router + "."));
   }
 
   io::ModelSource source;
   language::LanguageModel model;
+  std::multimap<std::string, std::string> stacks;  ///< The matrices of each, in order.
 };
 
 void bind_packed_model(py::module_& module) {

@@ -228,3 +228,6 @@ def test_a_real_model_remembers_its_conversation():
         continued(folder, messages[:3], 30), skip_special_tokens=True
     )
     assert messages[3]["content"] == expected.strip()
+    pieces = []
+    assert palmette.chat(folder, ["I am Ada.", "Who am I?"], tokens=30, on_text=pieces.append)["messages"] == messages
+    assert messages[3]["content"] in "".join(pieces)

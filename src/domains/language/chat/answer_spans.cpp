@@ -69,6 +69,16 @@ std::pair<size_t, size_t> last_common_mark(const Unmarked& a, const Unmarked& b,
   return latest;
 }
 
+/// The roles of the messages with words whose closing marks the text lacks.
+std::set<std::string> roles_missing(const Unmarked& whole, Dialogue shown) {
+  std::set<std::string> roles;
+  for (size_t i = 0; i < shown.messages.size(); ++i) {
+    if (!whole.places.contains(2 * i + 1) && !words_in(shown.messages[i]).empty())
+      roles.insert(shown.messages[i].value("role", ""));
+  }
+  return roles;
+}
+
 }  // namespace
 
 TurnEnds::TurnEnds(const ChatTemplate& chat_template, std::vector<std::string> added, std::set<std::string> stops,
@@ -126,15 +136,11 @@ size_t TurnEnds::end_in(std::string_view between, std::string_view alone) const 
 }
 
 std::set<std::string> roles_left_out(const ChatTemplate& chat_template, const Dialogue& dialogue) {
-  Dialogue shown = marked(dialogue, Marks::kEnds);
+  const Dialogue shown = marked(dialogue, Marks::kEnds);
   const Unmarked whole(chat_template.render(shown, true).text);
-  std::set<std::string> roles;
-  if (whole.text != chat_template.render(dialogue, true).text)
-    return roles;  // It looks at the words, and so the marks tell nothing.
-  for (size_t i = 0; i < shown.messages.size(); ++i) {
-    if (!whole.places.contains(2 * i + 1) && !words_in(shown.messages[i]).empty())
-      roles.insert(shown.messages[i].value("role", ""));
-  }
+  // If the template looks at the words, the marks tell nothing.
+  if (whole.text != chat_template.render(dialogue, true).text) return {};
+  std::set<std::string> roles = roles_missing(whole, shown);
   roles.erase("assistant");  // Many leave out what it says beside a call.
   return roles;
 }
@@ -152,11 +158,10 @@ Transcript transcribe(const ChatTemplate& chat_template, const Dialogue& dialogu
   }
   require(whole.text == plain.text, "it holds the word {}, which marks turns", kMark);
   Transcript found{plain.text};
+  if (!whole.places.empty()) found.roles_left_out = roles_missing(whole, shown);
   const std::string_view text = plain.text;
   Dialogue so_far{.variables = shown.variables};
   for (size_t i = 0; i < count; ++i) {
-    if (!whole.places.empty() && !whole.places.contains(2 * i + 1) && !words_in(shown.messages[i]).empty())
-      found.roles_left_out.insert(shown.messages[i].at("role"));
     const Unmarked asked(answers(i) && i > 0 ? chat_template.render(so_far, true).text : "");
     so_far.messages.push_back(shown.messages[i]);
     if (!answers(i)) continue;

@@ -182,8 +182,9 @@ Dialogue ChatCodec::dialogue_of(const Conversation& conversation, bool prompts) 
 
 std::set<std::string> ChatCodec::fields_left_out(const Dialogue& dialogue, bool prompts) const {
   std::set<std::string> names;
+  std::string text;
   const auto note_if_same = [&](const char* name, const Dialogue& other) {
-    const std::string text = template_.render(dialogue, prompts).text;
+    if (text.empty()) text = template_.render(dialogue, prompts).text;
     try {
       if (template_.render(other, prompts).text == text) names.insert(name);
     } catch (const InputError&) {  // NOLINT(bugprone-empty-catch): so the template needs that field.

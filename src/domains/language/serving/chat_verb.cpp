@@ -13,6 +13,10 @@
 namespace palmette::language {
 namespace {
 
+struct ChatOptions : GenerateOptions {
+  std::vector<std::string> turns;  ///< The user's, which Python gives in place of standard input.
+};
+
 /// Standard input by lines. While it waits, the sink can still stop the job.
 class TypedLines {
  public:
@@ -121,31 +125,41 @@ class Chatting {
   Conversation talk_;
 };
 
-verbs::Outcome run_chat(const GenerateOptions& options, const verbs::Call& call) {
-  const PlainTensors plain;
-  require(options.tokens.value_or(1) >= 1, "--tokens must be at least 1");
-  Chatting chatting(options, call.sink);
-  emit(call.sink, Event::Kind::kNote, "type a line for each turn. /reset starts again, and /quit or Ctrl-D ends.");
-  TypedLines lines(call.sink);
+void answer_typed_lines(Chatting& chatting, const EventSink& sink) {
+  emit(sink, Event::Kind::kNote, "type a line for each turn. /reset starts again, and /quit or Ctrl-D ends.");
+  TypedLines lines(sink);
   for (std::optional<std::string> line; (line = lines.next()) && line != "/quit" && line != "/exit";) {
     try {
       if (line == "/reset") chatting.reset();
       if (line != "/reset" && line != "") chatting.answer(*line);
     } catch (const InputError& error) {
       if (::isatty(STDIN_FILENO) == 0) throw;
-      emit(call.sink, Event::Kind::kWarning, error.what());
+      emit(sink, Event::Kind::kWarning, error.what());
     }
   }
+}
+
+verbs::Outcome run_chat(const ChatOptions& options, const verbs::Call& call) {
+  const PlainTensors plain;
+  require(options.tokens.value_or(1) >= 1, "--tokens must be at least 1");
+  Chatting chatting(options, call.sink);
+  for (const std::string& turn : options.turns) chatting.answer(turn);
+  if (call.front_end == verbs::FrontEnd::kCommand) answer_typed_lines(chatting, call.sink);
   return {{{"messages", chatting.messages()}}};
 }
 
 bool register_chat() {
-  using O = GenerateOptions;
+  using O = ChatOptions;
   verbs::VerbTable<O> table({.name = "chat",
-                             .summary = "Talk to a model in the terminal",
+                             .function = "chat",
+                             .summary = "Talk to a model, turn by turn",
                              .streams = true,
                              .after_stop = "the conversation has ended"});
   table.model()
+      .field(&O::turns, {.name = "turns",
+                         .help = "What the user says, each after the answer to the last",
+                         .need = verbs::Need::kRequired,
+                         .front_end = verbs::FrontEnd::kPython})
       .field(
           &O::system,
           {.name = "system", .flag = "--system", .placeholder = "TEXT", .help = "A system turn", .allows_empty = true})
