@@ -37,6 +37,8 @@ SHARED = (
     "heat2d-lt",
     "gray-scott",
 )
+ILL_POSED = ("blow-up", "neumann-no-solution", "wave-no-velocity", "unidentifiable", "periodic-region", "dropped-end")
+MISREAD = ("eigen-trivial", "parameter-laplace", "jump-by-abs")
 REFERENCES = {"burgers": "burgers_shock.mat", "allen-cahn": "AC.mat"}
 
 
@@ -115,9 +117,29 @@ def with_scipy(folder: Path, script: Path, *words: object) -> None:
 
 
 def case(folder: Path, name: str, settings: dict[str, object]) -> Measurement:
-    """One of the shared problems."""
+    """One of the shared problems. The verdict and the time are those of a second run, which is not told the solution."""
     config, given, _ = pinnacle.prepared(folder, name, partial(with_scipy, folder))
-    return pinnacle.measured(folder, config, given | settings)
+    told = pinnacle.measured(folder, config, given | settings)
+    blind = pinnacle.solved(folder, config, given | settings | {"task.exact": "", "task.reference": ""})
+    return told | {key: blind[key] for key in ("error_estimate", "solved", "seconds")}
+
+
+def trap(folder: Path, name: str) -> Measurement:
+    """A problem that must be refused (status 2), not called solved (1), or solved rightly."""
+    words = [
+        "train",
+        shared(f"cases/pde/{name}.toml"),
+        "-o",
+        folder / "case",
+        "--force",
+        "--threads",
+        2,
+        "--json",
+        "-q",
+    ]
+    done = subprocess.run(["palmette", *map(str, words)], capture_output=True, check=False)
+    metrics = json.loads(done.stdout)["metrics"] if done.returncode == 0 else {}
+    return {"status": done.returncode} | {key: metrics[key] for key in metrics.keys() & {"error"}}
 
 
 def burgers_functions(folder: Path) -> Path:
@@ -264,6 +286,8 @@ def network_cases(folder: Path) -> Iterator[Case]:
 def cases(folder: Path, arguments: argparse.Namespace) -> Iterator[Case]:
     for name in OTHERS:
         yield f"default/{name}", partial(case, folder, name, {})
+    for name in ILL_POSED + MISREAD:
+        yield f"trap/{name}", partial(trap, folder, name)
     for name in pinnacle.PUBLISHED:
         yield f"pinnacle/{name}", partial(pinnacle.solve, folder, name, partial(with_scipy, folder))
     for name in OTHERS + SHARED:

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from ..harness import Measurement, command, shared
 
@@ -52,10 +53,15 @@ def prepared(folder: Path, name: str, run_peer: Callable[..., None]) -> tuple[Pa
     return config, made.pop("settings"), {f"reference_{key}": value for key, value in made.items()}
 
 
-def measured(folder: Path, config: Path, settings: dict[str, object]) -> Measurement:
-    """On two threads. `error` is over all fields, as in PINNacle, and `worst` is that of the worst field."""
+def solved(folder: Path, config: Path, settings: dict[str, object]) -> dict[str, Any]:
+    """The command's result, on two threads."""
     flags = [f"--set={key}={json.dumps(value)}" for key, value in settings.items()]
-    done = command("train", config, "-o", folder / "case", "--force", "--threads", 2, *flags)
+    return command("train", config, "-o", folder / "case", "--force", "--threads", 2, *flags)
+
+
+def measured(folder: Path, config: Path, settings: dict[str, object]) -> Measurement:
+    """`error` is over all fields, as in PINNacle, and `worst` is that of the worst field."""
+    done = solved(folder, config, settings)
     errors = {key: value for key, value in done["metrics"].items() if key.split(".")[0] == "error"}
     found = {"error": errors["error.a" if config.stem.endswith("-inv") else "error"], "worst": max(errors.values())}
     return found | {key: done[key] for key in ("error_estimate", "solved", "seconds", "peak_bytes")}

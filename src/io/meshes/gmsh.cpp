@@ -3,40 +3,72 @@
 #include <ATen/ATen.h>
 
 #include <set>
-#include <unordered_map>
 
 #include <cstring>
+#include "io/meshes/curved_sides.h"
 #include "io/meshes/words.h"
 
 namespace palmette::io {
 namespace {
 
-using Corners = std::vector<int64_t>;
 using Tag = std::pair<int64_t, int64_t>;  // A dimension and a number.
 
 constexpr size_t kMostGroups = 64;
 
 struct ElementType {
-  std::map<int64_t, int64_t> nodes;  // By the number of the type of each order.
+  struct Form {
+    int64_t nodes, order;
+  };
+
+  std::map<int64_t, Form> forms;  // By Gmsh's number.
   int64_t dimension, corners;
   std::vector<Corners> sides;
+  std::string_view edges;  // Pairs of corners, in the order in which their nodes follow the corners.
 };
 
 const ElementType& element_type(int64_t number) {
   static const std::array<ElementType, 8> kTypes = {{
-      {{{15, 1}}, 0, 1, {}},
-      {{{1, 2}, {8, 3}, {26, 4}, {27, 5}, {28, 6}}, 1, 2, {}},
-      {{{2, 3}, {9, 6}, {20, 9}, {21, 10}, {22, 12}, {23, 15}, {24, 15}, {25, 21}}, 2, 3, {{0, 1}, {1, 2}, {2, 0}}},
-      {{{3, 4}, {10, 9}, {16, 8}, {36, 16}, {37, 25}}, 2, 4, {{0, 1}, {1, 2}, {2, 3}, {3, 0}}},
-      {{{4, 4}, {11, 10}, {29, 20}, {30, 35}, {31, 56}}, 3, 4, {{0, 1, 2}, {0, 1, 3}, {0, 2, 3}, {1, 2, 3}}},
-      {{{5, 8}, {12, 27}, {17, 20}, {92, 64}, {93, 125}},
+      {{{15, {1, 1}}}, 0, 1, {}, ""},
+      {{{1, {2, 1}}, {8, {3, 2}}, {26, {4, 3}}, {27, {5, 4}}, {28, {6, 5}}}, 1, 2, {}, "01"},
+      {{{2, {3, 1}},
+        {9, {6, 2}},
+        {20, {9, 3}},
+        {21, {10, 3}},
+        {22, {12, 4}},
+        {23, {15, 4}},
+        {24, {15, 5}},
+        {25, {21, 5}}},
+       2,
+       3,
+       {{0, 1}, {1, 2}, {2, 0}},
+       "01 12 20"},
+      {{{3, {4, 1}}, {10, {9, 2}}, {16, {8, 2}}, {36, {16, 3}}, {37, {25, 4}}},
+       2,
+       4,
+       {{0, 1}, {1, 2}, {2, 3}, {3, 0}},
+       "01 12 23 30"},
+      {{{4, {4, 1}}, {11, {10, 2}}, {29, {20, 3}}, {30, {35, 4}}, {31, {56, 5}}},
+       3,
+       4,
+       {{0, 1, 2}, {0, 1, 3}, {0, 2, 3}, {1, 2, 3}},
+       "01 12 20 30 32 31"},
+      {{{5, {8, 1}}, {12, {27, 2}}, {17, {20, 2}}, {92, {64, 3}}, {93, {125, 4}}},
        3,
        8,
-       {{0, 1, 2, 3}, {4, 5, 6, 7}, {0, 1, 5, 4}, {1, 2, 6, 5}, {2, 3, 7, 6}, {3, 0, 4, 7}}},
-      {{{6, 6}, {13, 18}, {18, 15}}, 3, 6, {{0, 1, 2}, {3, 4, 5}, {0, 1, 4, 3}, {1, 2, 5, 4}, {2, 0, 3, 5}}},
-      {{{7, 5}, {14, 14}, {19, 13}}, 3, 5, {{0, 1, 2, 3}, {0, 1, 4}, {1, 2, 4}, {2, 3, 4}, {3, 0, 4}}},
+       {{0, 1, 2, 3}, {4, 5, 6, 7}, {0, 1, 5, 4}, {1, 2, 6, 5}, {2, 3, 7, 6}, {3, 0, 4, 7}},
+       "01 03 04 12 15 23 26 37 45 47 56 67"},
+      {{{6, {6, 1}}, {13, {18, 2}}, {18, {15, 2}}},
+       3,
+       6,
+       {{0, 1, 2}, {3, 4, 5}, {0, 1, 4, 3}, {1, 2, 5, 4}, {2, 0, 3, 5}},
+       "01 02 03 12 14 25 34 35 45"},
+      {{{7, {5, 1}}, {14, {14, 2}}, {19, {13, 2}}},
+       3,
+       5,
+       {{0, 1, 2, 3}, {0, 1, 4}, {1, 2, 4}, {2, 3, 4}, {3, 0, 4}},
+       "01 03 04 12 14 23 24 34"},
   }};
-  const auto* found = std::ranges::find_if(kTypes, [&](const ElementType& t) { return t.nodes.contains(number); });
+  const auto* found = std::ranges::find_if(kTypes, [&](const ElementType& t) { return t.forms.contains(number); });
   require(found != kTypes.end(), "it has elements of type {}, which are not read", number);
   return *found;
 }
@@ -61,12 +93,12 @@ class GmshFile {
 
   [[nodiscard]] Surface surface() const {
     const auto offset = [&](const auto& node, int axis) {
-      return std::abs(node.second[axis] - nodes_.begin()->second[axis]);
+      return std::abs(node.second[axis] - nodes_.points.begin()->second[axis]);
     };
     double extent = 0;
-    for (const auto& node : nodes_) extent = std::max({extent, offset(node, 0), offset(node, 1)});
+    for (const auto& node : nodes_.points) extent = std::max({extent, offset(node, 0), offset(node, 1)});
     const auto is_raised = [&](const auto& node) { return offset(node, 2) > 1e-12 * extent; };
-    const int64_t space = std::ranges::any_of(nodes_, is_raised) ? 3 : 2;
+    const int64_t space = std::ranges::any_of(nodes_.points, is_raised) ? 3 : 2;
     std::map<Corners, Corners> outer;  // The sides that only one element has.
     for (const auto& [key, element] : elements_[space]) {
       for (Corners side : element.type->sides) {
@@ -86,8 +118,9 @@ class GmshFile {
     std::vector<Corners> all;
     all.reserve(outer.size());
     for (const auto& [key, side] : outer) all.push_back(side);
-    Surface found{facets_of(all, space)};
-    for (const auto& [name, sides] : groups) found.groups[name] = facets_of(sides, space);
+    const int64_t parts = nodes_.parts_for(all, extent);
+    Surface found{nodes_.facets_of(all, space, parts)};
+    for (const auto& [name, sides] : groups) found.groups[name] = nodes_.facets_of(sides, space, parts);
     return found;
   }
 
@@ -153,7 +186,7 @@ class GmshFile {
     }
   }
 
-  void read_node(int64_t number) { nodes_[number] = {read<double>(), read<double>(), read<double>()}; }
+  void read_node(int64_t number) { nodes_.points[number] = {read<double>(), read<double>(), read<double>()}; }
 
   void read_old_nodes() {
     int64_t count = words_.count();
@@ -185,11 +218,15 @@ class GmshFile {
   /// MSH 2 repeats an element for each of its groups.
   void read_element(int64_t number, const std::set<int64_t>& groups) {
     const ElementType& type = element_type(number);
-    Corners corners(type.nodes.at(number));
+    const auto [count, order] = type.forms.at(number);
+    Corners corners(count);
     for (int64_t& corner : corners) {
       corner = read_id();
-      if (!nodes_.contains(corner)) words_.fail("a node", fmt::to_string(corner));
+      if (!nodes_.points.contains(corner)) words_.fail("a node", fmt::to_string(corner));
     }
+    auto inner = corners.begin() + type.corners;
+    for (size_t i = 0; i < type.edges.size() && order > 1; i += 3, inner += order - 1)
+      nodes_.add_edge(corners[type.edges[i] - '0'], corners[type.edges[i + 1] - '0'], {inner, inner + order - 1});
     corners.resize(type.corners);
     Element& element = elements_[type.dimension].emplace(sorted(corners), Element{&type, corners, {}}).first->second;
     element.groups.insert(groups.begin(), groups.end());
@@ -223,26 +260,11 @@ class GmshFile {
     }
   }
 
-  /// A side of four corners becomes two triangles.
-  [[nodiscard]] at::Tensor facets_of(const std::vector<Corners>& sides, int64_t space) const {
-    std::vector<double> all;
-    const auto add = [&](int64_t node) {
-      all.insert(all.end(), nodes_.at(node).begin(), nodes_.at(node).begin() + space);
-    };
-    for (const Corners& side : sides) {
-      for (int64_t first = 1; first + space - 1 <= std::ssize(side); ++first) {
-        add(side[0]);
-        for (int64_t i = 0; i < space - 1; ++i) add(side[first + i]);
-      }
-    }
-    return at::tensor(all, at::kDouble).view({-1, space, space});
-  }
-
   Words words_;
   bool old_ = false, binary_ = false;
   std::map<Tag, std::string> names_;
   std::map<Tag, std::set<int64_t>> entities_;  // The groups of each.
-  std::unordered_map<int64_t, std::array<double, 3>> nodes_;
+  MeshNodes nodes_;
   std::array<std::map<Corners, Element>, 4> elements_;  // By dimension, and by their sorted corners.
 };
 

@@ -42,6 +42,12 @@ def test_a_coefficient_that_depends_on_the_field(budget, tmp_path):
     assert train(tmp_path, task, **budget)["error"] < 1e-4
 
 
+def test_a_field_that_leaves_its_table_is_not_solved(tmp_path):
+    u = np.linspace(0, 0.5, 7)
+    done = train(tmp_path, ROD | {"tables": {"k": table(tmp_path / "k.csv", "u,k", u, 2 + 0 * u)}})
+    assert not done["solved"] and "task.tables.k has u only from 0 to 0.5" in done["verdict"]
+
+
 def test_a_first_state_on_a_grid_or_at_scattered_points(tmp_path):
     x, y = np.linspace(0, 1, 21), np.linspace(0, 1, 17)
     np.savez(tmp_path / "grid.npz", x=x, y=y, start=np.outer(y, x**2))
@@ -163,6 +169,16 @@ def test_a_plate_from_gmsh_has_its_physical_groups(name, tmp_path):
 def test_a_mesh_may_not_hide_its_group(tmp_path):
     with pytest.raises(ValueError, match="'inlet' is both a group"):
         train(tmp_path, {"meshes": {"inlet": MESHES / "plate-4.msh"}, "equation": "laplace(u)", "boundary": "u"})
+
+
+@pytest.mark.parametrize(("name", "axes"), [("disc", "xy"), ("ball", "xyz"), ("rod", "xy")])
+def test_elements_of_the_second_order_keep_their_curves(name, axes, tmp_path):
+    """Each has the radius 1, and so few elements that its chords come within 0.96 of the centre."""
+    task = {"meshes": {"part": MESHES / f"{name}-curved.msh"}, "equation": "u = 1", "accuracy": 0}
+    train(tmp_path, task, train={"steps": 1})
+    found = palmette.predict(tmp_path / "run", grid=25)
+    radii, outside = torch.stack([found[axis] for axis in axes]).norm(dim=0), found["u"].isnan()
+    assert radii[outside].min() > 0.985 and radii[~outside].max() < 1.01
 
 
 def test_a_block_of_tetrahedra(tmp_path):

@@ -8,12 +8,18 @@
 namespace palmette::pde {
 namespace {
 
-/// At which points each residual is small beside its terms.
-at::Tensor holds_at(const Term& term, const Solution& solution, const PointSet& set) {
-  const at::Tensor residuals = solution.values(term.residuals, set).abs_(), sizes = at::zeros_like(residuals);
+/// The size of each residual's terms, as [residuals, points]: the sum of |s dr/ds| over the symbols s.
+at::Tensor term_sizes(const Term& term, const Solution& solution, const PointSet& set) {
+  at::Tensor sizes = at::zeros({std::ssize(term.residuals), set.size()}, at::kDouble);
   for (const Term::Partial& p : term.slopes)
     sizes[static_cast<int64_t>(p.residual)].add_(solution.values({call("*", {p.value, symbol(p.by)})}, set)[0].abs_());
-  return (residuals <= 0.1 * sizes + 1e-6 * sizes.mean(1, true)).all(0);
+  return sizes;
+}
+
+/// At which points each residual is small beside its terms.
+at::Tensor holds_at(const Term& term, const Solution& solution, const PointSet& set) {
+  const at::Tensor sizes = term_sizes(term, solution, set);
+  return (solution.values(term.residuals, set).abs_() <= 0.1 * sizes + 1e-6 * sizes.mean(1, true)).all(0);
 }
 
 /// A formula with the solution in place of its fields, and so of the coordinates alone. A normal is that of the nearest
@@ -233,10 +239,8 @@ bool crosses_a_pole(const Solution& solution, const Collocation::Site& site) {
           solution.values({denominator}, line)[0].slice(0, 1).ge(0).to(at::kInt).argmax().item<int64_t>();
       around = {line.points.slice(1, first, first + 2)};
     }
-    const at::Tensor usual = solution.values(site.term->residuals, ends).abs_().sum(1);
-    for (const Term::Partial& p : site.term->slopes)
-      usual[static_cast<int64_t>(p.residual)].add_(
-          solution.values({call("*", {p.value, symbol(p.by)})}, ends).abs_().sum());
+    const at::Tensor usual =
+        (solution.values(site.term->residuals, ends).abs_() + term_sizes(*site.term, solution, ends)).sum(1);
     if ((solution.values(site.term->residuals, around).abs_().amin(1) > 100 * usual).any().item<bool>()) return true;
   }
   return false;

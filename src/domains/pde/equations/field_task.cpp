@@ -168,6 +168,25 @@ void FieldTask::require_tables_cover(const at::Tensor& point, const std::string&
   }
 }
 
+std::string FieldTask::beyond_tables() const {
+  constexpr int64_t kPoints = 4096;
+  for (const auto& [name, table] : tables_) {
+    for (size_t i = 0; i < table.arguments.size(); ++i) {
+      const int64_t field = std::ranges::find(space().fields, table.arguments[i]) - space().fields.begin();
+      if (field == std::ssize(space().fields)) continue;
+      const at::Tensor found =
+          values({symbol({Symbol::Kind::kField, field})}, space().geometry().interior(kPoints, 0), held_out_);
+      const auto least = found.min().item<double>(), most = found.max().item<double>();
+      const std::vector<double>& ends = table.spline.axes[i].breaks;
+      const double slack = 0.02 * (ends.back() - ends.front());
+      if (least >= ends.front() - slack && most <= ends.back() + slack) continue;
+      return fmt::format("{0} goes from {1:.4g} to {2:.4g}, and task.tables.{3} has {0} only from {4:.6g} to {5:.6g}",
+                         table.arguments[i], least, most, name, ends.front(), ends.back());
+    }
+  }
+  return "";
+}
+
 void FieldTask::check_units_of_tables() const {
   for (const auto& [name, table] : tables_) {
     for (size_t i = 0; i < table.arguments.size(); ++i) {

@@ -43,6 +43,8 @@ class FieldTask : public training::FlatTask {
   [[nodiscard]] virtual at::Tensor values(const Expressions& formulas, const PointSet& set,
                                           const Functions& functions) const;
 
+  /// Says where a field goes beyond a table of which it is an argument, or nothing.
+  [[nodiscard]] std::string beyond_tables() const;
   /// The tables and meshes, as the model's file holds them.
   [[nodiscard]] NamedState attached_tensors() const;
   [[nodiscard]] NamedState stored_tensors() const override;

@@ -242,7 +242,13 @@ Verdict FittedFields::verdict_of(const ErrorEstimate& found, const std::string& 
   for (size_t i = 0; i < found.error_bars.size() && found.determined; ++i)
     verdict.metrics["error_bars." + space().unknowns[i]] = found.error_bars[i];
   const std::string size = fmt::format("the relative error of {} is about {:.2g}", found.worst, found.error);
-  if (verdict.solved && may_have_skipped_a_mode()) {
+  if (const std::string beyond = verdict.solved ? beyond_tables() : ""; !beyond.empty()) {
+    verdict.solved = false;
+    verdict.text = fmt::format(
+        "Not solved: {}. This solution takes the table's nearest value there. If that is right, add a row that says "
+        "so.",
+        beyond);
+  } else if (verdict.solved && may_have_skipped_a_mode()) {
     verdict.solved = false;
     verdict.text = fmt::format(
         "Not solved: this is a higher mode, far from the first guess of {0}, and a nearer one may have been missed. If "
