@@ -5,6 +5,7 @@
 
 #include "ops/dense/linear.h"
 #include "ops/device.h"
+#include "ops/nn/grouped_linear.h"
 #include "ops/nn/layers.h"
 #include "ops/packed/panel_product.h"
 #include "ops/sparse/sparse_pattern.h"
@@ -20,6 +21,33 @@ at::Tensor Linear::with_bias(const at::Tensor& x, const at::Tensor& bias) const 
   const at::Tensor input = drops ? ops::dropout(x, adapter_.dropout, adapter_.up.detach()[0].sum()) : x;
   return unadapted(x, bias).add_(
       ops::linear(ops::linear(input, adapter_.down, {}, type) * adapter_.scale, adapter_.up, {}, type));
+}
+
+bool Linear::can_group(std::span<const Linear* const> layers, const at::Tensor& x) {
+  const Adapter& first = layers[0]->adapter_;
+  return std::ranges::all_of(layers, [&](const Linear* layer) {
+    const Adapter& own = layer->adapter_;
+    return layer->weight_.defined() && !layer->bias_.defined() && !layer->pattern_ && own.masked == first.masked &&
+           own.down.defined() == first.down.defined() && ops::has_grouped_linear(x, layer->weight_.sizes());
+  });
+}
+
+at::Tensor Linear::grouped(std::span<const Linear* const> layers, const at::Tensor& x, const at::Tensor& ends) {
+  const auto stacked = [&](const auto& matrix_of) {
+    std::vector<at::Tensor> matrices(layers.size());
+    std::ranges::transform(layers, matrices.begin(), matrix_of);
+    return at::stack(matrices).to(x.scalar_type());
+  };
+  const Adapter& first = layers[0]->adapter_;
+  if (!first.down.defined() || first.masked) return ops::grouped_linear(x, stacked(&Linear::merged_weight), ends);
+  const int64_t padding = -first.down.size(0) & (ops::kGroupedAlignment - 1);
+  const at::Tensor down = stacked([](const Linear* layer) { return layer->adapter_.down; }),
+                   up = stacked([](const Linear* layer) { return layer->adapter_.up; });
+  const at::Tensor input = first.dropout > 0 ? ops::dropout(x, first.dropout, first.up.detach()[0].sum()) : x;
+  const at::Tensor inner =
+      ops::grouped_linear(input, at::constant_pad_nd(down, {0, 0, 0, padding}), ends) * first.scale;
+  return ops::grouped_linear(x, stacked(&Linear::weight_), ends) +
+         ops::grouped_linear(inner, at::constant_pad_nd(up, {0, padding}), ends);
 }
 
 at::ScalarType Linear::input_type(const at::Tensor& x) const {

@@ -4,6 +4,7 @@
 
 #include <optional>
 
+#include <span>
 #include "ops/dense/right_factor.h"
 #include "ops/nn/layers.h"
 #include "ops/packed/device_panels.h"
@@ -60,10 +61,11 @@ class Linear {
   /// The tensor that is trained: the vector given to keep_only, or else the weight.
   [[nodiscard]] const at::Tensor& trained() const { return values_.defined() ? values_ : weight_; }
 
-  /// Whether it multiplies by merged_weight() and does nothing else.
-  [[nodiscard]] bool is_dense_product() const {
-    return weight_.defined() && !bias_.defined() && !pattern_ && adapter_.dropout == 0;
-  }
+  /// Whether `grouped` can take these layers of one shape, with inputs of the type and on the device of x.
+  static bool can_group(std::span<const Linear* const> layers, const at::Tensor& x);
+  /// Applies each layer to its own run of rows, as ops::grouped_linear does.
+  static at::Tensor grouped(std::span<const Linear* const> layers, const at::Tensor& x, const at::Tensor& ends);
+
   [[nodiscard]] const std::optional<ops::DevicePanels>& device_panels() const { return device_panels_; }
   [[nodiscard]] const at::Tensor& weight() const { return weight_; }
   [[nodiscard]] const at::Tensor& bias() const { return bias_; }

@@ -8,7 +8,7 @@ import numpy as np
 import palmette
 import pytest
 from devices import DEVICE, TWINS, counted, sets
-from support import ROOT, random_model, refusal, result, run, save
+from support import ROOT, random_model, refusal, result, run, save, write_lines
 from training import EXAMPLES, config_file, metrics, rewound, same_bits
 
 METHODS = {method["name"]: method["family"] for method in palmette.methods()}
@@ -307,11 +307,19 @@ def test_no_task_or_update_rule_waits_in_a_step(case, tmp_path):
     assert waits[0] == waits[1]
 
 
-def test_a_mixture_of_experts_trains_in_bfloat16_without_a_wait(tmp_path):
+@pytest.mark.parametrize(
+    "lora",
+    [{}, {"model.lora_rank": 3, "model.lora_targets": '["gate_proj","up_proj","down_proj"]'}],
+    ids=["whole", "lora"],
+)
+def test_a_mixture_of_experts_trains_in_bfloat16_without_a_wait(lora, tmp_path):
     model = save(random_model("granitemoe", num_local_experts=4), tmp_path / "model")
+    data = write_lines(tmp_path / "chats.jsonl", [{"prompt": f"Say {i}", "completion": f"{i}."} for i in range(20)])
     config = tmp_path / "mixture.toml"
-    config.write_text(f'task = {{kind = "lm", text = "{ROOT / "README.md"}", window = 16}}\nmodel.from = "{model}"')
-    settings = QUIET | {"task.validation_tokens": 64, "train.batch": 2, "train.dtype": "bfloat16"}
+    config.write_text(f'task = {{kind = "chat", data = "{data}", template = "chatml"}}\nmodel.from = "{model}"')
+    settings = (
+        QUIET | lora | {"train.batch": 16, "train.dtype": "bfloat16", "optimizer.name": "sgd", "optimizer.lr": 0.01}
+    )
     waits = [
         agree(tmp_path / str(n), config, settings | {"train.steps": n}, env={}, tolerance=5e-3)["waits"] for n in (2, 4)
     ]

@@ -6,9 +6,8 @@
 
 namespace palmette::ops {
 
-bool has_grouped_linear(const at::Tensor& x, int64_t outputs) {
-  constexpr int64_t kAligned = gpu::kAlignment / sizeof(at::BFloat16);
-  return x.scalar_type() == at::kBFloat16 && x.size(1) % kAligned == 0 && outputs % kAligned == 0 &&
+bool has_grouped_linear(const at::Tensor& x, at::IntArrayRef shape) {
+  return x.scalar_type() == at::kBFloat16 && shape[0] % kGroupedAlignment == 0 && shape[1] % kGroupedAlignment == 0 &&
          has_kernel(DeviceKernel::kGroupedLinear, x.device());
 }
 

@@ -5,8 +5,11 @@
 
 namespace palmette::ops {
 
-/// Whether the device multiplies all the groups in one launch, for inputs like x and layers of so many outputs.
-bool has_grouped_linear(const at::Tensor& x, int64_t outputs);
+/// Both sides of a weight must be multiples of this.
+inline constexpr int64_t kGroupedAlignment = 8;
+
+/// Whether the device of x multiplies all the groups in one launch, in its type and for weights of this shape.
+bool has_grouped_linear(const at::Tensor& x, at::IntArrayRef shape);
 
 /// Multiplies the rows of x from ends[i - 1] to ends[i] by the transpose of weights[i]. `weights` is [groups, out, in],
 /// and `ends` int32. It is differentiable. From the Hopper generation on, a GPU does it without a wait.

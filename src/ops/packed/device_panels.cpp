@@ -26,9 +26,11 @@ at::Tensor run_starts(const PanelMatrix& matrix) {
 
 }  // namespace
 
+bool DevicePanels::reads(const PanelMatrix& matrix) { return matrix.parts().group % gpu::kWarp == 0; }
+
 bool DevicePanels::takes(const PanelMatrix& matrix, at::Device device) {
   const PanelMatrix::Parts& p = matrix.parts();
-  return (p.masks.defined() || p.group > 0) && p.group % gpu::kWarp == 0 && has_kernel(DeviceKernel::kPanels, device);
+  return (p.masks.defined() || p.group > 0) && reads(matrix) && has_kernel(DeviceKernel::kPanels, device);
 }
 
 int64_t DevicePanels::bytes_of(const PanelMatrix& matrix) {

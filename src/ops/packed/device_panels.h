@@ -13,6 +13,8 @@ namespace palmette::ops {
 /// A packed matrix that stays packed in a device's memory. The twin of its product is at::linear on unpack().
 class DevicePanels {
  public:
+  /// Whether the kernels can read its groups of scales.
+  static bool reads(const PanelMatrix& matrix);
   /// Whether the matrix is smaller than a dense one of 16 bits, and the device has a kernel for it.
   static bool takes(const PanelMatrix& matrix, at::Device device);
   /// What it takes of the device's memory.

@@ -204,7 +204,7 @@ ResidualStream Block::after_mlp(const ResidualStream& stream, int64_t terms, con
   if (const Mixture* mixture = c.mixture_in(index)) {
     Routing routing = route(*mixture, c.layers, router, normalised, terms);
     routing.gates = forked(routing.gates);
-    const at::Tensor sum = !routed.empty() && x.size(1) == 1
+    const at::Tensor sum = !routed.empty() && routes_each_token(*mixture, input.size(0))
                                ? run_experts(routed, c.activation, input, routing)
                                : run_experts(layers, c.activation, input, routing, observer);
     return observer ? ResidualStream() : written(x, hooks ? hooks->join(sum) : sum, mlp_norm, mlp_out_norm);

@@ -4,6 +4,7 @@
 #include <c10/core/GradMode.h>
 
 #include "core/progress.h"
+#include "domains/language/model/mixture.h"
 #include "ops/device.h"
 #include "ops/parallel.h"
 
@@ -64,7 +65,7 @@ Sequences Decoder::start(int64_t batch, int64_t capacity) const {
 at::Tensor Decoder::logits_of(const at::Tensor& embedded, std::span<const TokenPositions> placements) const {
   const DecoderConfig& c = model_.config();
   const auto use =
-      ops::traits_of(model_.device()).main_memory ? LanguageModel::Use::kAnything : LanguageModel::Use::kDecoding;
+      ops::traits_of(model_.device()).main_memory ? LanguageModel::Use::kAnything : LanguageModel::Use::kOneStep;
   ResidualStream stream{embedded};
   for (int64_t i = 0; i < c.layers; ++i) {
     stream = i < std::ssize(blocks_) ? blocks_[i].forward(stream, placements)
@@ -104,7 +105,9 @@ at::Tensor Decoder::step(const at::Tensor& ids, const std::vector<Sequences*>& g
   std::optional<ops::ChangingLengths> changing;
   if (ops::traits_of(model_.device()).queued) changing.emplace();
   at::Tensor logits;
-  if (tables_ && ids.size(1) == 1 && ids.min().item<int64_t>() >= 0) {  // Negative ids stand for images.
+  const std::optional<Mixture>& mixture = model_.config().mixture;
+  if (tables_ && ids.size(1) == 1 && (!mixture || routes_each_token(*mixture, ids.size(0))) &&
+      ids.min().item<int64_t>() >= 0) {  // Negative ids stand for images.
     logits = replayed_step(ids, groups);
   } else {
     std::vector<TokenPositions> placements;

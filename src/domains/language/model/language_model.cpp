@@ -167,7 +167,7 @@ int64_t LanguageModel::block_bytes(int64_t index) const {
 }
 
 nn::Linear LanguageModel::load_linear(const io::MatrixName& matrix, const at::Tensor& bias, Use use) const {
-  if (use != Use::kDecoding) return {load(matrix.name, matrix.transposed), bias};
+  if (use == Use::kAnything) return {load(matrix.name, matrix.transposed), bias};
   if (ops::traits_of(device_).main_memory) return {weights_.panels(matrix).for_decoding(), bias};
   if (device_panels(matrix.name) != nullptr && weights_.find_packed(matrix.name)->transposed == matrix.transposed)
     return {ops::DevicePanels(*device_panels(matrix.name), device_), bias, decoding_type()};
@@ -185,7 +185,9 @@ Block LanguageModel::load_block(int64_t index, Use use) const {
       config_, index, [this](const std::string& name) { return load(name); },
       [&](const std::string& name, const at::Tensor& bias) -> nn::Linear {
         const io::MatrixName matrix{stored_name(name), config_->transposed};
-        if (!routes || !name.starts_with(experts)) return load_linear(matrix, bias, use);
+        const io::PackedFile::Matrix* packed = weights_.find_packed(matrix.name);
+        if (!routes || !name.starts_with(experts) || (packed != nullptr && !ops::DevicePanels::reads(packed->panels)))
+          return load_linear(matrix, bias, use);
         return {ops::DevicePanels(weights_.panels(matrix), device_), bias, decoding_type()};
       });
   if (routes) block.routed = routed_layers(block.mlp_layers());

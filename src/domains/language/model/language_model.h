@@ -24,6 +24,7 @@ class LanguageModel {
   enum class Use : uint8_t {
     kAnything,
     kDecoding,  ///< The matrices keep their stored type, may leave out their zeros, and can only be run.
+    kOneStep,   ///< The same, for a device that drops them after a step, and so gains nothing from packing them.
   };
 
   /// Checks that every tensor is there, has its shape and is finite, and that the files hold no other weights.

@@ -5,7 +5,6 @@
 #include <torch/csrc/autograd/custom_function.h>
 
 #include "ops/device.h"
-#include "ops/nn/grouped_linear.h"
 #include "ops/parallel.h"
 
 namespace palmette::language {
@@ -58,6 +57,13 @@ Assignments assignments_of(const Routing& routing, size_t experts) {
   return sorted;
 }
 
+/// Every expert's first, second or third layer.
+std::vector<const nn::Linear*> alike(std::span<const nn::Linear> layers, size_t which) {
+  std::vector<const nn::Linear*> all;
+  for (size_t i = which; i < layers.size(); i += 3) all.push_back(&layers[i]);
+  return all;
+}
+
 /// Sorts the rows by expert on the device, so that the host need not know how many each one has.
 at::Tensor run_in_groups(std::span<const nn::Linear> layers, ops::Activation activation, const at::Tensor& x,
                          const Routing& routing) {
@@ -65,9 +71,7 @@ at::Tensor run_in_groups(std::span<const nn::Linear> layers, ops::Activation act
   const at::Tensor ends = at::searchsorted(experts, at::arange(std::ssize(layers) / 3, experts.options()),
                                            /*out_int32=*/true, /*right=*/true);
   const auto layer = [&](size_t which, const at::Tensor& rows) {
-    std::vector<at::Tensor> weights;
-    for (size_t i = which; i < layers.size(); i += 3) weights.push_back(layers[i].merged_weight());
-    return ops::grouped_linear(rows, at::stack(weights).to(x.scalar_type()), ends);
+    return nn::Linear::grouped(alike(layers, which), rows, ends);
   };
   const at::Tensor tokens = places.div(routing.experts.size(1), "floor"), rows = x.index_select(0, tokens);
   const at::Tensor gates = routing.gates.reshape({-1, 1}).index_select(0, places).to(x.scalar_type());
@@ -93,8 +97,8 @@ Routing route(const Mixture& mixture, int64_t layers, const at::Tensor& router, 
 
 at::Tensor run_experts(std::span<const nn::Linear> layers, ops::Activation activation, const at::Tensor& x,
                        const Routing& routing, const Block::Observer& observer) {
-  if (c10::GradMode::is_enabled() && !observer && std::ranges::all_of(layers, &nn::Linear::is_dense_product) &&
-      ops::has_grouped_linear(x, layers[0].weight().size(0)))
+  const auto groups = [&](size_t which) { return nn::Linear::can_group(alike(layers, which), x); };
+  if (c10::GradMode::is_enabled() && !observer && groups(0) && groups(1) && groups(2))
     return run_in_groups(layers, activation, x, routing);
   const Assignments sorted = assignments_of(routing, layers.size() / 3);
   const std::vector<at::Tensor> inputs = x.index_select(0, sorted.tokens).split_with_sizes(sorted.counts),
