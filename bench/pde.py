@@ -117,7 +117,7 @@ def with_scipy(folder: Path, script: Path, *words: object) -> None:
 
 
 def case(folder: Path, name: str, settings: dict[str, object]) -> Measurement:
-    """One of the shared problems. The verdict and the time are those of a second run, which is not told the solution."""
+    """One of the shared problems. The verdict and the time are from a second run, which is not told the solution."""
     config, given, _ = pinnacle.prepared(folder, name, partial(with_scipy, folder))
     told = pinnacle.measured(folder, config, given | settings)
     blind = pinnacle.solved(folder, config, given | settings | {"task.exact": "", "task.reference": ""})

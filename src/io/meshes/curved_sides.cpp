@@ -68,7 +68,7 @@ MeshNodes::Point MeshNodes::on_side(const Corners& side, int64_t i, int64_t j, i
   return sum;
 }
 
-int64_t MeshNodes::parts_for(const std::vector<Corners>& sides, double extent) const {
+int64_t MeshNodes::parts_for(const std::vector<Corners>& sides, double extent, size_t count) const {
   double largest = 0;
   for (size_t s = 0; s < sides.size() && !edges_.empty(); ++s) {
     for (size_t a = 0; a < sides[s].size(); ++a) {
@@ -78,7 +78,7 @@ int64_t MeshNodes::parts_for(const std::vector<Corners>& sides, double extent) c
       }
     }
   }
-  const double each = 1e5 / static_cast<double>(sides.size());
+  const double each = 2e5 / static_cast<double>(count);
   const double most = std::min(64.0, sides[0].size() == 2 ? each : std::sqrt(each));
   return std::max<int64_t>(1, std::llround(std::min(most, std::ceil(std::sqrt(largest / (1e-5 * extent))))));
 }

@@ -18,8 +18,8 @@ struct MeshNodes {
   /// Notes the nodes within an edge, which are evenly spaced in its parameter.
   void add_edge(int64_t from, int64_t to, Corners inner);
   /// Into how many parts each edge of these sides must be cut, for them to be within 1e-5 of `extent` of their curves.
-  /// It is at most what gives about 100,000 facets.
-  [[nodiscard]] int64_t parts_for(const std::vector<Corners>& sides, double extent) const;
+  /// It is at most what gives about 200,000 facets for `count` sides.
+  [[nodiscard]] int64_t parts_for(const std::vector<Corners>& sides, double extent, size_t count) const;
   /// Returns [facets, space, space] for sides of two to four corners. Neighbours agree on their edge to the bit.
   [[nodiscard]] at::Tensor facets_of(const std::vector<Corners>& sides, int64_t space, int64_t parts) const;
 

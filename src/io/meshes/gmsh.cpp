@@ -118,7 +118,9 @@ class GmshFile {
     std::vector<Corners> all;
     all.reserve(outer.size());
     for (const auto& [key, side] : outer) all.push_back(side);
-    const int64_t parts = nodes_.parts_for(all, extent);
+    size_t count = all.size();
+    for (const auto& [name, sides] : groups) count += sides.size();
+    const int64_t parts = nodes_.parts_for(all, extent, count);
     Surface found{nodes_.facets_of(all, space, parts)};
     for (const auto& [name, sides] : groups) found.groups[name] = nodes_.facets_of(sides, space, parts);
     return found;
@@ -231,6 +233,7 @@ class GmshFile {
     Element& element = elements_[type.dimension].emplace(sorted(corners), Element{&type, corners, {}}).first->second;
     element.groups.insert(groups.begin(), groups.end());
     element.groups.erase(0);
+    require(element.groups.size() <= kMostGroups, "a part of it is in over {} physical groups", kMostGroups);
   }
 
   /// As text, each element has its own type and count of tags. In binary, a run of them shares those.

@@ -196,3 +196,31 @@ def test_what_leaks_from_a_slender_part_counts(tmp_path):
     }
     done = train(tmp_path, task, train={"steps": 3})
     assert done["error_estimate"] > done["error"] / 5 > 0.01
+
+
+@pytest.mark.parametrize(
+    ("equation", "exact"),
+    [
+        ("u_rr + u_r/r", "log(r)/log(1e-5)"),
+        ("d(r*u_r, r)", "log(r)/log(1e-5)"),
+        ("u_rr + 2*u_r/r", "(1/r - 1)/(1e5 - 1)"),
+    ],
+)
+def test_the_field_around_a_thin_wire_or_a_small_electrode(equation, exact, tmp_path):
+    task = {"domain": {"r": [1e-5, 1]}, "equation": equation, "boundary": ["u = 1 on r < 0.5", "u = 0 on r = 1"]}
+    done = train(tmp_path, task | {"exact": exact})
+    assert done["solved"] and done["error"] < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("ends", "equation", "guess", "value"),
+    [
+        ([0, 40], "-u_xx/2 - u/x = E*u", -0.45, -0.5),
+        ([0, 40], "-u_xx/2 - u/x = E*u", -0.2, -0.125),
+        ([-2, 15], "-u_xx + 25*(exp(-2*x) - 2*exp(-x))*u = E*u", -20, -20.25),
+    ],
+    ids=["hydrogen", "its second state", "Morse's well"],
+)
+def test_a_mode_that_lives_in_a_corner_of_the_domain_is_found(ends, equation, guess, value, tmp_path):
+    done = train(tmp_path, {"domain": {"x": ends}, "unknowns": {"E": guess}, "equation": equation, "boundary": "u"})
+    assert done["solved"] and done["metrics"]["unknowns.E"] == pytest.approx(value, rel=1e-6)

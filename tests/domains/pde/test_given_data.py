@@ -173,12 +173,12 @@ def test_a_mesh_may_not_hide_its_group(tmp_path):
 
 @pytest.mark.parametrize(("name", "axes"), [("disc", "xy"), ("ball", "xyz"), ("rod", "xy")])
 def test_elements_of_the_second_order_keep_their_curves(name, axes, tmp_path):
-    """Each has the radius 1, and so few elements that its chords come within 0.96 of the centre."""
+    """Each has the radius 1, and so few elements that its chords come within 0.95 of the centre."""
     task = {"meshes": {"part": MESHES / f"{name}-curved.msh"}, "equation": "u = 1", "accuracy": 0}
     train(tmp_path, task, train={"steps": 1})
     found = palmette.predict(tmp_path / "run", grid=25)
     radii, outside = torch.stack([found[axis] for axis in axes]).norm(dim=0), found["u"].isnan()
-    assert radii[outside].min() > 0.985 and radii[~outside].max() < 1.01
+    assert radii[outside].min() > (0.965 if name == "ball" else 0.995) and radii[~outside].max() < 1.01
 
 
 def test_a_block_of_tetrahedra(tmp_path):

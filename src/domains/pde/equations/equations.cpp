@@ -4,6 +4,7 @@
 
 #include "core/require.h"
 #include "core/text.h"
+#include "domains/pde/equations/singular_ends.h"
 #include "palmette/core/options.h"
 
 namespace palmette::pde {
@@ -126,6 +127,10 @@ const Equations::Detail& Equations::detail() const {
         if (side.is_narrow() && !spike.is_oblique) found.breaks[nullptr][side.axis].surround(side);
       }
     }
+  }
+  for (int64_t axis = 0; axis < space_.scope.space() && interior_; ++axis) {
+    for (const auto& [end, width] : singular_ends(*interior_, space_.geometry(), axis))
+      found.breaks[nullptr][axis].grade_from(end, width);
   }
   return detail_.emplace(std::move(found));
 }

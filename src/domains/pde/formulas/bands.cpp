@@ -74,7 +74,10 @@ Expressions sharp_couplings_in(const Expressions& formulas) {
   std::map<Expression, std::pair<Expression, int>> known;
   for (const Expression& formula : formulas) {
     const auto [steps, count] = steps_of(formula, known);
-    if (count > 1 && steps->fitted && symbols_in(steps).size() > 1) all.push_back(steps);
+    if (count < 2 || symbols_in(steps).size() < 2) continue;
+    bool moves = false;  // Steps of the coordinates alone are among the spikes of the data.
+    visit_parts({steps}, [&](const Expression& e) { return !(moves |= e->fitted && is_sharp_call(e)); });
+    if (moves) all.push_back(steps);
   }
   return all;
 }

@@ -57,6 +57,11 @@ void Breaks::surround(const Spike::Side& side) {
   }
 }
 
+void Breaks::grade_from(double end, double width) {
+  thinnest_grade = std::min(thinnest_grade, width);
+  surround({.low = end - width, .high = end + width, .reach = (ends.back() - ends.front()) / 8});
+}
+
 bool Breaks::are_seen_by(const at::Tensor& values, double from, double to) const {
   if (ends.size() == 2) return true;
   const at::Tensor counts =

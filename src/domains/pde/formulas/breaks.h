@@ -14,6 +14,9 @@ struct Breaks {
   /// Adds breaks at the ends of a spike, and ever further apart on its flanks, unless its ends are breaks already.
   void surround(const Spike::Side& side);
 
+  /// Adds breaks that begin `width` from one of the two ends, and are ever further apart.
+  void grade_from(double end, double width);
+
   /// Whether each stretch that reaches into [from, to] has one of these values.
   [[nodiscard]] bool are_seen_by(const at::Tensor& values, double from, double to) const;
   /// The end of the stretch that follows x.
@@ -21,6 +24,7 @@ struct Breaks {
   [[nodiscard]] double narrowest() const;
 
   std::vector<double> ends;  ///< Rising, from `low` to `high`.
+  double thinnest_grade = INFINITY;
 };
 
 }  // namespace palmette::pde

@@ -9,6 +9,7 @@
 #include "domains/pde/equations/field_kind.h"
 #include "domains/pde/equations/noise.h"
 #include "domains/pde/equations/well_posed.h"
+#include "domains/pde/series/nearest_mode.h"
 #include "train/task/repeated_rows.h"
 
 namespace palmette::pde {
@@ -152,7 +153,8 @@ void FittedFields::add_measurements(const Options& task, PointSet all) {
 }
 
 // A problem that is linear in the fields, and that zero solves whatever its unknowns are, is one of eigenvalues. Any
-// multiple of an eigenfunction is one, so its value is fixed at a point that no symmetry singles out.
+// multiple of an eigenfunction is one, so its value is fixed: where the mode nearest the guess is largest, or else at a
+// point that no symmetry singles out.
 void FittedFields::normalise_eigenfunction(const Options& task) {
   const Geometry& geometry = space().geometry();
   const PointSet some = geometry.interior(64, 0);
@@ -168,6 +170,11 @@ void FittedFields::normalise_eigenfunction(const Options& task) {
   const at::Tensor places = (some.points - geometry.centre()) / geometry.half_sides();
   const at::Tensor wanted = 0.13 + 0.083 * at::arange(places.size(0), at::kDouble).unsqueeze(1);
   PointSet pin = some.chosen((places - wanted).square().sum(0).argmin().view({1}));
+  if (const std::optional<Series> mode = nearest_mode(space(), equations())) {
+    const PointSet many = geometry.interior(1024, 0);
+    pin = many.chosen(mode->values({symbol({Symbol::Kind::kField, 0})}, many)[0].abs().argmax().view({1}));
+    nearest_eigenvalue_ = mode->weights[-1].item<double>();
+  }
   pin.given = at::full({std::ssize(space().fields), 1}, NAN, at::kDouble);
   pin.given[0].fill_(1);
   add_measurements(task, pin);
@@ -220,12 +227,16 @@ double FittedFields::aim() const {
 // A series finds the smooth modes of a region with corners more readily than the rough ones. Only the lowest has one
 // sign.
 bool FittedFields::may_have_skipped_a_mode() const {
-  if (!up_to_a_factor_ || space().geometry().is_box()) return false;
+  if (!up_to_a_factor_) return false;
   const at::Tensor found = values({symbol({Symbol::Kind::kField, 0}), symbol({Symbol::Kind::kUnknown, 0})},
                                   space().geometry().interior(512, 0), held_out_);
   const auto eigenvalue = found[1].mean().item<double>();
-  return (found[0].min() < -0.05 * found[0].max()).item<bool>() &&
-         std::abs(eigenvalue - space().guesses[0]) > 0.25 * std::abs(eigenvalue);
+  const double distance = std::abs(eigenvalue - space().guesses[0]);
+  if (nearest_eigenvalue_ &&
+      std::abs(*nearest_eigenvalue_ - space().guesses[0]) < 0.7 * distance - 0.02 * std::abs(eigenvalue))
+    return true;
+  if (nearest_eigenvalue_ && space().geometry().is_box()) return false;
+  return (found[0].min() < -0.05 * found[0].max()).item<bool>() && distance > 0.25 * std::abs(eigenvalue);
 }
 
 double FittedFields::variation_of(const std::string& name) const {
@@ -251,7 +262,7 @@ Verdict FittedFields::verdict_of(const ErrorEstimate& found, const std::string& 
   } else if (verdict.solved && may_have_skipped_a_mode()) {
     verdict.solved = false;
     verdict.text = fmt::format(
-        "Not solved: this is a higher mode, far from the first guess of {0}, and a nearer one may have been missed. If "
+        "Not solved: this mode is far from the first guess of {0}, and a nearer one may have been missed. If "
         "it is the one that you want, take its {0} as the guess.",
         space().unknowns[0]);
   } else if (verdict.solved) {

@@ -49,6 +49,7 @@ class FittedFields final : public FieldTask {
   [[nodiscard]] double variation_of(const std::string& name) const;
 
   double accuracy_ = 0;
+  std::optional<double> nearest_eigenvalue_;  // To the first guess, roughly.
   std::vector<double> noise_;
   std::shared_ptr<const Expansion> expansion_;
   std::optional<ErrorEstimate> known_;

@@ -29,6 +29,22 @@ TermPtr curvature_of(int64_t field, const std::vector<double>& lengths) {
   return std::make_shared<Term>(std::vector<std::string>(all.size(), "smoothness"), all, 1);
 }
 
+/// A factor [residuals, points] that brings the rows whose coefficients are far above the usual ones, as 1 / r is near
+/// a thin wire, down to ten times those. Otherwise a fit would give up all the other rows for them, and not know it.
+at::Tensor evenness(const Term& term, const at::Tensor& slopes, const Scales& scales,
+                    const std::vector<double>& lengths, int64_t space) {
+  const at::Tensor sizes = slopes.new_zeros({std::ssize(term.residuals), slopes.size(1)});
+  for (int64_t i = 0; const Term::Partial& p : term.slopes)
+    sizes[static_cast<int64_t>(p.residual)].add_(slopes[i++].abs(), scales.size_of(p.by, lengths));
+  const at::Tensor most = 10 * std::get<0>(sizes.median(1, /*keepdim=*/true));
+  at::Tensor factors = at::where((sizes > most) & (most > 0), most / sizes, 1);
+  const auto is_a_place = [&](const Symbol& s) { return s.kind == Symbol::Kind::kCoordinate && s.index < space; };
+  for (int64_t i = 0; i < factors.size(0); ++i) {
+    if (std::ranges::none_of(symbols_in(term.residuals[i]), is_a_place)) factors[i].fill_(1);
+  }
+  return factors;
+}
+
 }  // namespace
 
 Linearized::Linearized(const at::Tensor& transposed, at::Tensor weights_of_rows, const at::Tensor& sizes)
@@ -194,6 +210,11 @@ double SeriesEquations::overlooked(const Solution& solution, const at::Tensor& r
   if (!std::ranges::all_of(read, [&](const Collocation::Site& site) { return sees_every_detail(site); }) ||
       skips_a_peak(problem_, solution, geometry, read))
     return 1;
+  // Near an end, a series of degree p resolves about 1 / p^2 of its length.
+  for (int64_t a = 0; const SeriesBasis::Axis& axis : basis_.axes()) {
+    if (std::pow(axis.degree, 2) * problem_.equations.breaks(a++).thinnest_grade < 50 * (axis.high - axis.low))
+      return 1;
+  }
   const auto varies = [](const TermPtr& term) {
     return std::ranges::any_of(term->residuals, [](const Expression& residual) {
       return std::ranges::count(symbols_in(residual), Symbol::Kind::kCoordinate, &Symbol::kind) > 0 ||
@@ -211,7 +232,7 @@ double SeriesEquations::overlooked(const Solution& solution, const at::Tensor& r
     const PointSet& own = sites_[s].set;
     const at::Tensor each = solution.values(term->residuals, set).abs_().nan_to_num_(0, 0, 0), dense = each.mean(1);
     const at::Tensor seen = solution.values(term->residuals, own).abs_().mean(1);
-    const at::Tensor factors = row_weights.slice(0, first_rows_[s], first_rows_[s + 1], own.size());
+    const at::Tensor factors = row_weights.slice(0, first_rows_[s], first_rows_[s + 1]).view({-1, own.size()}).amax(1);
     const at::Tensor surprises = dense > kSurprise * seen, sizes = dense * surprises;
     // Where a derivative's factor is far below its usual size, as in a layer of paint, a residual does that much more.
     for (const Term::Partial& p : term->slopes) {
@@ -280,6 +301,9 @@ Linearized SeriesEquations::linearize(const Solution& solution, const Scales& sc
     Expressions formulas;
     for (const Term::Partial& p : term->slopes) formulas.push_back(p.value);
     const at::Tensor slopes = solution.values(formulas, set).nan_to_num_(0, 0, 0);
+    const at::Tensor even = s == 0 ? evenness(*term, slopes, scales, basis_.lengths(), problem_.space.scope.space())
+                                   : slopes.new_ones({std::ssize(term->residuals), 1});
+    for (int64_t i = 0; const Term::Partial& p : term->slopes) slopes[i++].mul_(even[static_cast<int64_t>(p.residual)]);
     const at::Tensor typical = slopes.square().mean(1).sqrt();
     std::vector<double> factors(term->residuals.size());
     for (int64_t i = 0; const Term::Partial& p : term->slopes)
@@ -292,7 +316,7 @@ Linearized SeriesEquations::linearize(const Solution& solution, const Scales& sc
 
       if (s >= first_measured_ && deviation[s - first_measured_] > 0)
         factors[i] = noise / deviation[s - first_measured_];
-      rows(weights, i).fill_(factors[i]);
+      rows(weights, i).copy_(even[static_cast<int64_t>(i)] * factors[i]);
     }
     SeriesBasis::Tables tables(basis_, set.points);
     for (int64_t i = 0; const Term::Partial& p : term->slopes) {

@@ -18,6 +18,13 @@ at::Tensor terms_at(const Solution& solution, const Term& term, const PointSet& 
   return solution.values(formulas, set);
 }
 
+bool has_a_singular_end(const FieldProblem& problem) {
+  for (int64_t axis = 0; axis < problem.space.scope.space(); ++axis) {
+    if (std::isfinite(problem.equations.breaks(axis).thinnest_grade)) return true;
+  }
+  return false;
+}
+
 /// So many even points on the boundary reach even the smallest cells.
 int64_t edge_points(const std::vector<Knots>& axes, int64_t space) {
   std::vector<double> finest;
@@ -107,8 +114,9 @@ std::vector<at::Tensor> SplineEquations::steepness(const Site& site) const {
     const at::Tensor widths = axes_[a].widths();
     shares.push_back((widths / widest.emplace_back(widths.max().item<double>())).index_select(0, cells[a]));
   }
+  // A line has no corners, but a singular end is like one.
   const at::Tensor largest =
-      shares.size() > 1 ? at::stack(shares).amax(0) : at::ones_like(shares[0]);  // A line has no corners.
+      shares.size() > 1 || has_a_singular_end(problem_) ? at::stack(shares).amax(0) : at::ones_like(shares[0]);
   std::vector<at::Tensor> all;
   for (const Term::Partial& p : site.term->slopes) {
     at::Tensor thinnest = largest;
@@ -146,8 +154,10 @@ SplineEquations::Linear SplineEquations::linearize(const Solution& solution, con
       rows.parts.push_back({residual, {p.by.index, p.by.derivative}, slope * sizes[p.by.index]});
       terms[residual].addcmul_(rows.parts.back().factors.abs(), steep[i++]);
     }
+    // Most rows lie near a singular end, if there is one, so their median says nothing of the others.
+    const double least = has_a_singular_end(problem_) ? 1e-30 : 1e-3;
     const at::Tensor weights =
-        (site.weights / terms.maximum(1e-3 * std::get<0>(terms.median(1, /*keepdim=*/true)))).nan_to_num_(0, 0, 0);
+        (site.weights / terms.maximum(least * std::get<0>(terms.median(1, /*keepdim=*/true)))).nan_to_num_(0, 0, 0);
     std::vector<double> factors(count, site.term == sites_[0].term ? kFirstOrderWeight : 1);
     for (const Term::Partial& p : term.slopes)
       factors[p.residual] = ops::order_of(p.by.derivative) > 1 ? 1 : factors[p.residual];
