@@ -22,6 +22,7 @@ struct EvaluateOptions {
   ReadOptions reading;
   std::string chat_template;  ///< This and the next are for a file of conversations.
   std::vector<std::string> ignore_fields;
+  std::string against;  ///< Another model with the same tokens, to compare with.
 };
 
 struct EvaluateResult {
@@ -32,6 +33,9 @@ struct EvaluateResult {
   double seconds = 0;
   int64_t tokens = 0;         ///< Those that were scored.
   int64_t conversations = 0;  ///< If there are any, each is a window, and `window` is the longest.
+  /// With `against`: the mean KL divergence from that model's predictions, the share of tokens for which both find the
+  /// same one likeliest, and that model's perplexity.
+  std::optional<double> kl, same_top, against_perplexity;
 };
 
 /// A language model's perplexity on a text, or on the answers of conversations, in float32. Throws InputError or

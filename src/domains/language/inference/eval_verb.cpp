@@ -20,15 +20,22 @@ constexpr auto kRequireFloat32 = [](auto& /*options*/, const verbs::Value& value
           std::get<std::string>(value));
 };
 
-std::string perplexity_summary(const EvaluateOptions& /*options*/, const EvaluateResult& result) {
-  return verbs::aligned(
-      {{"perplexity", fmt::format("{:.3f}", result.perplexity)},
-       result.conversations > 0
-           ? std::vector<std::string>{"answers", fmt::format("{} tokens in {}", result.tokens,
-                                                             counted(result.conversations, "conversation"))}
-           : std::vector<std::string>{"windows", fmt::format("{} of {} tokens", result.windows, result.window)},
-       {"text sha256", result.text_sha256},
-       {"time", fmt::format("{:.1f} s", result.seconds)}});
+std::string perplexity_summary(const EvaluateOptions& options, const EvaluateResult& result) {
+  std::vector<std::vector<std::string>> rows = {{"perplexity", fmt::format("{:.3f}", result.perplexity)}};
+  if (result.kl && result.same_top && result.against_perplexity) {
+    rows[0][1] += fmt::format(", against {:.3f} for {}", *result.against_perplexity, options.against);
+    rows.push_back({"KL divergence", fmt::format("{:.4g}", *result.kl)});
+    rows.push_back({"same top token", fmt::format("{:.1f}%", 100 * *result.same_top)});
+  }
+  if (result.conversations > 0) {
+    rows.push_back(
+        {"answers", fmt::format("{} tokens in {}", result.tokens, counted(result.conversations, "conversation"))});
+  } else {
+    rows.push_back({"windows", fmt::format("{} of {} tokens", result.windows, result.window)});
+  }
+  rows.push_back({"text sha256", result.text_sha256});
+  rows.push_back({"time", fmt::format("{:.1f} s", result.seconds)});
+  return verbs::aligned(rows);
 }
 
 std::string choices_summary(const ChoiceOptions& /*options*/, const ChoiceResult& result) {
@@ -47,6 +54,11 @@ bool register_perplexity() {
       .model()
       .field(&O::text, {"text", "--text", "FILE",
                         "Text, JSON Lines, Parquet or CSV; or conversations, whose answers are scored", kRequired})
+      .field(&O::against, {.name = "against",
+                           .flag = "--against",
+                           .placeholder = "MODEL",
+                           .help = "Also measure how far its predictions are from this model's",
+                           .type = verbs::Type::kPath})
       .field(&O::text_field, {"text_field", "--text-field", "NAME", "Its field or column [text]"})
       .field(&O::window, {"window", "--window", "T", "Tokens in a window [512, or the context if shorter]"})
       .field(&O::windows, {"windows", "--windows", "N", "Score only the first N windows or conversations"})
@@ -58,6 +70,9 @@ bool register_perplexity() {
       .runs(evaluate,
             verbs::ResultFields<EvaluateResult>()
                 .add("perplexity", &EvaluateResult::perplexity)
+                .add("kl", &EvaluateResult::kl)
+                .add("same_top", &EvaluateResult::same_top)
+                .add("against_perplexity", &EvaluateResult::against_perplexity)
                 .add("windows", &EvaluateResult::windows)
                 .add("window", &EvaluateResult::window)
                 .add("tokens", &EvaluateResult::tokens)

@@ -5,6 +5,7 @@
 #include "core/progress.h"
 #include "domains/language/chat/shown_chats.h"
 #include "domains/language/inference/choices.h"
+#include "domains/language/inference/divergence.h"
 #include "domains/language/inference/perplexity.h"
 #include "domains/language/text/windows.h"
 #include "domains/language/tokenizer/spelling.h"
@@ -15,6 +16,27 @@
 namespace palmette {
 
 namespace {
+
+/// Opens the model of --against, if there is one.
+std::unique_ptr<language::LanguageModel> reference_of(const EvaluateOptions& options, io::ModelSource& source,
+                                                      int64_t window, at::Device device, const EventSink& sink) {
+  if (options.against.empty()) return nullptr;
+  io::ModelSource other(options.against, sink);
+  language::require_same_tokens(source, other);
+  const int64_t context = language::read_config(other).context;
+  require(window <= context, "a window has {} tokens, and the context of {} is {}. Lower --window.", window,
+          other.name(), context);
+  return std::make_unique<language::LanguageModel>(other, device, sink);
+}
+
+void compare(const language::LanguageModel& model, const language::LanguageModel& reference,
+             const std::vector<language::Continuation>& sequences, const EventSink& sink, EvaluateResult& result) {
+  const language::Divergence found = language::divergence(model, reference, sequences, sink, "scoring");
+  result.perplexity = std::exp(found.loss);
+  result.kl = found.kl;
+  result.same_top = found.same_top;
+  result.against_perplexity = std::exp(found.reference_loss);
+}
 
 EvaluateResult evaluate_answers(const EvaluateOptions& options, io::ModelSource& source, at::Device device,
                                 const EventSink& sink) {
@@ -36,6 +58,13 @@ EvaluateResult evaluate_answers(const EvaluateOptions& options, io::ModelSource&
   }
   language::LanguageModel model(source, device, sink);
   model.show(shown.embeddings(model, sink));
+  if (const auto reference = reference_of(options, source, result.window, device, sink)) {
+    const auto has_an_image = [](const language::Chat& chat) { return std::ranges::min(chat.ids) < 0; };
+    require(std::ranges::none_of(chats, has_an_image),
+            "--against compares models on text alone, and these conversations have images");
+    compare(model, *reference, sequences, sink, result);
+    return result;
+  }
   const std::vector<double> sums = language::losses(model, sequences, sink, "scoring");
   result.perplexity = std::exp(std::reduce(sums.begin(), sums.end()) / static_cast<double>(result.tokens));
   return result;
@@ -68,14 +97,19 @@ EvaluateResult evaluate(const EvaluateOptions& options, const EventSink& sink) {
                                  .spelling = language::Spelling(source)},
                                 options.windows);
   language::require_field_applies(options.text_field, options.reading, {text});
-  const double perplexity =
-      language::perplexity(language::LanguageModel(source, device, sink), text.ids, sink, "scoring");
-  return {.perplexity = perplexity,
-          .windows = text.ids.size(0),
-          .window = length,
-          .text_sha256 = text.sha256,
-          .seconds = clock.seconds(),
-          .tokens = text.ids.size(0) * (length - 1)};
+  EvaluateResult result{.windows = text.ids.size(0),
+                        .window = length,
+                        .text_sha256 = text.sha256,
+                        .tokens = text.ids.size(0) * (length - 1)};
+  const auto reference = reference_of(options, source, length, device, sink);
+  const language::LanguageModel model(source, device, sink);
+  if (reference) {
+    compare(model, *reference, language::continuations_of(text.ids), sink, result);
+  } else {
+    result.perplexity = language::perplexity(model, text.ids, sink, "scoring");
+  }
+  result.seconds = clock.seconds();
+  return result;
 }
 
 ChoiceResult evaluate_choices(const ChoiceOptions& options, const EventSink& sink) {

@@ -5,22 +5,11 @@
 
 #include <string>
 #include <vector>
-
-#include "domains/language/model/language_model.h"
-#include "domains/language/tokenizer/bpe.h"
-#include "palmette/core/events.h"
+#include "domains/language/inference/scoring.h"
 
 namespace palmette::language {
 
-/// A sequence of tokens, of which those from `first_scored` on are scored.
-struct Continuation {
-  TokenIds ids;
-  int64_t first_scored = 1;  ///< At least 1, and before the end.
-  std::vector<bool> scored;  ///< If it is not empty, only those that it marks are.
-};
-
-/// The summed loss of each one's scored tokens. Memory holds one block and a bounded group of sequences, and never a
-/// whole row of logits.
+/// The summed loss of each one's scored tokens. Memory never holds a whole row of logits.
 std::vector<double> losses(const LanguageModel& model, const std::vector<Continuation>& sequences,
                            const EventSink& sink, const std::string& activity);
 
