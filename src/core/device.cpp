@@ -49,7 +49,7 @@ c10::Device usable_device(const std::string& name, int local_rank) {
   if (static std::once_flag once; device.is_cuda()) std::call_once(once, load_nvrtc_builtins);
   require(c10::impl::hasDeviceGuardImpl(device.type()),
           "the device '{}' is not available: this torch was built without CUDA", name);
-  const int count = c10::impl::getDeviceGuardImpl(device.type())->deviceCount();
+  const int count = static_cast<unsigned char>(c10::impl::getDeviceGuardImpl(device.type())->deviceCount());
   require(count > 0, "the device '{}' is not available: torch finds no GPU, or no driver that is new enough for it",
           name);
   require(device.index() < count, "the device '{}' is not available: there are {}, numbered from 0", name, count);

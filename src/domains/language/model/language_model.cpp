@@ -178,9 +178,9 @@ nn::Linear LanguageModel::load_linear(const io::MatrixName& matrix, const at::Te
 nn::Linear LanguageModel::load_head() const { return load_linear({head_}, {}, Use::kDecoding); }
 
 Block LanguageModel::load_block(int64_t index, Use use) const {
-  const bool routes =
-      use == Use::kDecoding && config_->mixture_in(index) != nullptr && ops::RoutedPanels::runs_on(device_);
-  const std::string experts = routes ? module_name(*config_, index, config_->mixture->module) + "." : "";
+  const Mixture* mixture = config_->mixture_in(index);
+  const bool routes = use == Use::kDecoding && mixture != nullptr && ops::RoutedPanels::runs_on(device_);
+  const std::string experts = routes ? module_name(*config_, index, mixture->module) + "." : "";
   Block block = assemble_block(
       config_, index, [this](const std::string& name) { return load(name); },
       [&](const std::string& name, const at::Tensor& bias) -> nn::Linear {
