@@ -93,9 +93,9 @@ class Rounds final : public Collectives {
     for (int i = 1; i < group_.size(); ++i) parts[peer(i)].detach().copy_(row.run(i, 1).view(parts[peer(i)].sizes()));
   }
 
-  /// Down a binomial tree.
   void all_to_all(const Tensors& to, const Tensors& from) override { group_.exchange(to, from); }
 
+  /// Down a binomial tree.
   void broadcast(const at::Tensor& x) override {
     const int rank = group_.rank(), first = static_cast<int>(std::bit_floor(static_cast<unsigned>(rank)));
     if (rank > 0) group_.exchange_with(rank, {}, rank - first, x);

@@ -22,16 +22,16 @@ Routing route(const Mixture& mixture, int64_t layers, const at::Tensor& router, 
 at::Tensor run_experts(std::span<const nn::Linear> layers, ops::Activation activation, const at::Tensor& x,
                        const Routing& routing, const Block::Observer& observer);
 
-/// Whether so few tokens are best multiplied each on its own.
-inline bool routes_each_token(const Mixture& mixture, int64_t tokens) {
-  return tokens * mixture.chosen <= 4 * mixture.experts;
-}
-
 /// The same for a few tokens, on a device that makes the choice among the experts itself.
 at::Tensor run_experts(std::span<const ops::RoutedPanels> layers, ops::Activation activation, const at::Tensor& x,
                        const Routing& routing);
 
-/// Returns the three layers that this needs, or none unless every expert's are packed on a device.
+/// Returns the three layers that such a device needs, or none unless every expert's are packed on a device.
 std::vector<ops::RoutedPanels> routed_layers(std::span<const nn::Linear> layers);
+
+/// Whether so few tokens are best multiplied each on its own.
+inline bool routes_each_token(const Mixture& mixture, int64_t tokens) {
+  return tokens * mixture.chosen <= 4 * mixture.experts;
+}
 
 }  // namespace palmette::language
