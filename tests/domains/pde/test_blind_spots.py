@@ -213,6 +213,29 @@ def test_the_field_around_a_thin_wire_or_a_small_electrode(equation, exact, tmp_
 
 
 @pytest.mark.parametrize(
+    ("equation", "centre"),
+    [("u_rr + u_r/r", 310), ("u_rr + 2*u_r/r", 301), ("d(r*u_r, r) = -1000*r", 560)],
+)
+def test_a_value_on_an_axis_that_the_equation_cannot_take_is_not_solved(equation, centre, tmp_path):
+    task = {"domain": {"r": [0, 1]}, "equation": equation, "boundary": [f"u = {centre} on r = 0", "u = 300 on r = 1"]}
+    assert train(tmp_path, task | {"search": True}, train={"steps": 3})["solved"] is False
+
+
+@pytest.mark.parametrize(
+    ("equation", "boundary", "exact"),
+    [
+        ("u_rr + u_r/r = -1000", ["u = 550 on r = 0", "u = 300 on r = 1"], "550 - 250*r^2"),
+        ("u_rr + u_r/r", "u = 300", "300"),
+        ("u_rr + 2*u_r/r + u^5", ["u = 1 on r = 0", "u_r = 0 on r = 0"], "1/sqrt(1 + r^2/3)"),
+    ],
+    ids=["the value that it has anyway", "a constant", "Lane-Emden"],
+)
+def test_a_value_on_an_axis_that_the_solution_has_is_solved(equation, boundary, exact, tmp_path):
+    done = train(tmp_path, {"domain": {"r": [0, 1]}, "equation": equation, "boundary": boundary, "exact": exact})
+    assert done["solved"] and done["error"] < 1e-6
+
+
+@pytest.mark.parametrize(
     ("ends", "equation", "guess", "value"),
     [
         ([0, 40], "-u_xx/2 - u/x = E*u", -0.45, -0.5),

@@ -168,14 +168,19 @@ void FieldTask::require_tables_cover(const at::Tensor& point, const std::string&
   }
 }
 
+PointSet FieldTask::spread_points() const {
+  const Geometry& geometry = space().geometry();
+  std::vector<at::Tensor> all = {geometry.interior(4096, 0).points, geometry.boundary(256, 0, nullptr).points};
+  if (space().has_time()) all.push_back(geometry.at_time(geometry.lower.back(), 256, 0).points);
+  return {at::cat(all, 1)};
+}
+
 std::string FieldTask::beyond_tables() const {
-  constexpr int64_t kPoints = 4096;
   for (const auto& [name, table] : tables_) {
     for (size_t i = 0; i < table.arguments.size(); ++i) {
       const int64_t field = std::ranges::find(space().fields, table.arguments[i]) - space().fields.begin();
       if (field == std::ssize(space().fields)) continue;
-      const at::Tensor found =
-          values({symbol({Symbol::Kind::kField, field})}, space().geometry().interior(kPoints, 0), held_out_);
+      const at::Tensor found = values({symbol({Symbol::Kind::kField, field})}, spread_points(), held_out_);
       const auto least = found.min().item<double>(), most = found.max().item<double>();
       const std::vector<double>& ends = table.spline.axes[i].breaks;
       const double slack = 0.02 * (ends.back() - ends.front());

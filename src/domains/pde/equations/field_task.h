@@ -45,6 +45,8 @@ class FieldTask : public training::FlatTask {
 
   /// Says where a field goes beyond a table of which it is an argument, or nothing.
   [[nodiscard]] std::string beyond_tables() const;
+  /// Points inside, on the boundary and at the first time, at which a field shows its whole range.
+  [[nodiscard]] PointSet spread_points() const;
   /// The tables and meshes, as the model's file holds them.
   [[nodiscard]] NamedState attached_tensors() const;
   [[nodiscard]] NamedState stored_tensors() const override;

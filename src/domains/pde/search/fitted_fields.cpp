@@ -8,6 +8,7 @@
 #include "domains/pde/equations/blind_spots.h"
 #include "domains/pde/equations/field_kind.h"
 #include "domains/pde/equations/noise.h"
+#include "domains/pde/equations/singular_values.h"
 #include "domains/pde/equations/well_posed.h"
 #include "domains/pde/series/nearest_mode.h"
 #include "train/task/repeated_rows.h"
@@ -198,10 +199,14 @@ void FittedFields::require_determined() const {
           free);
 }
 
-ErrorEstimate FittedFields::estimate(const std::function<void()>& heartbeat) const {
+NetworkSolution FittedFields::precise_network() const {
   FieldNetwork precise = network_;
   precise.like = at::TensorOptions(at::kDouble).device(at::kCPU);
-  const NetworkSolution network(precise, weights_.to(precise.like));
+  return {precise, weights_.to(precise.like)};
+}
+
+ErrorEstimate FittedFields::estimate(const std::function<void()>& heartbeat) const {
+  const NetworkSolution network = precise_network();
   const Solution& solution = expansion_ ? static_cast<const Solution&>(*expansion_) : network;
   ErrorEstimate found =
       known_ ? unless_undetermined(posed(), solution, *known_) : estimate_error(posed(), solution, heartbeat);
@@ -242,10 +247,9 @@ bool FittedFields::may_have_skipped_a_mode() const {
 double FittedFields::variation_of(const std::string& name) const {
   const int64_t field = std::ranges::find(space().fields, name) - space().fields.begin();
   if (field == std::ssize(space().fields)) return 1;
-  const at::Tensor found =
-      values({symbol({Symbol::Kind::kField, field})}, space().geometry().interior(2048, 0), held_out_);
-  const auto share = (found.std() / found.square().mean().sqrt()).item<double>();
-  return share < 0.1 ? share : 1;
+  const at::Tensor found = values({symbol({Symbol::Kind::kField, field})}, spread_points(), held_out_);
+  const at::Tensor size = found.square().mean().sqrt();
+  return (found.max() - found.min() < 0.35 * size).item<bool>() ? (found.std() / size).item<double>() : 1;
 }
 
 Verdict FittedFields::verdict_of(const ErrorEstimate& found, const std::string& advice) const {
@@ -253,7 +257,12 @@ Verdict FittedFields::verdict_of(const ErrorEstimate& found, const std::string& 
   for (size_t i = 0; i < found.error_bars.size() && found.determined; ++i)
     verdict.metrics["error_bars." + space().unknowns[i]] = found.error_bars[i];
   const std::string size = fmt::format("the relative error of {} is about {:.2g}", found.worst, found.error);
-  if (const std::string beyond = verdict.solved ? beyond_tables() : ""; !beyond.empty()) {
+  const NetworkSolution network = precise_network();
+  const Solution& solution = expansion_ ? static_cast<const Solution&>(*expansion_) : network;
+  if (const std::string value = unreachable_value(posed(), solution, accuracy_); !value.empty() && verdict.solved) {
+    verdict.solved = false;
+    verdict.text = fmt::format("Not solved: {}.", value);
+  } else if (const std::string beyond = verdict.solved ? beyond_tables() : ""; !beyond.empty()) {
     verdict.solved = false;
     verdict.text = fmt::format(
         "Not solved: {}. This solution takes the table's nearest value there. If that is right, add a row that says "
