@@ -5,6 +5,7 @@ from pathlib import Path
 from . import (
     cache,
     chat,
+    compress,
     distributed,
     optimizers,
     pde,
@@ -22,6 +23,7 @@ from .harness import Results
 SUITES = {
     suite.__name__.removeprefix("bench.").replace("_", "-"): suite
     for suite in (
+        compress,
         prune,
         sparse,
         train,

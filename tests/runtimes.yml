@@ -14,3 +14,4 @@ dependencies:
   - pip
   - pip:
       - lm-eval==0.4.13
+      - compressed-tensors==0.21.0

@@ -17,6 +17,7 @@ FAMILIES = {
     "schedule": "Pipeline schedules",
     "prune": "Making a mask",
     "refine": "Refining a mask",
+    "round": "Rounding to a grid",
     "allocate": "Allocating sparsity",
     "recover": "Recovering blocks",
     "gradual": "Pruning during training",

@@ -18,6 +18,7 @@
 #include "bindings/verbs.h"
 #include "palmette/core/version.h"
 #include "palmette/prune/layer.h"
+#include "palmette/prune/round.h"
 
 namespace py = pybind11;
 
@@ -33,6 +34,13 @@ auto prune_layer_parts(const at::Tensor& weight, const at::Tensor& gram, const s
   return std::tuple(layer.weight, layer.mask, layer.notes);
 }
 
+at::Tensor round_layer_by(const at::Tensor& weight, const at::Tensor& gram, const std::string& type,
+                          const std::string& method, std::optional<double> sparsity, const std::string& pattern,
+                          const Settings& settings) {
+  return round_layer(weight, gram, type,
+                     {.method = method, .sparsity = sparsity, .pattern = pattern, .settings = settings});
+}
+
 }  // namespace
 }  // namespace palmette
 
@@ -41,6 +49,7 @@ PYBIND11_MODULE(_core, module) {
   py::register_local_exception_translator(palmette::translate_input_error);
   module.def("version", palmette::version);
   module.def("prune_layer", palmette::prune_layer_parts, without_gil);
+  module.def("round_layer", palmette::round_layer_by, without_gil);
 
   palmette::bind_distributed(module);
   palmette::bind_pipeline(module);

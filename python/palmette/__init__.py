@@ -37,6 +37,7 @@ __all__ = [
     "optim",
     "prune",
     "prune_layer",
+    "round_layer",
     "save_packed",
     "to_dense",
     "to_sparse",
@@ -86,3 +87,21 @@ def prune_layer(
     Bad input raises ValueError.
     """
     return PrunedLayer(*_core.prune_layer(weight, gram, method, sparsity, pattern, as_text(settings), mask))
+
+
+def round_layer(
+    weight: torch.Tensor,
+    gram: torch.Tensor,
+    type: str,
+    *,
+    method: str = "",
+    sparsity: float | None = None,
+    pattern: str = "",
+    settings: Mapping[str, float] | None = None,
+) -> torch.Tensor:
+    """Returns `weight` [outputs, inputs] rounded to a type such as "Q4_0" or "P3", in float32.
+
+    `gram` is X.T @ X of the layer's inputs X. The other arguments mean what the flags of `palmette compress` do, and
+    `settings` holds its `--set` values. Bad input raises ValueError.
+    """
+    return _core.round_layer(weight, gram, type, method, sparsity, pattern, as_text(settings))

@@ -246,3 +246,13 @@ def prune_layer(
     mask: Tensor | None,
     /,
 ) -> tuple[Tensor, Tensor, list[str]]: ...
+def round_layer(
+    weight: Tensor,
+    gram: Tensor,
+    type: str,
+    method: str,
+    sparsity: float | None,
+    pattern: str,
+    settings: dict[str, str],
+    /,
+) -> Tensor: ...

@@ -4,6 +4,7 @@
 
 #include <optional>
 
+#include <functional>
 #include <span>
 #include "ops/dense/right_factor.h"
 #include "ops/nn/layers.h"
@@ -30,7 +31,11 @@ class Linear {
   [[nodiscard]] at::ScalarType input_type(const at::Tensor& x) const;
 
   /// Applies the layer to x [rows, in]. Without gradients the packed weight is kept until the weight changes.
-  at::Tensor operator()(const at::Tensor& x) const { return with_bias(x, bias_); }
+  at::Tensor operator()(const at::Tensor& x) const {
+    at::Tensor y = with_bias(x, bias_);
+    if (tap) tap(x, y);
+    return y;
+  }
   [[nodiscard]] at::Tensor with_bias(const at::Tensor& x, const at::Tensor& bias) const;
 
   /// Packs the weight now, so that threads may then run so many rows side by side without gradients.
@@ -69,6 +74,9 @@ class Linear {
   [[nodiscard]] const std::optional<ops::DevicePanels>& device_panels() const { return device_panels_; }
   [[nodiscard]] const at::Tensor& weight() const { return weight_; }
   [[nodiscard]] const at::Tensor& bias() const { return bias_; }
+
+  /// If set, it gets the input and the output of each call.
+  std::function<void(const at::Tensor&, const at::Tensor&)> tap;
 
  private:
   struct Adapter {

@@ -15,6 +15,7 @@
 #include "ops/nn/cross_entropy.h"
 #include "ops/nn/grouped_linear.h"
 #include "ops/nn/layers.h"
+#include "ops/packed/coded_panels.h"
 #include "ops/packed/device_panels.h"
 #include "ops/packed/panel_product.h"
 #include "ops/precision.h"
@@ -227,6 +228,15 @@ Twins panels_twins(Inputs& in, at::ScalarType stored, double zeros) {
   });
 }
 
+Twins coded_twins(Inputs& in) {
+  const at::Tensor normal = in.on_host({in.length(70, 8192), in.length(320, 2048)});
+  const PanelMatrix packed = pack_codes(
+      {normal.size(1), (normal * 3 + 8).clamp(0, 15).to(at::kByte), at::arange(-32, 32, 4),
+       (normal.slice(1, 0, normal.size(1) / 64) * 20).to(at::kChar), normal.slice(1, 0, 1), normal[0].sign()});
+  const at::Tensor dense = packed.unpack(), x = in.normal({in.length(9, 1), dense.size(1)});
+  return both_ways([=](bool tuned) -> Tensors { return {tuned ? multiply(x, packed, {}) : at::linear(x, dense)}; });
+}
+
 Twins routed_twins(Inputs& in) {
   const at::Tensor weights = in.on_host({3, in.length(70, 2048), in.length(300, 2048)});
   const at::Tensor x = in.normal({4, weights.size(2)}, at::kBFloat16),
@@ -380,6 +390,7 @@ std::span<const TunedOperation> tuned_operations() {
       {"packed product, 60% zeros", kHalf, drawn(panels_twins, at::kBFloat16, 0.45), kPanels},
       {"packed product, int8", kHalf, drawn(panels_twins, at::kChar, 0), kPanels},
       {"packed product, int8 with 60% zeros", kHalf, drawn(panels_twins, at::kChar, 0.45), kPanels},
+      {"packed product, 4 bits", kHalf, drawn(coded_twins)},
       {"experts' products for a token", kHalf, drawn(routed_twins), kRoutedPanels, false},
       {"experts' products in groups, bfloat16", kHalf, drawn(grouped_twins), kGroupedLinear, false},
       {"linear layer", kSingle, drawn(linear_twins)},

@@ -158,6 +158,13 @@ void OutputFile::write(std::string_view contents) const {
   stamp_file(path_, kind_);
 }
 
+void OutputFile::take(const fs::path& finished) const {
+  require_free();
+
+  move_into_place(finished, path_);
+  stamp_file(path_, kind_);
+}
+
 void OutputFile::remove() const {
   require_free();
   fs::remove(path_);

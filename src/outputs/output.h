@@ -52,6 +52,8 @@ class OutputFile {
 
   /// Writes the file so that a reader sees the old contents or the new. A link stays, and its target is written.
   void write(std::string_view contents) const;
+  /// Moves a finished file of the same file system into its place.
+  void take(const fs::path& finished) const;
   void remove() const;
 
  private:

@@ -36,6 +36,9 @@ class Workspace {
   /// Leaves the folder in place if the job does not finish.
   void keep() { worth_keeping_ = true; }
 
+  /// Removes it in the end, for a job that has taken its output from it.
+  void discard() { worth_keeping_ = false; }
+
   /// An empty folder, for an output that is made from the staged one.
   [[nodiscard]] fs::path fresh_folder(const std::string& name) const;
 

@@ -3,8 +3,10 @@
 from unittest.mock import patch
 
 import palmette
+import palmette_hooks
 import pytest
 import torch
+from palmette.distributed._ranks import transport_of
 from ranks import descend, flat, group, network, own_loss
 
 
@@ -63,3 +65,24 @@ def test_a_matrix_with_one_owner_is_not_padded_for_every_rank(gloo):
     expected = gloo(4, train_one_matrix, False)[0][0]
     for weight, sent in gloo(4, train_one_matrix, True):
         assert torch.allclose(weight, expected, atol=1e-5) and sent < 2 * weight.nbytes
+
+
+def part(sender, receiver):
+    """Parts differ in size, some are empty, and none is contiguous."""
+    return (
+        (torch.arange(2.0 * ((sender + 2 * receiver) % 4)) + 100 * sender + 10 * receiver)
+        .view(2, (sender + 2 * receiver) % 4)
+        .t()
+    )
+
+
+def exchange_parts(rank, size):
+    into = [torch.full_like(part(other, rank), -1) for other in range(size)]
+    backend = gloo_for(group(), torch.device("cpu"))
+    assert palmette_hooks.all_to_all(transport_of(group()), backend, [part(rank, other) for other in range(size)], into)
+    return into
+
+
+def test_all_to_all_gives_each_rank_its_part_from_every_other(gloo):
+    for rank, parts in enumerate(gloo(3, exchange_parts)):
+        assert all(own.equal(part(other, rank)) for other, own in enumerate(parts) if other != rank)

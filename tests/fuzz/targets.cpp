@@ -28,6 +28,7 @@
 #include "io/tensors/packed_file.h"
 #include "io/tensors/safetensors_writer.h"
 #include "io/toml.h"
+#include "ops/packed/coded_panels.h"
 #include "ops/packed/panel_product.h"
 #include "train/config/train_config.h"
 #include "train/run/run_folder.h"
@@ -159,7 +160,8 @@ void packed(const std::string& bytes) {
   const io::PackedFile file({copy, copy->data()}, std::ssize(bytes), "fuzz");
   for (const auto& [name, matrix] : file.matrices()) {
     ops::PanelMatrix::Parts parts = matrix.panels.parts();
-    for (at::Tensor* part : {&parts.values, &parts.masks, &parts.offsets, &parts.negative_zeros, &parts.scales}) {
+    for (at::Tensor* part : {&parts.values, &parts.masks, &parts.offsets, &parts.negative_zeros, &parts.scales,
+                             &parts.steps, &parts.levels, &parts.input_scales}) {
       if (part->defined()) *part = part->clone();
     }
     const ops::PanelMatrix panels(parts);
@@ -170,7 +172,12 @@ void packed(const std::string& bytes) {
   }
 }
 
-/// A sparse matrix of two panels, a dense one, and a vector.
+ops::PanelMatrix as_codes(const io::MatrixName& /*name*/, const at::Tensor& w) {
+  return ops::pack_codes({w.size(1), at::ones({w.size(0), 64}, at::kByte), at::arange(4),
+                          at::ones({w.size(0), 1}, at::kChar), at::ones({w.size(0), 1}), at::ones({64})});
+}
+
+/// A sparse matrix of two panels, a dense one, and a vector. Bytes stand for codes.
 std::string packed_sample(std::optional<at::ScalarType> type) {
   const fs::path path = fs::temp_directory_path() / fmt::format("palmette-fuzz-{}.safetensors", ::getpid());
   io::SafetensorsWriter writer(path, 200);
@@ -181,7 +188,9 @@ std::string packed_sample(std::optional<at::ScalarType> type) {
   std::vector<File> shards;
   shards.emplace_back(path, File::Mode::kRead);
   fs::remove(path);
-  io::write_packed_file(path, shards, {{"a", true}, {"b"}}, type, {}, nullptr);
+  const std::vector<io::MatrixName> matrices = {{"a", true}, {"b"}};
+  type == at::kByte ? io::PackedFileWriter(shards, matrices, {}).write(path, as_codes, nullptr)
+                    : io::write_packed_file(path, shards, matrices, type, {}, nullptr);
   std::string bytes = read_file(path, 1 << 20);
   fs::remove(path);
   return bytes;
@@ -247,6 +256,7 @@ const std::vector<FuzzTarget>& fuzz_targets() {
 "merges":["a b",["ab","ab"]],"unk_token":"b","byte_fallback":true}})"},
       {"packed", packed, packed_sample(std::nullopt)},
       {"packed int8", packed, packed_sample(at::kChar)},
+      {"packed codes", packed, packed_sample(at::kByte)},
       {"detokenizer", detokenizer,
        R"({"decoder":{"type":"Sequence","decoders":[{"type":"Replace","pattern":{"String":"_"},"content":" "},
 {"type":"ByteLevel"},{"type":"ByteFallback"},{"type":"Fuse"},{"type":"Strip","content":" ","start":1}]},

@@ -11,6 +11,8 @@ namespace py = pybind11;
 
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
+void bind_collectives(py::module_& module);
+
 void bind_kernels(py::module_& module);
 
 void bind_optim(py::module_& module);

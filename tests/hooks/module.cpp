@@ -7,6 +7,7 @@
 PYBIND11_MODULE(palmette_hooks, module) {
   pybind11::module_::import("palmette");  // It loads torch, and registers the types that both modules take.
   pybind11::register_local_exception_translator(palmette::translate_input_error);
+  palmette::hooks::bind_collectives(module);
   palmette::hooks::bind_kernels(module);
   palmette::hooks::bind_optim(module);
   for (const palmette::Binder bind : palmette::domain_bindings()) bind(module);

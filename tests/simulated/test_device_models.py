@@ -32,6 +32,24 @@ def test_a_pruning_method_gives_the_cpus_model(method, trained, data, tmp_path):
     pruned_alike(tmp_path, trained, data, "--method", method, "--no-recover", *own, env={} if kernels else TWINS)
 
 
+@pytest.mark.parametrize(
+    "flags", [["--bits", 12], ["--type", "P8", "--method", "gptq"], ["--type", "P3", "--method", "nearest"]], ids=str
+)
+def test_compress_gives_the_cpus_model_and_it_generates(flags, trained, data, tmp_path):
+    words = (
+        ["compress", trained, *data, "--set", "feedback.trials=4"]
+        if "--bits" in flags
+        else ["compress", trained, *data]
+    )
+    expected = result(*words, *flags, "-o", tmp_path / "cpu")
+    found = counted(*words, *flags, "-o", tmp_path / "device", env=TWINS)[0]
+    assert found["bytes"] == pytest.approx(expected["bytes"], rel=0.02) and found["kl"] == pytest.approx(
+        expected["kl"], rel=0.5
+    )
+    words = ["generate", tmp_path / "cpu", "--prompt", "The pear", "--tokens", 1]
+    assert counted(*words, env=TWINS)[0]["ids"] == result(*words)["ids"]
+
+
 def test_recovery_and_allocation(trained, data, tmp_path):
     pruned_alike(tmp_path, trained, data, "--method", "wanda", "--recover", "--allocation", "owl")
 

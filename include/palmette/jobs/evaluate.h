@@ -35,7 +35,7 @@ struct EvaluateResult {
   int64_t conversations = 0;  ///< If there are any, each is a window, and `window` is the longest.
   /// With `against`: the mean KL divergence from that model's predictions, the share of tokens for which both find the
   /// same one likeliest, and that model's perplexity.
-  std::optional<double> kl, same_top, against_perplexity;
+  std::optional<double> kl, same_top_token, against_perplexity;
 };
 
 /// A language model's perplexity on a text, or on the answers of conversations, in float32. Throws InputError or

@@ -34,7 +34,7 @@ at::Tensor multiply(const PanelMatrix& weight, const at::Tensor& x, const Option
   return ops::multiply(x, weight, bias ? bias->contiguous() : at::Tensor());
 }
 
-using PanelState = std::tuple<int64_t, int64_t, int64_t, std::array<Optional, 5>>;
+using PanelState = std::tuple<int64_t, int64_t, int64_t, std::vector<Optional>>;
 
 PanelState state_of(const PanelMatrix& weight) {
   const auto copy = [](const at::Tensor& x) { return x.defined() ? Optional(x.clone()) : std::nullopt; };
@@ -42,14 +42,14 @@ PanelState state_of(const PanelMatrix& weight) {
   return {p.outputs,
           p.inputs,
           p.group,
-          {copy(p.values), copy(p.masks), copy(p.offsets), copy(p.negative_zeros), copy(p.scales)}};
+          {copy(p.values), copy(p.masks), copy(p.offsets), copy(p.negative_zeros), copy(p.scales), copy(p.steps),
+           copy(p.levels), copy(p.input_scales)}};
 }
 
 PanelMatrix from_state(const PanelState& state) {
   const auto& [outputs, inputs, group, tensors] = state;
-  const auto part = [](const Optional& x) { return x.value_or(at::Tensor()); };
-  return PanelMatrix({outputs, inputs, part(tensors[0]), part(tensors[1]), part(tensors[2]), part(tensors[3]),
-                      part(tensors[4]), group});
+  const auto part = [&](size_t i) { return i < tensors.size() ? tensors[i].value_or(at::Tensor()) : at::Tensor(); };
+  return PanelMatrix({outputs, inputs, part(0), part(1), part(2), part(3), part(4), group, part(5), part(6), part(7)});
 }
 
 void bind_panels(py::module_& module) {

@@ -86,4 +86,12 @@ HWY_INLINE V Expand(V v, M mask) {
 #endif
 }
 
+template <class D, class A, class B>
+HWY_INLINE Vec<D> SumOfMulQuadAccumulate(D d, A unsigned_bytes, B signed_bytes, Vec<D> sum) {
+  Vec<D> a = BitCast(d, unsigned_bytes), b = BitCast(d, signed_bytes);
+  for (int i = 0; i < 4; ++i, a = ShiftRight<8>(a), b = ShiftRight<8>(b))
+    sum = Add(sum, Mul(And(a, Set(d, 0xFF)), ShiftRight<24>(ShiftLeft<24>(b))));
+  return sum;
+}
+
 }  // namespace hn

@@ -74,10 +74,11 @@ class InputSums {
 
 }  // namespace
 
-BlockStatistics gather_statistics(CalibratedBlock& block, bool with_gram, const std::function<void()>& tick) {
+BlockStatistics gather_statistics(CalibratedBlock& block, std::span<const BlockLayer> layers, bool with_gram,
+                                  const std::function<void()>& tick) {
   std::set<size_t> inputs;
   std::map<size_t, InputSums> sums;
-  for (const BlockLayer& layer : block.layers) {
+  for (const BlockLayer& layer : layers) {
     inputs.insert(layer.input);
     sums.emplace(layer.input, with_gram);
   }
@@ -90,7 +91,7 @@ BlockStatistics gather_statistics(CalibratedBlock& block, bool with_gram, const 
     tick();
   }
   BlockStatistics statistics;
-  for (const BlockLayer& layer : block.layers) {
+  for (const BlockLayer& layer : layers) {
     if (statistics.contains(layer.input)) continue;
     const InputStatistics& input = statistics[layer.input] = sums.at(layer.input).finish(layer.linear->weight());
     if (!input.norms.isfinite().all().item<bool>())
@@ -107,7 +108,7 @@ std::vector<double> owl_sparsities(int64_t blocks, const std::function<std::shar
   for (int64_t index = 0; index < blocks; ++index) {
     const std::shared_ptr<CalibratedBlock> block = open(index);
     const auto tick = [&] { progress.advance(0.499 / static_cast<double>(block->windows())); };
-    const BlockStatistics statistics = gather_statistics(*block, false, tick);
+    const BlockStatistics statistics = gather_statistics(*block, block->layers, false, tick);
     std::vector<at::Tensor> scores;
     for (const BlockLayer& layer : block->layers) {
       scores.push_back(wanda_scores(layer.linear->weight(), statistics.at(layer.input).norms));

@@ -6,6 +6,7 @@
 #include <map>
 #include <memory>
 
+#include <span>
 #include "compress/blocks/calibrated_block.h"
 #include "core/progress.h"
 #include "core/registry.h"
@@ -22,8 +23,10 @@ struct InputStatistics {
 
 using BlockStatistics = std::map<size_t, InputStatistics>;
 
-/// Gathers the statistics in one pass of the pruned stream through the block. Calls `tick` after each window.
-BlockStatistics gather_statistics(CalibratedBlock& block, bool with_gram, const std::function<void()>& tick);
+/// Gathers the statistics of some layers in one pass of the pruned stream through the block. Calls `tick` after each
+/// window.
+BlockStatistics gather_statistics(CalibratedBlock& block, std::span<const BlockLayer> layers, bool with_gram,
+                                  const std::function<void()>& tick);
 
 /// Each block's sparsity by OWL. `open` gives the dense blocks in turn, and each is advanced.
 std::vector<double> owl_sparsities(int64_t blocks, const std::function<std::shared_ptr<CalibratedBlock>(int64_t)>& open,

@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include <optional>
 #include "nn/modules.h"
 
 namespace palmette::compress {
@@ -21,6 +22,8 @@ struct BlockLayer {
   bool feeds_attention;  ///< It makes queries, keys or values.
   at::ScalarType weight_type = at::kFloat;  ///< As the model stores them.
   at::ScalarType bias_type = at::kFloat;
+  bool routed = false;             ///< Which rows it gets depends on the stream, as for an expert.
+  std::optional<size_t> residual;  ///< The number of the stream to which its output is added, if that can be observed.
 };
 
 /// A block with its inputs: windows that came through the pruned blocks before it, and through the dense ones.

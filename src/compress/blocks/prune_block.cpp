@@ -89,8 +89,9 @@ class BlockRun {
   }
 
   void solve(double statistics_cost, double solving_cost) {
-    const BlockStatistics statistics = gather_statistics(
-        block_, recipe_.chain.needs_gram(), [&] { advance(statistics_cost / static_cast<double>(block_.windows())); });
+    const BlockStatistics statistics = gather_statistics(block_, block_.layers, recipe_.chain.needs_gram(), [&] {
+      advance(statistics_cost / static_cast<double>(block_.windows()));
+    });
     charge("statistics");
     Pattern pattern = recipe_.pattern;
     pattern.sparsity = state_.block_sparsities[block_.index];

@@ -4,6 +4,7 @@
 
 #include <set>
 
+#include "core/text.h"
 #include "io/tensors/safetensors_writer.h"
 #include "io/tensors/tensor_piece.h"
 
@@ -13,14 +14,17 @@ namespace {
 using Parts = ops::PanelMatrix::Parts;
 
 constexpr const char* kPackedFormat = "palmette-packed";
-constexpr int64_t kPackedVersion = 1;
+constexpr int64_t kPackedVersion = 2;  // A file without codes says 1.
 
-constexpr std::array<std::pair<const char*, at::Tensor Parts::*>, 5> kParts = {
+constexpr std::array<std::pair<const char*, at::Tensor Parts::*>, 8> kParts = {
     {{".values", &Parts::values},
      {".scales", &Parts::scales},
      {".masks", &Parts::masks},
      {".offsets", &Parts::offsets},
-     {".negative_zeros", &Parts::negative_zeros}}};
+     {".negative_zeros", &Parts::negative_zeros},
+     {".steps", &Parts::steps},
+     {".levels", &Parts::levels},
+     {".input_scales", &Parts::input_scales}}};
 
 /// `data` points at the entry's first byte.
 at::Tensor tensor_at(const std::shared_ptr<const char>& data, const TensorEntry& entry) {
@@ -38,7 +42,8 @@ at::Tensor tensor_at(const std::shared_ptr<const char>& data, const TensorEntry&
 Json checked_manifest(const Json& metadata) {
   require(member(metadata, "format") == kPackedFormat, "it is not a packed model: its 'format' is {}",
           excerpt(member(metadata, "format")));
-  require(text_of(metadata, "format_version") == std::to_string(kPackedVersion),
+  const int64_t version = parsed_as<int64_t>(text_of(metadata, "format_version")).value_or(0);
+  require(version >= 1 && version <= kPackedVersion,
           "it has format version {}, and this Palmette reads up to {}. Upgrade Palmette.",
           excerpt(member(metadata, "format_version")), kPackedVersion);
   return parse_json(text_of(metadata, "manifest"), "its manifest");
@@ -159,51 +164,74 @@ void PackedFile::restore(const File& file, const fs::path& folder, const EventSi
   }
 }
 
+PackedFileWriter::PackedFileWriter(const std::vector<File>& shards, std::vector<MatrixName> matrices,
+                                   const std::vector<std::string>& left_out)
+    : matrices_(std::move(matrices)) {
+  for (const File& shard : shards) {
+    const auto [header, bytes] = header_without(shard, left_out);
+    files_.push_back({{"name", shard.path().filename()}, {"header", header}, {"bytes", bytes}});
+    for (auto& [name, entry] : read_safetensors_table(shard)) {
+      shard_of_[name] = &shard;
+      if (std::ranges::count(left_out, name) == 0) tensors_[name] = std::move(entry);
+    }
+  }
+  plain_ = tensors_;
+  // The manifest is quoted once more, and holds the originals' entries, which the plain tensors repeat.
+  header_room_ = 2 * std::ssize(Json(files_.dump()).dump()) + 320;
+  for (const MatrixName& matrix : matrices_) {
+    header_room_ += 6 * (std::ssize(matrix.name) + 96);
+    const std::optional<TensorPiece> piece = TensorPiece::named(matrix.name);
+    plain_.erase(piece ? piece->tensor : matrix.name);
+  }
+}
+
+int64_t PackedFileWriter::other_bytes() const {
+  int64_t bytes = SafetensorsWriter::header_bytes(header_room_);
+  for (const auto& [name, entry] : plain_) bytes += entry.bytes;
+  return bytes;
+}
+
+std::vector<ops::PanelMatrix::Size> PackedFileWriter::write(const fs::path& path, const Packer& pack,
+                                                            const EventSink& sink) const {
+  Json manifest = {{"files", files_}, {"matrices", Json::object()}};
+  SafetensorsWriter writer(path, header_room_);
+  std::vector<ops::PanelMatrix::Size> sizes;
+  Progress progress(sink, "packing", static_cast<double>(matrices_.size()));
+  bool has_codes = false;
+  for (const MatrixName& matrix : matrices_) {
+    const std::string& name = matrix.name;
+    const std::optional<TensorPiece> piece = TensorPiece::named(name);
+    const std::string& whole = piece ? piece->tensor : name;
+    const TensorEntry entry = piece ? piece->within(tensors_.at(whole)) : tensors_.at(whole);
+    if (piece) manifest["stacks"][whole] = piece->count;
+    const at::Tensor weight = tensor_at(shard_of_.at(whole)->map(entry.offset, entry.bytes), entry);
+    const ops::PanelMatrix packed = reading(fmt::format("cannot pack '{}'", name),
+                                            [&] { return pack(matrix, matrix.transposed ? weight.t() : weight); });
+    for (const auto& [suffix, part] : kParts) {
+      if ((packed.parts().*part).defined()) writer.add(name + suffix, packed.parts().*part);
+    }
+    manifest["matrices"][name] = {{"transposed", matrix.transposed}, {"group", packed.parts().group}};
+    has_codes |= packed.is_coded();
+    if (const at::ScalarType type = packed.parts().values.scalar_type(); type != weight.scalar_type())
+      manifest["converted_to"] = has_codes ? "codes" : c10::getDtypeNames(type).first;
+    sizes.push_back(packed.size());
+    progress.advance();
+  }
+  for (const auto& [name, entry] : widest_first(plain_)) writer.add_copy(name, *shard_of_.at(name), entry);
+  writer.finish({{"format", kPackedFormat},
+                 {"format_version", std::to_string(has_codes ? kPackedVersion : 1)},
+                 {"manifest", manifest.dump()}});
+  return sizes;
+}
+
 std::vector<ops::PanelMatrix::Size> write_packed_file(const fs::path& path, const std::vector<File>& shards,
                                                       const std::vector<MatrixName>& matrices,
                                                       std::optional<at::ScalarType> type,
                                                       const std::vector<std::string>& left_out, const EventSink& sink) {
-  Json manifest = {{"files", Json::array()}, {"matrices", Json::object()}};
-  TensorTable tensors;
-  std::map<std::string, const File*> shard_of;
-  for (const File& shard : shards) {
-    const auto [header, bytes] = header_without(shard, left_out);
-    manifest["files"].push_back({{"name", shard.path().filename()}, {"header", header}, {"bytes", bytes}});
-    for (auto& [name, entry] : read_safetensors_table(shard)) {
-      shard_of[name] = &shard;
-      if (std::ranges::count(left_out, name) == 0) tensors[name] = std::move(entry);
-    }
-  }
-  // The manifest is quoted once more, and holds the originals' entries, which the plain tensors repeat.
-  int64_t room = 2 * std::ssize(Json(manifest.dump()).dump()) + 256;
-  for (const MatrixName& matrix : matrices) room += 6 * (std::ssize(matrix.name) + 96);
-  SafetensorsWriter writer(path, room);
-
-  TensorTable plain = tensors;
-  std::vector<ops::PanelMatrix::Size> sizes;
-  Progress progress(sink, "packing", static_cast<double>(matrices.size()));
-  for (const auto& [name, transposed, input_sizes] : matrices) {
-    const std::optional<TensorPiece> piece = TensorPiece::named(name);
-    const std::string& whole = piece ? piece->tensor : name;
-    const TensorEntry entry = piece ? piece->within(tensors.at(whole)) : tensors.at(whole);
-    if (piece) manifest["stacks"][whole] = piece->count;
-    plain.erase(whole);
-    const at::Tensor weight = tensor_at(shard_of.at(whole)->map(entry.offset, entry.bytes), entry);
-    const ops::PanelMatrix packed = reading(fmt::format("cannot pack '{}'", name), [&] {
-      return ops::PanelMatrix::pack(transposed ? weight.t() : weight, type.value_or(weight.scalar_type()), input_sizes);
-    });
-    for (const auto& [suffix, part] : kParts) {
-      if ((packed.parts().*part).defined()) writer.add(name + suffix, packed.parts().*part);
-    }
-    manifest["matrices"][name] = {{"transposed", transposed}, {"group", packed.parts().group}};
-    if (type && *type != weight.scalar_type()) manifest["converted_to"] = c10::getDtypeNames(*type).first;
-    sizes.push_back(packed.size());
-    progress.advance();
-  }
-  for (const auto& [name, entry] : widest_first(plain)) writer.add_copy(name, *shard_of.at(name), entry);
-  writer.finish(
-      {{"format", kPackedFormat}, {"format_version", std::to_string(kPackedVersion)}, {"manifest", manifest.dump()}});
-  return sizes;
+  const auto pack = [&](const MatrixName& matrix, const at::Tensor& weight) {
+    return ops::PanelMatrix::pack(weight, type.value_or(weight.scalar_type()), matrix.input_sizes);
+  };
+  return PackedFileWriter(shards, matrices, left_out).write(path, pack, sink);
 }
 
 }  // namespace palmette::io

@@ -67,8 +67,31 @@ class PackedFile {
   std::string converted_to_;
 };
 
-/// Packs a model's shards into one file. The matrices keep their types unless one is given. `left_out` tensors go.
-/// Returns the size of each matrix.
+/// Packs a model's shards into one file.
+class PackedFileWriter {
+ public:
+  /// Packs a weight [outputs, inputs].
+  using Packer = std::function<ops::PanelMatrix(const MatrixName&, const at::Tensor&)>;
+
+  /// `left_out` tensors go. The shards must outlive this.
+  PackedFileWriter(const std::vector<File>& shards, std::vector<MatrixName> matrices,
+                   const std::vector<std::string>& left_out);
+
+  /// The size of the file without its matrices.
+  [[nodiscard]] int64_t other_bytes() const;
+  /// Returns the size of each matrix.
+  std::vector<ops::PanelMatrix::Size> write(const fs::path& path, const Packer& pack,
+                                            const EventSink& sink) const;  // NOLINT(modernize-use-nodiscard)
+
+ private:
+  std::vector<MatrixName> matrices_;
+  Json files_ = Json::array();
+  TensorTable tensors_, plain_;
+  std::map<std::string, const File*> shard_of_;
+  int64_t header_room_;
+};
+
+/// Writes such a file, in which the matrices keep their types unless one is given.
 std::vector<ops::PanelMatrix::Size> write_packed_file(const fs::path& path, const std::vector<File>& shards,
                                                       const std::vector<MatrixName>& matrices,
                                                       std::optional<at::ScalarType> type,

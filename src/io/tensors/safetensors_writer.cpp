@@ -5,13 +5,14 @@
 namespace palmette::io {
 namespace {
 
-constexpr std::array<std::pair<std::string_view, at::ScalarType>, 8> kTypes = {{{"BOOL", at::kBool},
+constexpr std::array<std::pair<std::string_view, at::ScalarType>, 9> kTypes = {{{"BOOL", at::kBool},
                                                                                 {"F64", at::kDouble},
                                                                                 {"F32", at::kFloat},
                                                                                 {"F16", at::kHalf},
                                                                                 {"BF16", at::kBFloat16},
                                                                                 {"I8", at::kChar},
                                                                                 {"U8", at::kByte},
+                                                                                {"I32", at::kInt},
                                                                                 {"I64", at::kLong}}};
 
 }  // namespace
@@ -40,7 +41,7 @@ void write_safetensors_header(const File& file, const std::string& header) {
 }
 
 SafetensorsWriter::SafetensorsWriter(const fs::path& path, int64_t header_room)
-    : file_(path, File::Mode::kReplace), header_room_((header_room / 64 + 2) * 64 - kSafetensorsPrefix) {}
+    : file_(path, File::Mode::kReplace), header_room_(header_bytes(header_room) - kSafetensorsPrefix) {}
 
 int64_t SafetensorsWriter::enter(const std::string& name, const std::string& dtype, at::IntArrayRef shape,
                                  int64_t bytes) {

@@ -23,6 +23,9 @@ class SafetensorsWriter {
   /// The header comes first in the file but is known last: it is padded with spaces to `header_room` bytes.
   SafetensorsWriter(const fs::path& path, int64_t header_room);
 
+  /// What a file with that room takes before its first tensor.
+  static int64_t header_bytes(int64_t header_room) { return (header_room / 64 + 2) * 64; }
+
   void add(const std::string& name, const at::Tensor& tensor);
   void add_copy(const std::string& name, const File& source, const TensorEntry& entry);
 

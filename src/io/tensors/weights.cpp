@@ -143,6 +143,11 @@ at::ScalarType Weights::dtype(const std::string& name) const {
 }
 
 at::Tensor Weights::view(const std::string& name, int64_t begin, int64_t end) const {
+  if (substitutes_.contains(name)) {
+    const auto& [transposed, outputs] = substitutes_.at(name);
+    if (transposed) return outputs(at::arange(shape(name)[1], at::kLong)).t().slice(0, begin, end);
+    return outputs(at::arange(begin, std::min(end, shape(name)[0]), at::kLong));
+  }
   if (const PackedFile::Matrix* packed = find_packed(name)) {
     return packed->transposed ? packed->panels.unpack().t().slice(0, begin, end) : packed->panels.unpack(begin, end);
   }
@@ -164,6 +169,7 @@ at::Tensor Weights::view(const std::string& name, int64_t begin, int64_t end) co
 }
 
 at::Tensor Weights::gather(const std::string& name, const at::Tensor& indices) const {
+  if (substitutes_.contains(name)) return substitutes_.at(name).outputs(indices.flatten());
   const auto [shard, entry] = find(name);
   const at::Tensor rows = indices.contiguous();
   const bool packed = find_packed(name) != nullptr;

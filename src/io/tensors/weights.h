@@ -54,6 +54,11 @@ class Weights {
   /// A matrix of that file, or null if the tensor is not one.
   [[nodiscard]] const PackedFile::Matrix* find_packed(const std::string& name) const;
 
+  /// From now on, a matrix reads as this function has it, which returns the outputs at some indices in float32.
+  void substitute(const MatrixName& matrix, std::function<at::Tensor(const at::Tensor&)> outputs) {
+    substitutes_[matrix.name] = {matrix.transposed, std::move(outputs)};
+  }
+
   /// Overwrites tensors in the copies of files() that `folder` holds, and flushes them to disk.
   void write_into_copy(const fs::path& folder, const std::map<std::string, at::Tensor>& tensors) const;
 
@@ -61,6 +66,11 @@ class Weights {
   struct Location {
     size_t shard;
     TensorEntry entry;
+  };
+
+  struct Substitute {
+    bool transposed;
+    std::function<at::Tensor(const at::Tensor&)> outputs;
   };
 
   void add_shard(const fs::path& path);
@@ -73,6 +83,7 @@ class Weights {
   std::vector<File> shards_;
   std::map<std::string, Location> tensors_;
   std::optional<PackedFile> packed_;
+  std::map<std::string, Substitute> substitutes_;
 };
 
 }  // namespace palmette::io

@@ -26,7 +26,9 @@ at::Tensor run_starts(const PanelMatrix& matrix) {
 
 }  // namespace
 
-bool DevicePanels::reads(const PanelMatrix& matrix) { return matrix.parts().group % gpu::kWarp == 0; }
+bool DevicePanels::reads(const PanelMatrix& matrix) {
+  return !matrix.is_coded() && matrix.parts().group % gpu::kWarp == 0;
+}
 
 bool DevicePanels::takes(const PanelMatrix& matrix, at::Device device) {
   const PanelMatrix::Parts& p = matrix.parts();

@@ -8,6 +8,7 @@
 
 #include "core/require.h"
 #include "ops/packed/bits.h"
+#include "ops/packed/coded_panels.h"
 #include "ops/parallel.h"
 
 namespace palmette::ops {
@@ -23,13 +24,6 @@ ValueType value_type(const at::Tensor& values) {
   if (type == at::kChar) return ValueType::kInt8;
   require(type == at::kFloat, "its values are not float32, float16, bfloat16 or int8");
   return ValueType::kFloat32;
-}
-
-void require_part(const char* name, const at::Tensor& part, at::ScalarType type, at::IntArrayRef shape) {
-  require(part.defined(), "it has no {}", name);
-  require(part.scalar_type() == type && part.sizes() == shape && part.is_contiguous(),
-          "its {} should be {} {}, not {} {}", name, c10::getDtypeNames(type).first, shape,
-          c10::getDtypeNames(part.scalar_type()).first, part.sizes());
 }
 
 const uint64_t* words_of(const at::Tensor& masks) {
@@ -75,6 +69,13 @@ bool lacks_full_exponent(const at::Tensor& values, Bits exponent) {
 
 }  // namespace
 
+void require_part(const char* name, const at::Tensor& part, at::ScalarType type, at::IntArrayRef shape) {
+  require(part.defined(), "it has no {}", name);
+  require(part.scalar_type() == type && part.sizes() == shape && part.is_contiguous(),
+          "its {} should be {} {}, not {} {}", name, c10::getDtypeNames(type).first, shape,
+          c10::getDtypeNames(part.scalar_type()).first, part.sizes());
+}
+
 bool all_finite(const at::Tensor& values) {
   if (values.scalar_type() == at::kFloat) return lacks_full_exponent<uint32_t>(values, 0x7F800000);
   if (values.scalar_type() == at::kChar) return true;
@@ -86,6 +87,11 @@ PanelMatrix::PanelMatrix(Parts parts) : parts_(std::move(parts)) {
   require(std::min(p.outputs, p.inputs) >= 1 && std::max(p.outputs, p.inputs) <= INT32_MAX,
           "a matrix cannot have {} outputs and {} inputs", p.outputs, p.inputs);
   require(p.values.defined(), "it has no values");
+  if (is_coded()) {
+    check_codes(p);
+    return;
+  }
+  require(!p.steps.defined() && !p.levels.defined() && !p.input_scales.defined(), "its values should be codes");
   if (value_type(p.values) == ValueType::kInt8) {
     require(p.group >= 1 && p.group <= INT32_MAX, "{} inputs cannot share a scale", p.group);
     require_part("scales", p.scales, at::kBFloat16, {panels(), divide_up(p.inputs, p.group), kPanelWidth});
@@ -145,7 +151,8 @@ kernels::Panel PanelMatrix::panel(int64_t index) const {
 PanelMatrix::Size PanelMatrix::size() const {
   const Parts& p = parts_;
   Size size{.stored = p.masks.defined() ? p.offsets.const_data_ptr<int64_t>()[panels()] : p.outputs * p.inputs};
-  for (const at::Tensor& part : {p.values, p.masks, p.offsets, p.negative_zeros, p.scales}) {
+  for (const at::Tensor& part :
+       {p.values, p.masks, p.offsets, p.negative_zeros, p.scales, p.steps, p.levels, p.input_scales}) {
     size.bytes += part.defined() ? static_cast<int64_t>(part.nbytes()) : 0;
   }
   return size;
@@ -186,6 +193,7 @@ at::Tensor PanelMatrix::unpack(int64_t begin, int64_t end) const {
   const Parts& p = parts_;
   end = std::min(end, p.outputs);
   TORCH_CHECK(begin >= 0 && begin < end, "a matrix of ", p.outputs, " outputs has none from ", begin);
+  if (is_coded()) return unpack_codes(p, begin, end);
   at::Tensor rows = at::empty({end - begin, p.inputs}, p.values.options());
   const uint64_t* signs = words_of(p.negative_zeros);
   const int64_t first_panel = begin / kPanelWidth;

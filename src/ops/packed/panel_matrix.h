@@ -17,12 +17,13 @@ class PanelMatrix {
   struct Parts {
     int64_t outputs = 0;
     int64_t inputs = 0;
-    at::Tensor values;          ///< float32, float16, bfloat16 or int8.
-    at::Tensor masks;           ///< If sparse: uint8 [panels, inputs, 8].
-    at::Tensor offsets;         ///< If sparse: int64 [panels + 1], into `values`.
-    at::Tensor negative_zeros;  ///< Like `masks`, if some of the zeros that they leave out have a sign.
-    at::Tensor scales;          ///< For int8: bfloat16 [panels, groups, 64].
-    int64_t group = 0;          ///< For int8: inputs that share a scale.
+    at::Tensor values;                       ///< float32, float16, bfloat16, int8, or uint8 for codes.
+    at::Tensor masks;                        ///< If sparse: uint8 [panels, inputs, 8].
+    at::Tensor offsets;                      ///< If sparse: int64 [panels + 1], into `values`.
+    at::Tensor negative_zeros;               ///< Like `masks`, if some of the zeros that they leave out have a sign.
+    at::Tensor scales;                       ///< For int8: bfloat16 [panels, groups, 64].
+    int64_t group = 0;                       ///< For int8 and codes: inputs that share a scale.
+    at::Tensor steps, levels, input_scales;  ///< Only for codes, which coded_panels.h has.
   };
 
   struct Size {
@@ -37,10 +38,11 @@ class PanelMatrix {
   /// `input_sizes` [inputs], if known, lets int8 round the weights of large inputs more closely.
   static PanelMatrix pack(const at::Tensor& weight, at::ScalarType type, const at::Tensor& input_sizes = {});
 
-  /// The outputs [begin, end), as [count, inputs] in the stored type, or in float32 from int8.
+  /// The outputs [begin, end), as [count, inputs] in the stored type, or in float32 from int8 and codes.
   [[nodiscard]] at::Tensor unpack(int64_t begin = 0, int64_t end = INT64_MAX) const;
 
   [[nodiscard]] const Parts& parts() const { return parts_; }
+  [[nodiscard]] bool is_coded() const { return parts_.values.scalar_type() == at::kByte; }
   [[nodiscard]] int64_t panels() const;
   [[nodiscard]] kernels::Panel panel(int64_t index) const;
   [[nodiscard]] Size size() const;
@@ -58,6 +60,12 @@ class PanelMatrix {
   Parts parts_;
   int64_t spread_zeros_ = 0;
 };
+
+/// Refuses a part that is missing, or has another type or shape.
+void require_part(const char* name, const at::Tensor& part, at::ScalarType type, at::IntArrayRef shape);
+
+/// int8 weights [outputs, inputs] without masks, and their scales [outputs, inputs / group].
+PanelMatrix pack_int8(const at::Tensor& values, const at::Tensor& scales, int64_t group);
 
 /// Whether a contiguous CPU tensor of a type that a PanelMatrix stores has no NaN or infinity.
 bool all_finite(const at::Tensor& values);

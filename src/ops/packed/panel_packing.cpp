@@ -182,6 +182,14 @@ PanelMatrix PanelMatrix::pack(const at::Tensor& weight, at::ScalarType type, con
   return PanelMatrix(std::move(parts));
 }
 
+PanelMatrix pack_int8(const at::Tensor& values, const at::Tensor& scales, int64_t group) {
+  return PanelMatrix({.outputs = values.size(0),
+                      .inputs = values.size(1),
+                      .values = by_panel(values),
+                      .scales = by_panel(scales.to(at::kBFloat16)),
+                      .group = group});
+}
+
 std::optional<at::ScalarType> weight_type(const std::string& name) {
   static const std::map<std::string, at::ScalarType> kTypes = {
       {"float32", at::kFloat}, {"float16", at::kHalf}, {"bfloat16", at::kBFloat16}, {"int8", at::kChar}};

@@ -7,6 +7,7 @@
 #include "backend/cpu/gemm.h"
 #include "backend/cpu/sparse_gemm.h"
 #include "ops/dense/matmul.h"
+#include "ops/packed/coded_panels.h"
 #include "ops/parallel.h"
 
 namespace palmette::ops {
@@ -156,6 +157,10 @@ at::Tensor multiply(const at::Tensor& x, const PanelMatrix& weight, const at::Te
   const at::Tensor left = row_major(x);
   at::Tensor out = at::empty({x.size(0), outputs}, x.options());
   if (x.size(0) == 0) return out;
+  if (weight.is_coded()) {
+    multiply_codes(weight.parts(), left, bias, out);
+    return out;
+  }
   const Operands operands{.weight = weight,
                           .x = left.const_data_ptr<float>(),
                           .bias = bias.defined() ? bias.const_data_ptr<float>() : nullptr,

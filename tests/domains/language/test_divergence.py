@@ -25,7 +25,7 @@ def expected(models, ids, first=1):
     own, other = ((-x.gather(2, ids[:, first:, None]).mean()).exp().item() for x in (q, p))
     return {
         "kl": (p.exp() * (p - q)).sum(2).mean().item(),
-        "same_top": (p.argmax(2) == q.argmax(2)).double().mean().item(),
+        "same_top_token": (p.argmax(2) == q.argmax(2)).double().mean().item(),
         "perplexity": own,
         "against_perplexity": other,
     }
@@ -35,12 +35,12 @@ def test_on_a_text_from_both_doors_and_on_a_device(pair, text):
     models, (own, other) = pair
     ids = torch.tensor(AutoTokenizer.from_pretrained(own)(text.read_text()).input_ids[: 40 * 32]).view(40, 32)
     wanted = expected(models, ids)
-    assert 0.3 < wanted["same_top"] < 0.95
+    assert 0.3 < wanted["same_top_token"] < 0.95
     words = ["eval", own, "--against", other, "--text", text, "--window", 32, "--windows", 40]
     from_python = palmette.evaluate(own, text, against=other, window=32, windows=40)
     for found in (result(*words), counted(*words, env=TWINS)[0], from_python):
         assert {key: found[key] for key in wanted} == pytest.approx(wanted, rel=1e-3)
-    assert f"{100 * wanted['same_top']:.1f}%" in run(*words).stdout
+    assert f"{100 * wanted['same_top_token']:.1f}%" in run(*words).stdout
 
 
 def test_only_the_answers_of_conversations_count(pair, tmp_path):
@@ -56,7 +56,7 @@ def test_only_the_answers_of_conversations_count(pair, tmp_path):
 
 def test_a_model_is_no_distance_from_itself(pair, text):
     found = palmette.evaluate(pair[1][0], text, against=pair[1][0], window=32, windows=4)
-    assert (found["kl"], found["same_top"]) == (0, 1)
+    assert (found["kl"], found["same_top_token"]) == (0, 1)
 
 
 def test_models_with_other_tokens_are_refused(pair, text, tmp_path):

@@ -12,10 +12,7 @@
 
 namespace palmette {
 namespace language {
-namespace {
 
-/// Copies the model's own files besides its weights. Nothing else goes into a folder that people upload. Returns the
-/// names of the rest.
 std::vector<std::string> copy_other_files(io::ModelSource& source, const io::Weights& weights, const fs::path& folder,
                                           const EventSink& sink) {
   source.companions();  // Fetches them.
@@ -41,17 +38,15 @@ std::vector<std::string> copy_other_files(io::ModelSource& source, const io::Wei
   return left_out;
 }
 
-/// Old GPT-2 files hold each block's causal mask as a tensor: a tenth of their size, which nothing reads.
 std::vector<std::string> unread_masks(const LanguageModel& model) {
   std::vector<std::string> names;
+  if (model.weights().files().size() > 1) return names;  // An index would still list them.
   for (int64_t i = 0; model.config().family == "gpt2" && i < model.config().layers; ++i) {
     const std::string name = model.stored_name(module_name(model.config(), i, "attn.bias"));
     if (model.weights().contains(name)) names.push_back(name);
   }
   return names;
 }
-
-}  // namespace
 
 int64_t weight_file_bytes(const io::Weights& weights) {
   int64_t bytes = 0;
@@ -80,10 +75,10 @@ PackResult write_packed(io::ModelSource& source, const LanguageModel& model, con
       std::ranges::all_of(matrices, [&](const io::MatrixName& m) { return !type || weights.dtype(m.name) == type; });
   require_space(folder, most_packed_bytes(model, type), "the packed model");
   result.left_out = copy_other_files(source, weights, folder, sink);
-  const bool keep_all = result.exact || weights.files().size() > 1;  // An index would still list them.
+
   const std::vector<ops::PanelMatrix::Size> sizes =
       io::write_packed_file(folder / io::kPackedFileName, weights.shards(), matrices, type,
-                            keep_all ? std::vector<std::string>() : unread_masks(model), sink);
+                            result.exact ? std::vector<std::string>() : unread_masks(model), sink);
   for (size_t i = 0; i < matrices.size(); ++i) {
     result.layers.push_back({.name = matrices[i].name,
                              .weights = c10::multiply_integers(weights.shape(matrices[i].name)),

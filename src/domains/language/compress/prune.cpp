@@ -7,15 +7,14 @@
 #include "core/device.h"
 #include "core/plain_tensors.h"
 #include "core/text.h"
-#include "domains/language/chat/shown_chats.h"
 #include "domains/language/compress/block_pruner.h"
+#include "domains/language/compress/given_texts.h"
 #include "domains/language/compress/narrowing.h"
 #include "domains/language/compress/packing.h"
 #include "domains/language/compress/prune_report.h"
 #include "domains/language/inference/generation.h"
 #include "domains/language/inference/perplexity.h"
 #include "domains/language/text/windows.h"
-#include "io/sha256.h"
 #include "io/tensors/window_file.h"
 #include "ops/device.h"
 #include "ops/precision.h"
@@ -30,72 +29,11 @@ namespace {
 
 constexpr int kRecordVersion = 1;
 
-struct Texts {
-  TextWindows calibration;  // Either has no ids if its file was not given.
-  TextWindows eval;
-  std::unique_ptr<ShownChats> chats;  // If the calibration is of conversations.
-  at::Tensor images;
-};
-
-Texts read_texts(const PruneOptions& options, const PrunePlan& plan, io::ModelSource& source,
-                 const DecoderConfig& config, const EventSink& sink) {
-  const Tokenizer tokenizer = Tokenizer::load(source);
-  const io::Reading how{options.reading, sink};
-  const auto text = [&](const fs::path& path) {
-    return TextSource{.file = {path, options.text_field, how},
-                      .tokenizer = tokenizer,
-                      .vocabulary = config.vocabulary,
-                      .length = plan.window,
-                      .spelling = Spelling(source)};
-  };
-  Texts texts;
-  if (options.calibration.empty() && config.vision) {
-    emit(sink, Event::Kind::kWarning,
-         "the model will be pruned for text alone. Give conversations with images as --calibration.");
-  } else if (!options.calibration.empty() && options.text_field.empty() &&
-             (!options.chat_template.empty() || holds_conversations(options.calibration, how))) {
-    texts.chats = std::make_unique<ShownChats>(source, config, options.chat_template);
-    texts.calibration.ids =
-        texts.chats->windows(options.calibration, plan.windows(), plan.window, plan.seed, how, options.ignore_fields);
-  } else if (!options.calibration.empty() && !options.eval.empty()) {
-    const DisjointWindows both = disjoint_windows(text(options.calibration), plan.windows(), plan.seed,
-                                                  text(options.eval), options.eval_windows, sink);
-    texts = {both.calibration, both.scoring};
-  } else if (!options.calibration.empty()) {
-    texts.calibration = calibration_windows(text(options.calibration), plan.windows(), plan.seed);
-  }
-  require(texts.chats || options.ignore_fields.empty(),
-          "--ignore-field would have no effect: --calibration holds no conversations");
-  require(texts.chats || options.chat_template.empty(),
-          "--template would have no effect: --calibration holds no conversations");
-  if (!options.eval.empty() && !texts.eval.ids.defined()) {
-    texts.eval = scoring_windows(text(options.eval), options.eval_windows);
-    if (texts.chats) texts.eval.ids = windows_apart_from(texts.calibration.ids, texts.eval.ids, sink);
-  }
-  require_field_applies(options.text_field, options.reading, {texts.calibration, texts.eval});
-  return texts;
-}
-
-std::string hash_of(const at::Tensor& tokens) {
-  const at::Tensor ids = tokens.contiguous();
-  return io::sha256({static_cast<const char*>(ids.const_data_ptr()), ids.nbytes()});
-}
-
-/// Changes when the model's files do, without reading the weights.
-std::string stamp_of(io::ModelSource& source, const io::Weights& weights) {
-  std::string stamp = io::read_json(source.get("config.json")).dump();
-  for (const fs::path& file : weights.files()) {
-    stamp += fmt::format("{} {} {}\n", file.filename().string(), fs::file_size(file),
-                         fs::last_write_time(file).time_since_epoch().count());
-  }
-  return io::sha256(stamp);
-}
-
 /// The steps of one run, from the checked inputs to the published folder.
 class PruneRun {
  public:
   PruneRun(const PruneOptions& options, const PrunePlan& plan, const fs::path& output, io::ModelSource& source,
-           const LanguageModel& model, Texts texts, const EventSink& sink, Stopwatch clock)
+           const LanguageModel& model, GivenTexts texts, const EventSink& sink, Stopwatch clock)
       : options_(options),
         plan_(plan),
         source_(source),
@@ -130,11 +68,8 @@ class PruneRun {
 
  private:
   [[nodiscard]] io::Json identity() const {
-    const std::string calibration = texts_.calibration.ids.defined()
-                                        ? hash_of(texts_.calibration.ids) + (texts_.chats ? texts_.chats->hash() : "")
-                                        : "written by the model";
     return {{"settings", plan_.describe(options_)},
-            {"hashes", {{"model", stamp_of(source_, model_.weights())}, {"calibration", calibration}}}};
+            {"hashes", {{"model", stamp_of(source_, model_.weights())}, {"calibration", texts_.hash()}}}};
   }
 
   void checkpoint() {
@@ -308,7 +243,7 @@ class PruneRun {
   const PrunePlan& plan_;
   io::ModelSource& source_;
   const LanguageModel& model_;
-  Texts texts_;
+  GivenTexts texts_;
   const EventSink& sink_;
   Stopwatch clock_;
   compress::PruneState state_;
@@ -336,7 +271,8 @@ PruneResult prune_model(const PruneOptions& options, const EventSink& sink) {
       outputs::checked_output(options.output, {source.folder(), options.calibration, options.eval}, options.force);
   plan.fit_to(config, options);
   plan.require_fits(config, options, device);
-  language::Texts texts = language::read_texts(options, plan, source, config, sink);
+  language::GivenTexts texts =
+      language::read_texts(language::TextOptions::of(options), plan.windows(), plan.window, source, config, sink);
   if (texts.chats) outputs::require_apart(options.output, texts.chats->image_files());
   language::LanguageModel model(source, device, sink);
   require(model.weights().packed() == nullptr, "{} is packed. Unpack it before pruning it further.", options.model);

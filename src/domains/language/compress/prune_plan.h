@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "compress/blocks/prune_recipe.h"
+#include "domains/language/compress/decoder_block.h"
 #include "domains/language/model/block.h"
 #include "io/json.h"
 
@@ -24,6 +25,9 @@ struct PrunePlan : compress::PruneRecipe {
   [[nodiscard]] io::Json describe(const PruneOptions& options) const;
 
   [[nodiscard]] int64_t windows() const { return samples + held_out; }
+  [[nodiscard]] DecoderBlock::Plan block_plan(int64_t index) const {
+    return {layers[index], samples, held_out, index + 1 == std::ssize(layers)};
+  }
 
   int64_t samples;
   int64_t held_out;

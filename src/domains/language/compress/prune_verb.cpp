@@ -1,7 +1,7 @@
 // `palmette prune`.
 
 #include "domains/language/compress/prune_report.h"
-#include "domains/language/inference/template_field.h"
+#include "domains/language/compress/text_fields.h"
 #include "palmette/jobs/prune.h"
 #include "verbs/verb_table.h"
 
@@ -71,13 +71,13 @@ verbs::Outcome run_pruning(const PruneOptions& options, const verbs::Call& call)
 bool register_prune() {
   using O = PruneOptions;
   using enum verbs::Need;
-  return verbs::VerbTable<O>({.name = "prune",
-                              .function = "prune_model",
-                              .summary = "Prune a language model into a new folder",
-                              .details = "It returns the output's palmette.json. After KeyboardInterrupt, the same "
-                                         "call goes on from the last finished block.",
-                              .after_stop = "run the same command again to go on from the last finished block"})
-      .model()
+  verbs::VerbTable<O> table({.name = "prune",
+                             .function = "prune_model",
+                             .summary = "Prune a language model into a new folder",
+                             .details = "It returns the output's palmette.json. After KeyboardInterrupt, the same "
+                                        "call goes on from the last finished block.",
+                             .after_stop = "run the same command again to go on from the last finished block"});
+  table.model()
       .field(&O::output, {"output", "-o,--output", "DIR", "The folder to write", kRequired})
       .force("Replace an earlier output, or an unfinished run with other settings")
       .field(&O::pack, {"pack", "--pack", "", "Write a packed model, and measure its size and speed"})
@@ -95,21 +95,8 @@ bool register_prune() {
       .field(&O::include, {"include", "--include", "GLOB", "Prune only the layers that match; may be repeated"})
       .field(&O::skip, {"skip", "--skip", "GLOB", "Leave the layers that match dense; may be repeated"})
       .field(&O::settings,
-             {"settings", "--set", "KEY=VALUE", "A method's option, such as recover.epochs=4; may be repeated"})
-      .group("Data")
-      .field(&O::calibration,
-             {"calibration", "--calibration", "FILE", "Text, JSON Lines, Parquet or CSV [the model writes its own]"})
-      .field(&O::text_field,
-             {"text_field", "--text-field", "NAME", "The text's field or column, in --calibration and --eval [text]"})
-      .field(&O::samples, {"samples", "--samples", "N", "Calibration windows [64]"})
-      .field(&O::held_out, {"held_out", "--held-out", "N", "Further windows, for checking [4]"})
-      .field(&O::window, {"window", "--window", "T", "Tokens in a window [512, or the context if shorter]"})
-      .field(&O::ignore_fields,
-             {"ignore_fields", "--ignore-field", "NAME", "Leave out this field of the conversations in --calibration"})
-      .field(&O::chat_template, language::template_field())
-      .field(&O::eval, {"eval", "--eval", "FILE", "Score on this text instead of the held-out windows"})
-      .field(&O::eval_windows, {"eval_windows", "--eval-windows", "N", "Score only its first N windows"})
-      .field(&O::seed, {"seed", "--seed", "N", "For choosing or writing the windows [0]"})
+             {"settings", "--set", "KEY=VALUE", "A method's option, such as recover.epochs=4; may be repeated"});
+  return with_text_fields(table, 4)
       .field(&O::memory, {"memory", "--memory", "GB", "Memory for writing calibration text [1.2]"})
       .reading_text()
       .device()

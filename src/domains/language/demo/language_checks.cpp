@@ -1,6 +1,7 @@
 // What `palmette check` runs of the language domain, on the demo's text.
 #include "check/check.h"
 #include "domains/language/demo/demo.h"
+#include "palmette/jobs/compress.h"
 #include "palmette/jobs/evaluate.h"
 #include "palmette/jobs/generate.h"
 #include "palmette/jobs/pack.h"
@@ -65,6 +66,15 @@ bool register_language_checks() {
     add(fmt::format("the codec {}", method), 2e-2, std::bind_front(trained, Settings{{"parallel.method", method}}));
   add("prune", 2e-2, std::bind_front(pruned, "alps"));
   add("prune by SparseGPT and SparseSwaps", 2e-2, std::bind_front(pruned, "sparsegpt+sparseswaps+refit"));
+  add("compress", 2e-2, [](const std::string& device, const fs::path& inputs, const fs::path& output) -> Values {
+    const CompressResult result = compress_model({.model = inputs / "dense",
+                                                  .output = output,
+                                                  .type = "P3",
+                                                  .calibration = inputs / "text.txt",
+                                                  .samples = 8,
+                                                  .device = device});
+    return {result.bits_per_weight, std::exp(result.kl)};
+  });
   add("eval", 1e-4, [](const std::string& device, const fs::path& inputs, const fs::path&) -> Values {
     return {
         evaluate({.model = inputs / "dense", .text = inputs / "text.txt", .windows = 8, .device = device}).perplexity};

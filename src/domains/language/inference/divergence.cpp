@@ -30,9 +30,9 @@ struct Predictions {
   at::Tensor normaliser, top_logit, top_token, chosen;
 };
 
-/// The four sums of a Divergence, and the number of scored tokens. With logits a of the reference and b of the model,
-/// KL = E_p[a - b] - log sum e^a + log sum e^b.
-at::Tensor sums_of(const LanguageModel& model, const LanguageModel& reference, const ScoredGroup& group) {
+/// For each position, the four terms of a Divergence, and 1 if it is scored. With logits a of the reference and b of
+/// the model, KL = E_p[a - b] - log sum e^a + log sum e^b.
+at::Tensor terms_of(const LanguageModel& model, const LanguageModel& reference, const ScoredGroup& group) {
   const int64_t rows = std::min(batch_tokens(model), batch_tokens(reference)) / 2 + 1;
   Predictions q(group.targets), p(group.targets);
   const at::Tensor mean_gap = at::zeros_like(p.chosen);
@@ -50,7 +50,7 @@ at::Tensor sums_of(const LanguageModel& model, const LanguageModel& reference, c
   const at::Tensor each =
       at::stack({mean_gap - p.normaliser + q.normaliser, (p.top_token == q.top_token).to(at::kDouble),
                  q.normaliser - q.chosen, p.normaliser - p.chosen, at::ones_like(mean_gap)});
-  return each.masked_fill_(group.targets < 0, 0).sum(1).cpu();
+  return each.masked_fill_(group.targets < 0, 0).cpu();
 }
 
 }  // namespace
@@ -67,16 +67,32 @@ void require_same_tokens(io::ModelSource& source, io::ModelSource& reference) {
           reference.name());
 }
 
-Divergence divergence(const LanguageModel& model, const LanguageModel& reference,
-                      const std::vector<Continuation>& sequences, const EventSink& sink, const std::string& activity) {
-  const at::Tensor sums = at::zeros({5}, at::kDouble);
-  for_each_group({&model, &reference}, sequences, sink, activity,
-                 [&](const ScoredGroup& group) { sums.add_(sums_of(model, reference, group)); });
-  const at::Tensor means = sums / sums[4];
-  if (!means.isfinite().all().item<bool>())
+std::vector<Divergence> divergences(const LanguageModel& model, const LanguageModel& reference,
+                                    const std::vector<std::vector<Continuation>>& texts, const EventSink& sink,
+                                    const std::string& activity) {
+  std::vector<Continuation> sequences;
+  std::vector<int64_t> text_of;
+  for (size_t i = 0; i < texts.size(); ++i) {
+    sequences.insert(sequences.end(), texts[i].begin(), texts[i].end());
+    text_of.resize(sequences.size(), static_cast<int64_t>(i));
+  }
+  const at::Tensor sums = at::zeros({std::ssize(texts), 5}, at::kDouble);
+  for_each_group({&model, &reference}, sequences, sink, activity, [&](const ScoredGroup& group) {
+    const at::Tensor terms = terms_of(model, reference, group);
+    for (int64_t first = 0; const size_t i : group.members) {
+      sums[text_of[i]].add_(terms.narrow(1, first, sequences[i].positions()).sum(1));
+      first += sequences[i].positions();
+    }
+  });
+  if (!sums.isfinite().all().item<bool>())
     throw RunError("a model's loss is not finite: its activations overflow float32");
-  const auto* mean = means.const_data_ptr<double>();
-  return {.kl = std::max(mean[0], 0.0), .same_top = mean[1], .loss = mean[2], .reference_loss = mean[3]};
+  std::vector<Divergence> all;
+  for (const at::Tensor& own : sums.unbind()) {
+    const auto* sum = own.const_data_ptr<double>();
+    all.push_back(
+        {std::max(sum[0] / sum[4], 0.0), sum[1] / sum[4], sum[2] / sum[4], sum[3] / sum[4], std::llround(sum[4])});
+  }
+  return all;
 }
 
 }  // namespace palmette::language

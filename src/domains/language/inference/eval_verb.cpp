@@ -22,10 +22,10 @@ constexpr auto kRequireFloat32 = [](auto& /*options*/, const verbs::Value& value
 
 std::string perplexity_summary(const EvaluateOptions& options, const EvaluateResult& result) {
   std::vector<std::vector<std::string>> rows = {{"perplexity", fmt::format("{:.3f}", result.perplexity)}};
-  if (result.kl && result.same_top && result.against_perplexity) {
+  if (result.kl && result.same_top_token && result.against_perplexity) {
     rows[0][1] += fmt::format(", against {:.3f} for {}", *result.against_perplexity, options.against);
     rows.push_back({"KL divergence", fmt::format("{:.4g}", *result.kl)});
-    rows.push_back({"same top token", fmt::format("{:.1f}%", 100 * *result.same_top)});
+    rows.push_back({"same top token", fmt::format("{:.1f}%", 100 * *result.same_top_token)});
   }
   if (result.conversations > 0) {
     rows.push_back(
@@ -71,7 +71,7 @@ bool register_perplexity() {
             verbs::ResultFields<EvaluateResult>()
                 .add("perplexity", &EvaluateResult::perplexity)
                 .add("kl", &EvaluateResult::kl)
-                .add("same_top", &EvaluateResult::same_top)
+                .add("same_top_token", &EvaluateResult::same_top_token)
                 .add("against_perplexity", &EvaluateResult::against_perplexity)
                 .add("windows", &EvaluateResult::windows)
                 .add("window", &EvaluateResult::window)

@@ -31,10 +31,10 @@ std::unique_ptr<language::LanguageModel> reference_of(const EvaluateOptions& opt
 
 void compare(const language::LanguageModel& model, const language::LanguageModel& reference,
              const std::vector<language::Continuation>& sequences, const EventSink& sink, EvaluateResult& result) {
-  const language::Divergence found = language::divergence(model, reference, sequences, sink, "scoring");
+  const language::Divergence found = language::divergences(model, reference, {sequences}, sink, "scoring")[0];
   result.perplexity = std::exp(found.loss);
   result.kl = found.kl;
-  result.same_top = found.same_top;
+  result.same_top_token = found.same_top_token;
   result.against_perplexity = std::exp(found.reference_loss);
 }
 

@@ -74,10 +74,6 @@ ops::Normalised Block::entered(const ResidualStream& stream, const nn::Norm& nor
   return {sum, normalised.flatten(0, 1)};
 }
 
-at::Tensor Block::attention_input(const at::Tensor& x) const {
-  return entered({x}, attention_norm, linears[0]).normalised;
-}
-
 TokenPositions::TokenPositions(const DecoderConfig& config, int64_t rows, int64_t positions, at::Device device,
                                const Sequences* sequences)
     : batch(rows), cache(sequences) {
@@ -238,9 +234,15 @@ at::Tensor Block::forward(const at::Tensor& x, std::span<const TokenPositions> p
   return forward(ResidualStream{x}, placements).sum();
 }
 
-void Block::observe(const at::Tensor& x, const Observer& observer) const {
+void Block::observe(const at::Tensor& x, size_t last, const Observer& observer) const {
+  observer(kAttentionStream, x.flatten(0, 1));
+  if (last == kAttentionIn) return observer(last, entered({x}, attention_norm, linears[0]).normalised);
   const ResidualStream half = after_attention({x}, {}, observer);
-  if (!config->parallel_halves) std::ignore = after_mlp(half, 0, observer);
+  if (config->parallel_halves || last == kAttentionOut) return;
+  const at::Tensor sum = half.sum();
+  observer(kMlpStream, sum.flatten(0, 1));
+  if (last == kMlpIn) return observer(last, entered({sum}, mlp_norm, mlp_layers()[0]).normalised);
+  std::ignore = after_mlp({sum}, 0, observer);
 }
 
 }  // namespace palmette::language

@@ -21,6 +21,9 @@ namespace palmette::language {
 /// The four tensors that a block's linear layers read. Layers that share one share its statistics.
 enum BlockInput : uint8_t { kAttentionIn, kAttentionOut, kMlpIn, kMlpOut };
 
+/// The residual stream on entering each half, as an observer is told it.
+inline constexpr size_t kAttentionStream = SIZE_MAX - 1, kMlpStream = SIZE_MAX;
+
 /// One linear layer of a block, before any weights are read.
 struct LinearSpec {
   std::string name;  ///< Within the block, such as "mlp.c_fc".
@@ -118,11 +121,8 @@ struct Block {
     return std::span(linears).subspan(config->names.attention_in.size() + 1);
   }
 
-  /// What the query, key and value layers read, as [tokens, hidden].
-  [[nodiscard]] at::Tensor attention_input(const at::Tensor& x) const;
-
-  /// Runs only as far as the last linear layer's input.
-  void observe(const at::Tensor& x, const Observer& observer) const;
+  /// Runs only about as far as the input with the number `last`.
+  void observe(const at::Tensor& x, size_t last, const Observer& observer) const;
 
  private:
   [[nodiscard]] at::Tensor attend(const at::Tensor& input, int64_t batch,

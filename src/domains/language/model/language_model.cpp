@@ -7,6 +7,7 @@
 
 #include "core/progress.h"
 #include "domains/language/model/mixture.h"
+#include "ops/dense/linear.h"
 #include "ops/device.h"
 
 namespace palmette::language {
@@ -141,7 +142,7 @@ at::ScalarType LanguageModel::decoding_type() const {
   const io::PackedFile::Matrix* packed = weights_.find_packed(matrix.name);
   if (packed == nullptr) return weights_.dtype(matrix.name);
   const at::ScalarType stored = packed->panels.parts().values.scalar_type();
-  return stored == at::kChar ? at::kBFloat16 : stored;
+  return at::isFloatingType(stored) ? stored : at::kBFloat16;
 }
 
 const ops::PanelMatrix* LanguageModel::device_panels(const std::string& name) const {
@@ -202,7 +203,7 @@ LanguageModel::Ending LanguageModel::load_ending() const {
 
 at::Tensor LanguageModel::Ending::operator()(const at::Tensor& x) const {
   const at::Tensor rows = x.flatten(0, -2), normed = (norm ? (*norm)(rows) : rows) * scale;
-  return projection.defined() ? ops::matmul(normed, projection.t()) : normed;
+  return projection.defined() ? ops::linear(normed, projection, {}) : normed;
 }
 
 LanguageModel::Tables LanguageModel::load_tables(const nn::Linear& head) const {

@@ -32,6 +32,7 @@ class LanguageModel {
 
   [[nodiscard]] const DecoderConfig& config() const { return *config_; }
   [[nodiscard]] const io::Weights& weights() const { return weights_; }
+  [[nodiscard]] io::Weights& weights() { return weights_; }
   [[nodiscard]] at::Device device() const { return device_; }
   [[nodiscard]] int64_t parameters() const { return parameters_; }
 

@@ -169,14 +169,18 @@ at::Tensor windows_apart_from(const at::Tensor& fitted, const at::Tensor& window
 }
 
 at::Tensor written_windows(const LanguageModel& model, int64_t count, int64_t length, uint64_t seed,
-                           int64_t memory_bytes, const EventSink& sink) {
+                           int64_t memory_bytes, const EventSink& sink, std::vector<TokenIds> openings) {
   constexpr int64_t kLargestBatch = 72;
   const DecoderConfig& c = model.config();
   Random random(seed);
   at::Tensor windows = at::empty({count, length}, at::kLong);
   const at::Tensor uniforms = at::empty({count, length}, at::kDouble);
   std::generate_n(uniforms.data_ptr<double>(), uniforms.numel(), [&] { return random.uniform(); });
-  for (int64_t i = 0; i < count; ++i) windows[i][0] = c.start_token >= 0 ? c.start_token : random.below(c.vocabulary);
+  openings.resize(count);
+  for (int64_t i = 0; i < count; ++i) {
+    const int64_t start = c.start_token >= 0 ? c.start_token : random.below(c.vocabulary);
+    windows[i][0] = openings[i].empty() ? start : openings[i][0];
+  }
 
   const bool limited = ops::traits_of(model.device()).main_memory;  // The limit is on main memory.
   memory_bytes = std::min(limited ? memory_bytes : INT64_MAX, available_memory(model.device()) / 5 * 4);
@@ -203,13 +207,16 @@ at::Tensor written_windows(const LanguageModel& model, int64_t count, int64_t le
       const at::Tensor logits = decoder.step(ids.narrow(1, t - 1, 1), {&sequences});
       const at::Tensor draws = uniforms.slice(0, first, first + batch).select(1, t);
       ids.select(1, t).copy_(sample_tokens(logits, {}, draws));
+      for (int64_t i = first; i < first + ids.size(0); ++i) {
+        if (t < std::ssize(openings[i])) windows[i][t] = openings[i][t];
+      }
       progress.advance(static_cast<double>(ids.size(0)));
     }
   }
   // A model treats its first position specially, whatever token is there. Rotating most windows shows it other tokens
   // than the start token in that place, as windows cut from real text do.
   for (int64_t i = 0; i < count; ++i) {
-    if (i % 4 != 0) windows[i].copy_(windows[i].roll(random.below(length)));
+    if (i % 4 != 0 && openings[i].empty()) windows[i].copy_(windows[i].roll(random.below(length)));
   }
   return windows;
 }

@@ -61,8 +61,8 @@ DisjointWindows disjoint_windows(const TextSource& calibration, int64_t count, u
 at::Tensor windows_apart_from(const at::Tensor& fitted, const at::Tensor& windows, const EventSink& sink);
 
 /// Text that the model writes itself, sampled at temperature 1. Weights and caches take about `memory_bytes`,
-/// or what is free if that is less.
+/// or what is free if that is less. A window that has an opening among `openings` begins with it.
 at::Tensor written_windows(const LanguageModel& model, int64_t count, int64_t length, uint64_t seed,
-                           int64_t memory_bytes, const EventSink& sink);
+                           int64_t memory_bytes, const EventSink& sink, std::vector<TokenIds> openings = {});
 
 }  // namespace palmette::language

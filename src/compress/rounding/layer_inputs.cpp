@@ -1,0 +1,80 @@
+#include "compress/rounding/layer_inputs.h"
+
+#include <ATen/ATen.h>
+
+#include "compress/layer/damping.h"
+#include "core/random.h"
+#include "ops/dense/cholesky.h"
+#include "ops/device.h"
+#include "ops/packed/rounding.h"
+
+namespace palmette::compress {
+namespace {
+
+/// Squares as shares of their usual size, none of which is near zero.
+at::Tensor relative_sizes(const at::Tensor& squares) {
+  const at::Tensor usual = squares.median().maximum(1e-4 * squares.mean()).clamp_min(1e-30);
+  return squares / usual + 0.01;
+}
+
+}  // namespace
+
+InputBasis::InputBasis(const at::Tensor& gram, at::Tensor input_scales)
+    : gram_(gram), input_scales_(std::move(input_scales)) {
+  if (!input_scales_.defined() || !gram.defined()) return;
+  const int64_t inputs = gram.size(0), padding = input_scales_.numel() - inputs;
+  const at::Tensor scaled =
+      at::constant_pad_nd(gram, {0, padding, 0, padding}).mul_(input_scales_).mul_(input_scales_.unsqueeze(1));
+  scaled.diagonal().slice(0, inputs).copy_(0.01 * scaled.diagonal().slice(0, 0, inputs).median());
+  gram_ = ops::hadamard(ops::row_major(ops::hadamard(scaled).t()));
+}
+
+at::Tensor InputBasis::weight_for(const at::Tensor& weight) const {
+  if (!input_scales_.defined()) return weight.contiguous();
+  return ops::hadamard(at::constant_pad_nd(weight, {0, input_scales_.numel() - weight.size(1)}).div_(input_scales_));
+}
+
+const SweepOrder& InputBasis::sweep(int64_t group, bool sorted, double damping) const {
+  const std::tuple key(group, sorted, damping);
+  if (sweeps_.contains(key)) return sweeps_.at(key);
+  const at::Tensor sizes = gram_.diagonal().cpu().reshape({-1, group}) * (sorted ? 1 : 0);
+  const at::Tensor groups = sizes.sum(1).argsort(/*stable=*/true, 0, /*descending=*/true);
+  const at::Tensor within = sizes.index_select(0, groups).argsort(/*stable=*/true, 1, /*descending=*/true);
+  SweepOrder made{.order = ops::upload((within + groups.unsqueeze(1) * group).flatten(), gram_.device()),
+                  .groups = {groups.const_data_ptr<int64_t>(), groups.const_data_ptr<int64_t>() + groups.numel()}};
+  double shift = damping * damping_unit(gram_);
+  std::vector<std::string> notes;
+  made.root =
+      factor_with_damping(ops::principal_submatrix(gram_.contiguous(), made.order.flip(0)), shift, notes).flip({0, 1});
+  std::vector<at::Tensor> inverses;
+  for (int64_t first = 0; first < gram_.size(0); first += group)
+    inverses.push_back(ops::invert_lower(made.root.narrow(0, first, group).narrow(1, first, group).t()).t());
+  made.inverses = at::stack(inverses);
+  return sweeps_[key] = std::move(made);
+}
+
+const InputBasis& LayerInputs::seen_by(const Grid& grid) const {
+  if (bases_.contains(grid.rotated)) return bases_.at(grid.rotated);
+  return bases_.try_emplace(grid.rotated, gram_, grid.rotated ? balancing_scales(grid.group) : at::Tensor())
+      .first->second;
+}
+
+// A rotation spreads each group's error evenly, so its weights should be alike in size, and so should its inputs. The
+// powers are a compromise that measured best. Random signs keep a constant from landing on one input.
+at::Tensor LayerInputs::balancing_scales(int64_t group) const {
+  at::Tensor sizes = relative_sizes(column_squares_).pow(0.25);
+  if (gram_.defined()) sizes = sizes * relative_sizes(gram_.diagonal()).pow(-0.125);
+  sizes = at::constant_pad_nd(sizes, {0, -sizes.numel() & (group - 1)}, 1);
+  Random random(0);
+  std::vector<float> signs(sizes.numel());
+  for (float& sign : signs) sign = random.below(2) == 0 ? -1 : 1;
+  return sizes * ops::upload(at::tensor(signs), sizes.device());
+}
+
+at::Tensor with_ridge(const at::Tensor& gram, double share) {
+  const at::Tensor ridged = gram.clone(at::MemoryFormat::Contiguous), sizes = gram.diagonal();
+  ridged.diagonal().add_(sizes + 0.01 * sizes.median().maximum(1e-4 * sizes.mean()), share);
+  return ridged;
+}
+
+}  // namespace palmette::compress

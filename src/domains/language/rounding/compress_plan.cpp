@@ -1,0 +1,141 @@
+#include "domains/language/rounding/compress_plan.h"
+
+#include <fmt/ranges.h>
+
+#include <regex>
+
+#include "core/text.h"
+#include "domains/language/model/memory_use.h"
+#include "domains/language/text/windows.h"
+#include "io/option_json.h"
+
+namespace palmette::language {
+namespace {
+
+using compress::Grid;
+
+/// In the order of Grid::Home.
+constexpr std::array kFormatNames = {"packed", "gguf", "compressed-tensors"};
+
+const char* name_of(Grid::Home home) { return kFormatNames.at(static_cast<size_t>(home)); }
+
+std::optional<int64_t> parsed_size(const std::string& text) {
+  if (text.empty()) return std::nullopt;
+  static const std::regex kSize(R"(\s*(\d{1,15}(\.\d{0,15})?|\.\d{1,15})\s*(([kmgt])(i?))?(b?)\s*)");
+  const std::string lower = lower_case(text.substr(0, 64));
+  std::smatch parts;
+  require(std::regex_match(lower, parts, kSize),
+          "--size is '{}'. Write a number and a unit, as in 90MB, 1.5GB or 700MiB.", text);
+  const double power = parts[4].matched ? static_cast<double>(std::string_view("kmgt").find(parts.str(4)) + 1) : 0;
+  return std::min(std::stod(parts[1]) * std::pow(parts[5] == "i" ? 1024 : 1000, power) + 1e-3, 1e18);
+}
+
+Grid::Home home_of(const CompressOptions& o, const Grid* type) {
+  const bool is_file = lower_case(o.output.extension().string()) == ".gguf";
+  Grid::Home home = is_file ? Grid::Home::kGguf : Grid::Home::kPacked;
+  if (!o.format.empty()) {
+    const auto* found = std::ranges::find(kFormatNames, lower_case(o.format));
+    require(found != kFormatNames.end(), "unknown --format '{}'. There are {}.", o.format,
+            fmt::join(kFormatNames, ", "));
+    home = static_cast<Grid::Home>(found - kFormatNames.begin());
+  } else if (type != nullptr && !is_file && type->home != Grid::Home::kGguf) {
+    home = type->home;
+  }
+  require(is_file == (home == Grid::Home::kGguf), "--format {} writes a {}, and the output is {}", name_of(home),
+          is_file ? "folder" : "file that ends in .gguf", o.output.string());
+  if (type == nullptr || type->home == home) return home;
+  std::vector<std::string> names;
+  for (const Grid& grid : fitting_grids(home, 256)) names.push_back(grid.name);
+  refuse("--type {} belongs to the format {}, and this output is {}, whose types are {}.{}", type->name,
+         name_of(type->home), name_of(home), fmt::join(names, ", "),
+         type->home == Grid::Home::kGguf ? " Name the output FILE.gguf, or take one of those." : "");
+}
+
+}  // namespace
+
+CompressPlan::CompressPlan(const CompressOptions& o)
+    : RoundingRecipe(compress::RoundingChain(o.method, o.settings, o.pattern, o.sparsity), o.settings, o.recover),
+      size(parsed_size(o.size)),
+      bits(o.bits),
+      max_kl(o.max_kl),
+      type(o.type.empty() ? nullptr : &compress::grid_named(o.type)),
+      home(home_of(o, type)),
+      samples(o.samples),
+      held_out(o.held_out.value_or(8)) {
+  constexpr int64_t kMostWindows = 100'000;
+  require(std::ranges::count(std::array{size.has_value(), bits.has_value(), max_kl.has_value(), type != nullptr},
+                             true) == 1,
+          "give exactly one of --size, --bits, --max-kl and --type");
+  require(bits.value_or(1) > 0 && bits.value_or(1) <= 1e6, "--bits is {}; it must be a positive number",
+          bits.value_or(0));
+  require(max_kl.value_or(1) > 0, "--max-kl is {}; it must be above 0", max_kl.value_or(0));
+  require(samples >= 1 && samples <= kMostWindows, "--samples is {}, outside [1, {}]", samples, kMostWindows);
+  require(held_out >= 1 && held_out <= kMostWindows, "--held-out is {}, outside [1, {}]", held_out, kMostWindows);
+  require(!o.eval_windows || !o.eval.empty(), "--eval-windows would have no effect without --eval");
+  require(!chain.pattern() || (type != nullptr && type->holds_zeros()),
+          "pruning needs a --type that holds exact zeros: INT4, INT8, P8, Q3_K, Q4_0, Q5_0, Q6_K or Q8_0");
+  const double gigabytes = o.memory.value_or(1.2);
+  require(gigabytes > 0 && gigabytes < 1e6, "--memory is {}; it must be a positive number of gigabytes", gigabytes);
+  memory_bytes = static_cast<int64_t>(gigabytes * 1e9);
+}
+
+void CompressPlan::fit_to(const DecoderConfig& config, const CompressOptions& options, at::Device device) {
+  window = window_length(config, options.window);
+  require_memory(std::max(2 * activation_bytes(config, window), cache_bytes(config, window)), device,
+                 fmt::format("--window {}", window), "Lower it.");
+  // A block is held dense and rounded, with five copies of the widest Gram matrix and one for each expert.
+  const double widest = std::pow(std::max(config.hidden, config.mixture ? config.mixture->width : config.mlp_width), 2);
+  const double experts = config.mixture ? static_cast<double>(config.mixture->experts) : 0;
+  require_memory(4 * (3 * static_cast<double>(block_weights(config)) + 5 * widest +
+                      experts * (widest + std::pow(config.hidden, 2))),
+                 device, "compressing a block", "Take a device with more.");
+  require_memory(16 * static_cast<double>(samples + held_out) * static_cast<double>(window), at::kCPU,
+                 fmt::format("--samples {} and --held-out {} with --window {}", samples, held_out, window),
+                 "Lower one of them.");
+  for (const LinearSpec& spec : chain.pattern() ? linear_specs(config, config.layers - 1) : std::vector<LinearSpec>())
+    chain.pattern()->require_fits(spec.name, spec.inputs);
+}
+
+std::unique_ptr<ModelFormat> CompressPlan::format_for(io::ModelSource& source, const LanguageModel& model) const {
+  return std::array{packed_format, gguf_format, compressed_tensors_format}.at(static_cast<size_t>(home))(source, model);
+}
+
+// As in llama.cpp, the output layer keeps six bits under one type, and a matrix that the type does not fit takes the
+// next.
+std::vector<Grid> CompressPlan::grids_for(const ModelFormat& format, const ModelMatrix& matrix) const {
+  std::vector<Grid> grids = format.grids_for(matrix);
+  if (type == nullptr || grids.empty()) return grids;
+  const auto next = std::ranges::find_if(grids, [&](const Grid& grid) {
+    return &compress::grid_named(grid.name) >= type && (!matrix.is_head() || grid.bits() >= 6) &&
+           (!chain.pattern() || grid.holds_zeros());
+  });
+  return {next != grids.end() ? *next : grids.back()};
+}
+
+std::optional<int64_t> CompressPlan::most_bytes(int64_t parameters) const {
+  return bits ? static_cast<int64_t>(*bits * static_cast<double>(parameters) / 8) : size;
+}
+
+io::Json CompressPlan::describe(const CompressOptions& options) const {
+  std::vector<Options> resolved;
+  for (const std::string& name : active_methods()) resolved.emplace_back(name, options.settings);
+  io::Json all = {{"command", "compress"},
+                  {"format", name_of(home)},
+                  {"method", fmt::to_string(fmt::join(chain.names(), "+"))},
+                  {"recover", aim.has_value()},
+                  {"options", io::values_of(resolved)},
+                  {"samples", samples},
+                  {"held_out", held_out},
+                  {"window", window},
+                  {"seed", options.seed}};
+  if (size) all["size"] = *size;
+  if (bits) all["bits"] = *bits;
+  if (max_kl) all["max_kl"] = *max_kl;
+  if (type != nullptr) all["type"] = type->name;
+  if (!options.chat_template.empty()) all["template"] = options.chat_template;
+  if (const auto& pattern = chain.pattern())
+    all.update({{"sparsity", pattern->sparsity}, {"pattern", pattern->name()}});
+  return all;
+}
+
+}  // namespace palmette::language

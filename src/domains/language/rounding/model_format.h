@@ -1,0 +1,35 @@
+// The forms in which `compress` writes a model. Each knows its size to the byte before any weight is rounded.
+#pragma once
+
+#include "domains/language/rounding/rounded_store.h"
+
+namespace palmette::language {
+
+class ModelFormat {
+ public:
+  virtual ~ModelFormat() = default;
+
+  /// The grids that a matrix can take, from the smallest up. If there is none, it stays as it is.
+  [[nodiscard]] virtual std::vector<compress::Grid> grids_for(const ModelMatrix& matrix) const = 0;
+  [[nodiscard]] virtual int64_t bytes_of(const ModelMatrix& matrix, const compress::Grid& grid) const = 0;
+  /// The size of the weights' file without the matrices that have grids.
+  [[nodiscard]] virtual int64_t other_bytes() const = 0;
+  /// Fills an empty folder, and returns the weights' file.
+  [[nodiscard]] virtual fs::path write(const fs::path& folder, const RoundedStore& store,
+                                       const EventSink& sink) const = 0;
+};
+
+/// The grids of a home that fit so many inputs.
+inline std::vector<compress::Grid> fitting_grids(compress::Grid::Home home, int64_t inputs) {
+  std::vector<compress::Grid> some;
+  std::ranges::copy_if(compress::all_grids(), std::back_inserter(some),
+                       [&](const compress::Grid& grid) { return grid.home == home && grid.fits(inputs); });
+  return some;
+}
+
+// Each refuses a model that its readers would not run as Palmette does. The arguments must outlive the result.
+std::unique_ptr<ModelFormat> packed_format(io::ModelSource& source, const LanguageModel& model);
+std::unique_ptr<ModelFormat> gguf_format(io::ModelSource& source, const LanguageModel& model);
+std::unique_ptr<ModelFormat> compressed_tensors_format(io::ModelSource& source, const LanguageModel& model);
+
+}  // namespace palmette::language

@@ -1,0 +1,16 @@
+// How much each matrix of a model matters to its predictions.
+#pragma once
+
+#include "compress/blocks/grid_losses.h"
+#include "domains/language/rounding/rounded_store.h"
+
+namespace palmette::language {
+
+/// Passes some windows forwards and backwards through the dense model, a block at a time, and visits each of its
+/// matrices. A Sensitivity's sum is then the mean KL divergence that an error of that matrix adds, to second order.
+/// The windows at each depth are files in `scratch`.
+void visit_sensitivities(const LanguageModel& model, const at::Tensor& windows, uint64_t seed, const fs::path& scratch,
+                         const EventSink& sink,
+                         const std::function<void(const ModelMatrix&, const compress::Sensitivity&)>& visit);
+
+}  // namespace palmette::language

@@ -1,0 +1,23 @@
+// Collectives that no Python class calls.
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+
+#include "distributed/comm/process_group.h"
+#include "hooks/hooks.h"
+
+namespace palmette::hooks {
+
+void bind_collectives(py::module_& module) {
+  using namespace distributed;
+  module.def(
+      "all_to_all",
+      [](std::shared_ptr<Transport> transport, const c10::intrusive_ptr<c10d::Backend>& backend, const Tensors& to,
+         const Tensors& from) {
+        ProcessGroup group(std::move(transport), 60);
+        group.use_device(at::kCPU, [&](ProcessGroup& own) { return collectives_of(backend, own, /*owned=*/false); });
+        group.all_to_all(to, from);
+        return group.is_connected();
+      },
+      WithoutGil());
+}
+
+}  // namespace palmette::hooks

@@ -1,0 +1,102 @@
+#include "ops/packed/coded_panels.h"
+#include "ops/packed/panel_product.h"
+#include "ops/packed/rounding.h"
+#include "support/support.h"
+
+namespace palmette::testing {
+namespace {
+
+using Codes = OnEveryTarget;
+INSTANTIATE_TEST_SUITE_P(Targets, Codes, Codes::targets(), Codes::name);
+
+ops::CodedWeights random_codes(int bits, int64_t outputs, int64_t inputs) {
+  const int64_t count = 1 << bits, groups = (inputs + 63) / 64;
+  return {inputs,
+          at::randint(count, {outputs, 64 * groups}, at::kByte),
+          bits > 4 ? at::arange(count, at::kFloat) - count / 2 : at::linspace(-32, 31, count).round(),
+          at::randint(-127, 128, {outputs, groups}, at::kChar),
+          at::rand({outputs, 1}).to(at::kBFloat16).to(at::kFloat),
+          at::randn({64 * groups})};
+}
+
+/// Sylvester's matrix, by its entries: the sign is the parity of the bits that row and column share.
+at::Tensor rotated(const at::Tensor& rows) {
+  const at::Tensor shared = at::arange(64).unsqueeze(1) & at::arange(64), signs = at::ones({64, 64}, at::kDouble);
+  for (int bit = 0; bit < 6; ++bit) signs.mul_(1 - 2 * (shared.bitwise_right_shift(bit) & 1));
+  return rows.to(at::kDouble).reshape({-1, 64}).mm(signs / 8).view(rows.sizes());
+}
+
+at::Tensor values_of(const ops::CodedWeights& w) {
+  return w.levels.take(w.codes.to(at::kLong)) * w.steps.repeat_interleave(64, 1) * w.scales.to(at::kDouble);
+}
+
+TEST_P(Codes, UnpackAndMultiplyAsTheirFormulaSaysAtRaggedSizes) {
+  for (int bits = 2; bits <= 6; ++bits) {
+    for (const auto& [outputs, inputs] : {std::pair{1, 1}, {16, 64}, {75, 200}}) {
+      const ops::CodedWeights w = random_codes(bits, outputs, inputs);
+      const ops::PanelMatrix packed = ops::pack_codes(w);
+      EXPECT_EQ(packed.size().bytes, ops::coded_bytes(bits, outputs, inputs));
+      const at::Tensor weight = (rotated(values_of(w)) * w.input_scales).slice(1, 0, inputs),
+                       bias = at::randn({outputs});
+      EXPECT_TRUE(at::allclose(packed.unpack(outputs / 3).to(at::kDouble), weight.slice(0, outputs / 3), 1e-4, 1e-2));
+      for (const int64_t rows : {1, 3, 4, 9, 141}) {
+        const at::Tensor x = at::randn({rows, inputs});
+        const at::Tensor turned =
+            rotated(at::constant_pad_nd(x, {0, -inputs & 63}) * w.input_scales).view({rows, -1, 64});
+        const at::Tensor steps = turned.abs().amax(2, true) / 127;
+        const at::Tensor expected = ((turned / steps).round() * steps).flatten(1).mm(values_of(w).t()) + bias;
+        // An input that lies half-way between two steps may go either way, which is rare.
+        const at::Tensor error = (ops::multiply(x, packed, bias) - expected).abs().amax(1) / expected.abs().max();
+        EXPECT_LT(error.median().item<double>(), 1e-5) << bits << " bits, " << rows << " rows of " << inputs;
+        EXPECT_LT(error.max().item<double>(), 1e-2);
+      }
+    }
+  }
+}
+
+TEST_P(Codes, TheLargestProductsDoNotOverflowAndNanSpreads) {
+  ops::CodedWeights w = random_codes(6, 16, 64);
+  w.codes.fill_(63);
+  w.input_scales.fill_(1);
+  const ops::PanelMatrix packed = ops::pack_codes(w);
+  const at::Tensor x = at::eye(1, 64).repeat({5, 1});  // It is rotated to a constant.
+  EXPECT_TRUE(at::allclose(ops::multiply(x, packed, {}), x.mm(packed.unpack().t()), 1e-5));
+  EXPECT_TRUE(ops::multiply(x.slice(0, 0, 1) * NAN, packed, {}).isnan().all().item<bool>());
+}
+
+TEST_P(Codes, RoundingAGroupMatchesItsTwin) {
+  for (const at::Tensor& levels :
+       {at::arange(-8, 8, at::kFloat), at::arange(0, 64, at::kFloat), at::tensor({-32.F, -11.F, 5.F, 24.F})}) {
+    for (const int64_t trials : {1, 6}) {
+      const at::Tensor weights = at::randn({16, 203});
+      const ops::GroupRounding group{levels,
+                                     0.2 * at::randn({16, 16}),
+                                     at::rand({16}),
+                                     weights,
+                                     (at::rand_like(weights) > 0.2).to(at::kFloat),
+                                     at::randn({trials, 203}) / levels.abs().max(),
+                                     0.1 * at::randn({trials, 203})};
+      const ops::RoundedGroup found = ops::round_group(group), expected = ops::round_group_reference(group);
+      EXPECT_GE(((found.levels == expected.levels).all(0) & (found.trial == expected.trial)).sum().item<int64_t>(),
+                201);
+    }
+  }
+}
+
+TEST(CodedMatrix, RefusesPartsThatDisagree) {
+  using Parts = ops::PanelMatrix::Parts;
+  const Parts good = ops::pack_codes(random_codes(3, 20, 100)).parts();
+  const auto with = [&](at::Tensor Parts::* part, const at::Tensor& value) {
+    Parts parts = good;
+    parts.*part = value;
+    return [parts] { return ops::PanelMatrix(parts); };
+  };
+  EXPECT_THAT(with(&Parts::steps, good.steps.slice(0, 1)), refused_with("its steps should be"));
+  EXPECT_THAT(with(&Parts::values, good.values.flatten()), refused_with("2 to 6 bits"));
+  EXPECT_THAT(with(&Parts::levels, good.levels * 2), refused_with("from -32 to 31"));
+  EXPECT_THAT(with(&Parts::input_scales, good.input_scales / 0), refused_with("NaN or infinity"));
+  EXPECT_THAT(with(&Parts::input_scales, {}), refused_with("it has no input_scales"));
+}
+
+}  // namespace
+}  // namespace palmette::testing
