@@ -67,9 +67,9 @@ class BackendCollectives final : public Collectives {
       if (sent[r] > 0) start_of(outs[r], to[r]).copy_(to[r].detach());
     }
     group_.count_sent(static_cast<int64_t>(out.nbytes()));
-    finish(backend_->alltoall_base(in, out, received, sent), 0);
+    finish(backend_->alltoall_base(in, out, received, sent), 0);  // Gloo empties the two lists.
     for (int r = 0; r < group_.size(); ++r) {
-      if (received[r] > 0) from[r].detach().copy_(start_of(ins[r], from[r]));
+      if (ins[r].numel() > 0) from[r].detach().copy_(start_of(ins[r], from[r]));
     }
   }
 

@@ -4,6 +4,7 @@
 
 #include <bit>
 
+#include <span>
 #include "backend/cpu/coded.h"
 #include "core/require.h"
 #include "ops/packed/rounding.h"
@@ -21,20 +22,21 @@ constexpr int64_t kStoredLevels = 16;
 /// The strips of a matrix, as the kernels take them.
 class Strips {
  public:
-  explicit Strips(const PanelMatrix::Parts& parts) : parts_(parts) {
-    for (int64_t i = 0; i < kStoredLevels; ++i)
-      levels_[i] = parts.levels.const_data_ptr<int8_t>()[i] + kernels::kLevelBias;
+  explicit Strips(const PanelMatrix::Parts& p)
+      : first_{static_cast<int>(p.values.size(2) / kPlaneBytes), p.values.size(1), p.values.const_data_ptr<uint8_t>(),
+               p.steps.const_data_ptr<int8_t>(), nullptr} {
+    std::ranges::transform(std::span(p.levels.const_data_ptr<int8_t>(), kStoredLevels), levels_.begin(),
+                           [](int8_t level) { return level + kernels::kLevelBias; });
   }
 
   [[nodiscard]] kernels::CodedStrip operator[](int64_t index) const {
-    const int64_t groups = parts_.values.size(1), tile = parts_.values.size(2);
-    return {static_cast<int>(tile / kPlaneBytes), groups,
-            parts_.values.const_data_ptr<uint8_t>() + index * groups * tile,
-            parts_.steps.const_data_ptr<int8_t>() + index * groups * kCodedStrip, levels_.data()};
+    const int64_t tiles = index * first_.groups;
+    return {first_.bits, first_.groups, first_.codes + tiles * first_.bits * kPlaneBytes,
+            first_.steps + tiles * kCodedStrip, levels_.data()};
   }
 
  private:
-  const PanelMatrix::Parts& parts_;
+  kernels::CodedStrip first_;
   std::array<uint8_t, kStoredLevels> levels_{};
 };
 
@@ -139,9 +141,12 @@ void multiply_codes(const PanelMatrix::Parts& p, const at::Tensor& x, const at::
       std::copy_n(all_scales + first, kCodedStrip, scales.begin());
       if (biases != nullptr) std::copy_n(biases + first, width, shifts.begin());
       for (int64_t i = 0; i < own; ++i) {
-        float *line = &sums[i * kCodedStrip], *target = results + (row + i) * p.outputs + first;
-        for (int64_t j = 0; j < kCodedStrip; ++j) line[j] = line[j] * scales[j] + shifts[j];
-        width == kCodedStrip ? std::copy_n(line, kCodedStrip, target) : std::copy_n(line, width, target);
+        std::array<float, kCodedStrip> line;
+        for (int64_t j = 0; j < kCodedStrip; ++j) line[j] = sums[i * kCodedStrip + j] * scales[j] + shifts[j];
+        float* target = results + (row + i) * p.outputs + first;
+        // The first has a fixed size, and so is no call.
+        width == kCodedStrip ? void(std::memcpy(target, line.data(), sizeof(line)))
+                             : void(std::copy_n(line.begin(), width, target));
       }
     }
   });

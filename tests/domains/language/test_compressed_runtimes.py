@@ -13,7 +13,7 @@ from support import hub_model, load, programs_of, random_model, refusal, save, s
 from test_runtimes import call
 from tokenizers import Tokenizer
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:The compressed model is badly damaged")]
 
 GGML = ["Q2_K", "Q3_K", "IQ4_XS", "IQ4_NL", "Q4_0", "Q4_K", "Q4_1", "Q5_0", "Q5_K", "Q5_1", "Q6_K", "Q8_0"]
 LLAMA_3 = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 32}
@@ -81,6 +81,7 @@ def test_llama_cpp_has_the_tokenizer_and_the_template(name, programs, text, tmp_
     instruct = "HuggingFaceTB/SmolLM2-135M-Instruct"
     source = Path(hub_model(instruct, ["tokenizer*.json"])) if name == "smollm" else shared(f"data/tokenizers/{name}")
     tokenizer = Tokenizer.from_file(str(source / "tokenizer.json"))
+    tokenizer.no_truncation()
     shape = {"vocab_size": tokenizer.get_vocab_size() + 3, "num_hidden_layers": 1, "intermediate_size": 32}
     random_model("llama", **shape).save_pretrained(folder := tmp_path / "m")
     for own in ("tokenizer.json", "tokenizer_config.json"):

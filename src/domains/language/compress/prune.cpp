@@ -14,6 +14,7 @@
 #include "domains/language/compress/prune_report.h"
 #include "domains/language/inference/generation.h"
 #include "domains/language/inference/perplexity.h"
+#include "domains/language/rounding/model_format.h"
 #include "domains/language/text/windows.h"
 #include "io/tensors/window_file.h"
 #include "ops/device.h"
@@ -177,6 +178,24 @@ class PruneRun {
             {"tokens_per_second", speed(written, pruned, "timing the pruned model")}};
   }
 
+  /// The perplexity if each matrix of the dense model were only rounded, to the finest type that is no larger than it
+  /// is in the packed one. There is none if some matrix is smaller than any type.
+  [[nodiscard]] std::optional<double> rounded_perplexity(const LanguageModel& packed, const at::Tensor& windows) const {
+    const std::unique_ptr<ModelFormat> format = packed_format(source_, model_);
+    Grids grids;
+    for (const ModelMatrix& matrix : matrices_of(model_)) {
+      const io::PackedFile::Matrix* own = packed.weights().find_packed(matrix.stored.name);
+      for (const compress::Grid& grid : format->grids_for(matrix)) {
+        if (own != nullptr && format->bytes_of(matrix, grid) <= own->panels.size().bytes) grids[matrix.name] = grid;
+      }
+      if (!grids.contains(matrix.name)) return std::nullopt;
+    }
+    LanguageModel plain(source_, model_.device());
+    plain.show(texts_.images);
+    substitute_plain_rounding(plain, model_, grids);
+    return perplexity(plain, windows, sink_, "scoring plain rounding");
+  }
+
   /// The pruned model is scored from the files that were written.
   PruneResult finish() {
     const fs::path folder = final_form();
@@ -192,6 +211,13 @@ class PruneRun {
     result.passed = verdict.passed;
     result.verdict = verdict.text;
     io::Json record = size_and_speed(written, pruned);
+    if (const auto rounded = options_.pack ? rounded_perplexity(pruned, windows) : std::nullopt) {
+      record["rounded_perplexity"] = *rounded;
+      if (*rounded < result.perplexity)
+        result.verdict += fmt::format(
+            " Rounding alone gives {:.2f} at no larger size, so `palmette compress` would be the better choice.",
+            *rounded);
+    }
     charge("scoring");
     double zeros = 0;
     for (const compress::LayerRecord& layer : state_.layers) zeros += static_cast<double>(layer.zeros);
@@ -200,7 +226,7 @@ class PruneRun {
 
     const auto or_null = [](const std::string& text) { return text.empty() ? io::Json() : io::Json(text); };
     record.update(
-        {{"verdict", verdict.text},
+        {{"verdict", result.verdict},
          {"passed", verdict.passed},
          {"format_version", kRecordVersion},
          {"palmette_version", version()},

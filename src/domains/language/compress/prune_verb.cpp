@@ -52,6 +52,7 @@ std::vector<verbs::ResultInfo> pruning_results() {
           {"recovery_dtype", "str | None"},
           {"layers", "list[dict[str, Any]]"},
           {"recovery", "list[dict[str, Any]]"},
+          {"rounded_perplexity", "float", false},
           {"bytes", "int", false},
           {"dense_bytes", "int", false},
           {"tokens_per_second", "float", false},

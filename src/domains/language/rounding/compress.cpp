@@ -249,7 +249,7 @@ class CompressRun {
   CompressResult finish(const fs::path& file, const LanguageModel& rounded, const std::vector<JudgedText>& texts,
                         const std::vector<Divergence>& found) {
     LanguageModel plain = model_in(source_.folder());
-    substitute_plain_rounding(plain, model_, rounder_.store());
+    substitute_plain_rounding(plain, model_, rounder_.store().grids);
     const std::vector<Divergence> baseline = judge(plain, model_, texts, sink_, "scoring plain rounding");
     const auto figures = [&](size_t i) -> io::Json {
       return {{"kl", found[i].kl},

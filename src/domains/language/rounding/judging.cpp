@@ -2,7 +2,6 @@
 
 #include <ATen/ATen.h>
 
-#include "compress/rounding/rounder.h"
 #include "domains/language/chat/chat_codec.h"
 #include "domains/language/inference/generation.h"
 #include "domains/language/text/windows.h"
@@ -26,19 +25,6 @@ std::vector<Divergence> judge(const LanguageModel& model, const LanguageModel& d
   }
   found.push_back(all);
   return found;
-}
-
-void substitute_plain_rounding(LanguageModel& plain, const LanguageModel& dense, const RoundedStore& store) {
-  for (const ModelMatrix& matrix : matrices_of(dense)) {
-    if (!store.grids.contains(matrix.name)) continue;
-    plain.weights().substitute(matrix.stored,
-                               [matrix, &dense, &grid = store.grids.at(matrix.name)](const at::Tensor& indices) {
-                                 const compress::LayerInputs unknown({}, at::ones({matrix.inputs}, at::kFloat));
-                                 return compress::RoundingChain("nearest")
-                                     .round(rows_of(dense, matrix, indices), unknown, grid)
-                                     .weight(grid, matrix.inputs);
-                               });
-  }
 }
 
 std::vector<std::string> answers_of(io::ModelSource& source, const LanguageModel& model,

@@ -18,9 +18,6 @@ struct JudgedText {
 std::vector<Divergence> judge(const LanguageModel& model, const LanguageModel& dense,
                               const std::vector<JudgedText>& texts, const EventSink& sink, const std::string& activity);
 
-/// Makes `plain` the dense model with each weight at the nearest level of the store's grids.
-void substitute_plain_rounding(LanguageModel& plain, const LanguageModel& dense, const RoundedStore& store);
-
 /// The likeliest continuations. Weights take at most about `memory_bytes`.
 std::vector<std::string> answers_of(io::ModelSource& source, const LanguageModel& model,
                                     const std::vector<Opening>& openings, int64_t memory_bytes, const EventSink& sink);

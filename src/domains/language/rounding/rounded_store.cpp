@@ -2,6 +2,7 @@
 
 #include <ATen/ATen.h>
 
+#include "compress/rounding/rounder.h"
 #include "domains/language/compress/decoder_block.h"
 #include "io/tensors/safetensors_writer.h"
 
@@ -64,6 +65,19 @@ void substitute_rounded(LanguageModel& model, const ModelMatrix& matrix, const R
   model.weights().substitute(matrix.stored, [matrix, &store](const at::Tensor& indices) {
     return store.read(matrix).rows(indices).weight(store.grids.at(matrix.name), matrix.inputs);
   });
+}
+
+void substitute_plain_rounding(LanguageModel& plain, const LanguageModel& dense, const Grids& grids) {
+  for (const ModelMatrix& matrix : matrices_of(dense)) {
+    if (!grids.contains(matrix.name)) continue;
+    plain.weights().substitute(matrix.stored,
+                               [matrix, &dense, &grid = grids.at(matrix.name)](const at::Tensor& indices) {
+                                 const compress::LayerInputs unknown({}, at::ones({matrix.inputs}, at::kFloat));
+                                 return compress::RoundingChain("nearest")
+                                     .round(rows_of(dense, matrix, indices), unknown, grid)
+                                     .weight(grid, matrix.inputs);
+                               });
+  }
 }
 
 }  // namespace palmette::language

@@ -24,6 +24,9 @@ std::vector<ModelMatrix> matrices_of(const LanguageModel& model);
 /// The outputs at some indices, in float32. Both are on the CPU.
 at::Tensor rows_of(const LanguageModel& model, const ModelMatrix& matrix, const at::Tensor& indices);
 
+/// By the matrices' names. One that has none is left as it is.
+using Grids = std::map<std::string, compress::Grid>;
+
 /// A file for each block, and one for the tables.
 class RoundedStore {
  public:
@@ -34,8 +37,7 @@ class RoundedStore {
   /// The tensors are read-only views of the file.
   [[nodiscard]] compress::RoundedMatrix read(const ModelMatrix& matrix) const;
 
-  /// By the matrices' names. One that has none is left as it is.
-  std::map<std::string, compress::Grid> grids;
+  Grids grids;
 
  private:
   [[nodiscard]] fs::path path_of(int64_t block) const;
@@ -45,5 +47,8 @@ class RoundedStore {
 
 /// Makes a model read a matrix from the store, which must outlive it.
 void substitute_rounded(LanguageModel& model, const ModelMatrix& matrix, const RoundedStore& store);
+
+/// Makes `plain` the dense model with each weight at the nearest level of its grid. The other two must outlive it.
+void substitute_plain_rounding(LanguageModel& plain, const LanguageModel& dense, const Grids& grids);
 
 }  // namespace palmette::language
