@@ -10,6 +10,7 @@ import torch
 from . import _checked as _checked  # It comes before the extension is loaded.
 from . import _core, _verbs, distributed, optim
 from ._arguments import as_text
+from ._compress.compress import compress
 from ._compress.masks import KeptMasks, keep_masks
 from ._compress.prune import prune
 from ._compress.sparse_training import SparseTraining
@@ -30,6 +31,7 @@ __all__ = [
     "SparseLinear",
     "SparseTraining",
     "cmake_prefix_path",
+    "compress",
     "distributed",
     "keep_masks",
     "load_packed",

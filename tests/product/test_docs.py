@@ -6,7 +6,7 @@ import subprocess
 import palmette
 import pytest
 import torch
-from support import ROOT
+from support import ROOT, random_model, save
 
 from tools import pictures, reference
 
@@ -85,6 +85,13 @@ def test_the_python_examples_run(trained):
     model = torch.nn.Sequential(torch.nn.Linear(32, 8), torch.nn.Linear(8, 8))
     exec(*examples("README.md", "python"), names | {"model": model})
     assert isinstance(model[0], palmette.PackedLinear)
+
+
+def test_the_examples_of_compressing_run(shell, tmp_path):
+    save(random_model("llama", intermediate_size=64), tmp_path / "MODEL")
+    shell(guide("compressing", "sh")[0].replace("--bits 4", "--bits 12"))
+    exec("".join(guide("compressing", "python")), names := {})
+    assert (tmp_path / "small.gguf").exists() and names["record"]["bits_per_weight"] <= 4
 
 
 def test_the_solvers_examples_run():

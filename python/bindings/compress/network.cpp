@@ -6,6 +6,7 @@
 #include "bindings/events.h"
 #include "compress/blocks/prune_network.h"
 #include "compress/blocks/prune_verdict.h"
+#include "compress/blocks/round_network.h"
 #include "core/device.h"
 #include "core/plain_tensors.h"
 #include "core/require.h"
@@ -98,15 +99,16 @@ class PythonBlock : public CalibratedBlock {
 
 using LayerParts = std::tuple<std::string, at::Tensor, std::optional<at::Tensor>, size_t, bool>;
 
-std::string prune_network_json(const PruneOptions& options, const std::vector<std::vector<LayerParts>>& blocks,
-                               py::handle runner, py::handle review, py::handle listener, const std::string& device) {
+using Blocks = const std::vector<std::vector<LayerParts>>&;
+
+compress::ForeignNetwork network_of(Blocks blocks, py::handle runner, py::handle review, const std::string& device) {
   compress::ForeignNetwork network{
       .open =
-          [&](int64_t index, std::shared_ptr<compress::WorkingLayers> working, bool with_dense) {
+          [runner](int64_t index, std::shared_ptr<compress::WorkingLayers> working, bool with_dense) {
             return std::make_shared<PythonBlock>(runner, index, std::move(working), with_dense);
           },
       .review =
-          [&] {
+          [review] {
             const py::gil_scoped_acquire gil;
             review();
           }};
@@ -116,7 +118,51 @@ std::string prune_network_json(const PruneOptions& options, const std::vector<st
     for (const auto& [name, weight, bias, input, feeds_attention] : block)
       layers.push_back({name, weight, bias.value_or(at::Tensor()), input, feeds_attention});
   }
-  return io::to_text(compress::prune_network(network, compress::PruneRecipe(options), python_sink(listener)));
+  return network;
+}
+
+std::string prune_network_json(const PruneOptions& options, Blocks blocks, py::handle runner, py::handle review,
+                               py::handle listener, const std::string& device) {
+  return io::to_text(compress::prune_network(network_of(blocks, runner, review, device), compress::PruneRecipe(options),
+                                             python_sink(listener)));
+}
+
+/// The checked options of palmette.compress.
+struct Rounding {
+  Rounding(std::optional<double> bits, const std::string& type, const std::string& method, std::optional<bool> recover,
+           const Settings& settings)
+      : budget(bits, type), recipe(compress::RoundingChain(method, settings), settings, recover) {
+    require(!recipe.chain.pattern(), "'{}' prunes. Call palmette.prune for that.", method);
+  }
+
+  compress::NetworkBudget budget;
+  compress::RoundingRecipe recipe;
+};
+
+void bind_rounding(py::module_& module) {
+  using compress::Observations;
+  const py::call_guard<py::gil_scoped_release> without_gil;
+  py::class_<Observations>(module, "Observations")
+      .def(py::init())
+      .def("add", [](Observations& self, const at::Tensor& x, const at::Tensor& gradient) {
+        self.inputs.push_back(x);
+        self.add_gradient(gradient);
+      });
+  py::class_<compress::RoundedLayer>(module, "RoundedLayer")
+      .def_readonly("type", &compress::RoundedLayer::type)
+      .def_property_readonly("matrix", [](const compress::RoundedLayer& self) { return self.matrix; });
+  py::class_<Rounding>(module, "Rounding")
+      .def(py::init<std::optional<double>, const std::string&, const std::string&, std::optional<bool>,
+                    const Settings&>())
+      .def(
+          "run",
+          [](const Rounding& self, const std::vector<Observations*>& seen, Blocks blocks, py::handle runner,
+             py::handle review, py::handle listener, const std::string& device) {
+            return compress::round_network(network_of(blocks, runner, review, device), self.recipe, self.budget, seen,
+                                           python_sink(listener));
+          },
+          without_gil);
+  module.def("probing_gradient", compress::probing_gradient, without_gil);
 }
 
 void check_recipe(const PruneOptions& options) {
@@ -170,6 +216,7 @@ void bind_network(py::module_& module) {
   module.def("check_recipe", check_recipe);
   module.def("chosen_layers", compress::chosen_layers);
   module.def("prune_network", prune_network_json, without_gil);
+  bind_rounding(module);
 }
 
 }  // namespace palmette

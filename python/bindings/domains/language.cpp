@@ -53,6 +53,7 @@ void bind_packed_model(py::module_& module) {
   py::class_<PackedModel>(module, "PackedModel")
       .def(py::init<const std::string&, py::handle>(), without_gil)
       .def("folder", [](const PackedModel& self) { return self.source.folder().string(); })
+      .def("tied", [](const PackedModel& self) { return self.model.tied(); })
       .def("tensor", &PackedModel::tensor, without_gil)
       .def("matrix", &PackedModel::matrix, without_gil);
 }

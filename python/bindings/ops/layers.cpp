@@ -60,6 +60,7 @@ void bind_panels(py::module_& module) {
       .def("multiply", multiply, without_gil)
       .def(
           "unpack", [](const PanelMatrix& self) { return self.unpack(); }, without_gil)
+      .def("is_rounded", [](const PanelMatrix& self) { return self.parts().scales.defined(); })
       .def("bytes", [](const PanelMatrix& self) { return self.size().bytes; });
 }
 

@@ -15,9 +15,10 @@ namespace py = pybind11;
 namespace palmette {
 namespace {
 
-/// `matrices` says of each tensor to pack whether it is stored [inputs, outputs].
+/// `matrices` says of each tensor to pack whether it is stored [inputs, outputs]. Those that are `ready` go as they
+/// are.
 void save_packed(const fs::path& path, const NamedState& tensors, const std::map<std::string, bool>& matrices,
-                 const std::string& type) {
+                 const std::string& type, const std::map<std::string, ops::PanelMatrix>& ready) {
   const fs::path plain = path.string() + ".plain.safetensors", packed = path.string() + ".tmp";
   const auto tidy = c10::make_scope_exit([&] {
     std::error_code absent;
@@ -31,7 +32,11 @@ void save_packed(const fs::path& path, const NamedState& tensors, const std::map
   io::write_safetensors(plain, tensors, nullptr);
   std::vector<File> shards;
   shards.emplace_back(plain, File::Mode::kRead);
-  io::write_packed_file(packed, shards, names, ops::weight_type(type), {}, nullptr);
+  const auto pack = [&, own = ops::weight_type(type)](const io::MatrixName& matrix, const at::Tensor& weight) {
+    return ready.contains(matrix.name) ? ready.at(matrix.name)
+                                       : ops::PanelMatrix::pack(weight, own.value_or(weight.scalar_type()));
+  };
+  io::PackedFileWriter(shards, names, {}).write(packed, pack, nullptr);
   move_into_place(packed, path);
 }
 

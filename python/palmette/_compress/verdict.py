@@ -20,15 +20,15 @@ class Comparison:
         self._perplexity = self._measured_perplexity()
         self._outputs = self._measured_outputs() if self._perplexity is None else None
 
-    def verdict(self) -> dict[str, Any]:
+    def verdict(self, rounded: bool = False) -> dict[str, Any]:
         """The fields that open the record of a run."""
         found = None
         if self._perplexity is not None and (pruned := self._measured_perplexity()) is not None:
-            found = _core.perplexity_verdict(self._perplexity, pruned)
+            found = _core.perplexity_verdict(self._perplexity, pruned, rounded)
         elif (dense := self._outputs) is not None and dense.var() > 0:
             outputs = self._measured_outputs()
             if outputs is not None and outputs.shape == dense.shape:
-                found = _core.output_verdict(float((outputs - dense).square().mean() / dense.var()))
+                found = _core.output_verdict(float((outputs - dense).square().mean() / dense.var()), rounded)
         if found is None:
             return {"verdict": "The model gave no outputs to compare with the dense ones.", "passed": None}
         return {"verdict": found.text, "passed": found.passed}

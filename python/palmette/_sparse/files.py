@@ -15,7 +15,8 @@ from .swap import swap_layers
 def save_packed(model: nn.Module, path: str | os.PathLike[str], *, weights: str | None = None) -> None:
     """Writes any module's `state_dict` to one file, in which its layers' weights take no room for their zeros.
 
-    They are stored as `weights` ("int8", "bfloat16", ...) or exactly. `load_packed(path, model)` reads the file.
+    They are stored as `weights` ("int8", "bfloat16", ...) or exactly, in which case rounded layers keep their few bits.
+    `load_packed(path, model)` reads the file.
     """
     layers = {f"{name}.weight": m._transposed for name, m in model.named_modules() if isinstance(m, Substitute)}
     names = {parameter: name for name, parameter in model.named_parameters()}
@@ -25,7 +26,9 @@ def save_packed(model: nn.Module, path: str | os.PathLike[str], *, weights: str 
     packed = {name: turned for name, turned in layers.items() if tensors[name].dtype != torch.float64}
     for name in packed:  # A stack of experts goes as one tall matrix, and a convolution has a row for each output.
         tensors[name] = tensors[name].flatten(0, 1) if tensors[name].dim() == 3 else tensors[name].flatten(1)
-    _core.save_packed(os.fspath(path), tensors, packed, weights or "")
+    own = {f"{name}.weight": m._matrix for name, m in model.named_modules() if isinstance(m, PackedLinear)}
+    ready = {name: matrix for name, matrix in own.items() if matrix.is_rounded() and not weights}
+    _core.save_packed(os.fspath(path), tensors, packed, weights or "", ready)
 
 
 def load_packed(
@@ -67,6 +70,7 @@ def _load_folder(source: str | os.PathLike[str], progress: bool | None) -> nn.Mo
     from transformers.initialization import no_init_weights
 
     config = transformers.AutoConfig.from_pretrained(packed.folder())
+    config.tie_word_embeddings = packed.tied()  # A file may hold both tables, whatever its config says.
     with no_init_weights():  # Memory that is never written takes no room.
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
     model.tie_weights()

@@ -6,6 +6,21 @@
 
 namespace palmette::compress {
 
+void Observations::add_gradient(const at::Tensor& gradient) {
+  const at::Tensor squares = gradient.to(at::kFloat).square();
+  influence.push_back(squares.sum(1));
+  add_importance(squares.sum(0));
+}
+
+void Observations::add_importance(const at::Tensor& more) {
+  importance = importance.defined() ? importance + more : more;
+}
+
+Sensitivity Observations::sensitivity(double factor, std::function<at::Tensor(const at::Tensor&)> rows) const {
+  return {at::cat(inputs).to(at::kFloat), at::cat(influence) * factor, importance / importance.sum().clamp_min(1e-30),
+          std::move(rows)};
+}
+
 std::vector<double> grid_losses(const Sensitivity& matrix, std::span<const Grid> grids, const RoundingRecipe& recipe) {
   constexpr int64_t kRows = 32, kEvery = 4;  // One token in so many is held out.
   const int64_t tokens = matrix.inputs.size(0), inputs = matrix.inputs.size(1);

@@ -14,6 +14,18 @@ struct Sensitivity {
   std::function<at::Tensor(const at::Tensor&)> rows;
 };
 
+/// What one matrix has seen in some passes, with the squares of the gradients at its outputs.
+struct Observations {
+  /// Takes the gradient [tokens, outputs] for the earliest inputs that have none yet.
+  void add_gradient(const at::Tensor& gradient);
+  void add_importance(const at::Tensor& more);
+  /// Its sum is `factor` times that of (gradient . error)^2, without the products of different terms.
+  [[nodiscard]] Sensitivity sensitivity(double factor, std::function<at::Tensor(const at::Tensor&)> rows) const;
+
+  std::vector<at::Tensor> inputs, influence;
+  at::Tensor importance;
+};
+
 /// Rounds a sample of the rows to each grid, and returns that sum for tokens that the rounding has not seen.
 std::vector<double> grid_losses(const Sensitivity& matrix, std::span<const Grid> grids, const RoundingRecipe& recipe);
 

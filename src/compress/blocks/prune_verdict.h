@@ -10,9 +10,9 @@ struct PruneVerdict {
   std::string text;  ///< Whole sentences, with the remedy if it is.
 };
 
-PruneVerdict perplexity_verdict(double dense, double pruned);
+PruneVerdict perplexity_verdict(double dense, double pruned, bool rounded = false);
 
 /// The verdict on a network whose outputs have this squared error, as a share of the dense outputs' variance.
-PruneVerdict output_verdict(double error);
+PruneVerdict output_verdict(double error, bool rounded = false);
 
 }  // namespace palmette::compress

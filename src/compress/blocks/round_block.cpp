@@ -26,6 +26,18 @@ const bool kAimRegistered = register_method(
      .evidence = "It is one least-squares fit, and also corrects the residual stream. A test checks that it lowers the "
                  "divergence on other text."});
 
+/// Calls `run`, for the dense stream with the `dense` layers in the place of the block's own.
+void on_stream(CalibratedBlock& block, std::vector<nn::Linear>& dense, CalibratedBlock::Stream stream,
+               const std::function<void()>& run) {
+  const auto swap = [&] {
+    for (size_t i = 0; i < dense.size() && stream == CalibratedBlock::Stream::kDense; ++i)
+      std::swap(*block.layers[i].linear, dense[i]);
+  };
+  swap();
+  run();
+  swap();
+}
+
 /// The layers of a block that are rounded together, since none changes what another reads.
 class Stage {
  public:
@@ -43,20 +55,21 @@ class Stage {
     const BlockLayer& first = layers_[0];
     ops::GramSum gram;
     InputStatistics& input = statistics_[first.input];
+    const at::Tensor& weight = first.linear->weight();
+    cross_ = weight.new_zeros({weight.size(first.residual ? 0 : 1), weight.size(1)});
+    gram.add(weight.new_zeros({1, weight.size(1)}));  // No window may reach it.
     for (int64_t window = 0; window < block_.samples; ++window, tick()) {
-      const auto seen = observed(CalibratedBlock::Stream::kPruned, window),
-                 wanted = observed(CalibratedBlock::Stream::kDense, window);
-      const at::Tensor& x = seen.at(first.input);
-      at::Tensor lack = wanted.at(first.input) - x;
-      if (first.residual) {
-        lack = ops::matmul(lack, first.linear->weight().t())
-                   .add_(wanted.at(*first.residual))
-                   .sub_(seen.at(*first.residual));
-      }
-      if (!cross_.defined()) cross_ = x.new_zeros({lack.size(1), x.size(1)});
-      ops::matmul_into(cross_, lack.t(), ops::PackedMatrix(x), {.accumulate = true});
+      auto seen = observed(CalibratedBlock::Stream::kPruned, window),
+           wanted = observed(CalibratedBlock::Stream::kDense, window);
+      const at::Tensor &x = seen[first.input], &dense = wanted[first.input];
+      if (!x.defined()) continue;
       gram.add(x);
       input.rows += x.size(0);
+      if (!dense.defined() || dense.sizes() != x.sizes()) continue;
+      at::Tensor lack = dense - x;
+      if (first.residual)
+        lack = ops::matmul(lack, weight.t()).add_(wanted.at(*first.residual)).sub_(seen.at(*first.residual));
+      ops::matmul_into(cross_, lack.t(), ops::PackedMatrix(x), {.accumulate = true});
     }
     input.gram = gram.finish();
     if (!(input.gram.diagonal().sum() + cross_.sum()).isfinite().item<bool>())
@@ -64,7 +77,7 @@ class Stage {
     double shift = 0;
     std::vector<std::string> notes;
     const double ridge =
-        recipe.aim->real("ridge") * static_cast<double>(cross_.size(1)) / static_cast<double>(input.rows);
+        recipe.aim->real("ridge") * static_cast<double>(cross_.size(1)) / static_cast<double>(input.rows + 1);
     ops::CholeskySolver(factor_with_damping(with_ridge(input.gram, ridge), shift, notes)).solve(cross_);
   }
 
@@ -80,15 +93,14 @@ class Stage {
 
  private:
   std::map<size_t, at::Tensor> observed(CalibratedBlock::Stream stream, int64_t window) {
-    const auto swap_if_dense = [&] {
-      for (size_t i = 0; i < dense_.size() && stream == CalibratedBlock::Stream::kDense; ++i)
-        std::swap(*block_.layers[i].linear, dense_[i]);
-    };
     std::map<size_t, at::Tensor> all;
-    swap_if_dense();
-    block_.observe(stream, window, {layers_[0].input, layers_[0].residual.value_or(layers_[0].input)},
-                   [&](size_t input, const at::Tensor& rows) { all[input] = rows.clone(); });
-    swap_if_dense();
+    on_stream(block_, dense_, stream, [&] {
+      block_.observe(stream, window, {layers_[0].input, layers_[0].residual.value_or(layers_[0].input)},
+                     [&](size_t input, const at::Tensor& rows) {
+                       if (rows.numel() > 0)
+                         all[input] = all.contains(input) ? at::cat({all[input], rows}) : rows.clone();
+                     });
+    });
     return all;
   }
 
@@ -131,8 +143,6 @@ std::vector<RoundedMatrix> round_block(CalibratedBlock& block, const RoundingRec
   }
   double done = 0;
   const auto tick = [&] { report(++done / static_cast<double>((std::ssize(stages) + 2) * block.windows())); };
-  const bool streams = recipe.chain.needs_gram() && !block.last;
-  if (streams && recipe.aim) block.advance(CalibratedBlock::Stream::kDense, tick);
   std::vector<nn::Linear> dense;
   for (const BlockLayer& layer : layers) dense.push_back(*layer.linear);
   std::vector<RoundedMatrix> rounded;
@@ -149,6 +159,10 @@ std::vector<RoundedMatrix> round_block(CalibratedBlock& block, const RoundingRec
       report(done / static_cast<double>((std::ssize(stages) + 2) * block.windows()));
     }
   }
+  const bool streams = recipe.chain.needs_gram() && !block.last;
+  constexpr auto kDense = CalibratedBlock::Stream::kDense;
+  if (streams && recipe.aim) on_stream(block, dense, kDense, [&] { block.advance(kDense, tick); });
+  block.on_pruned();
   if (streams) block.advance(CalibratedBlock::Stream::kPruned, tick);
   return rounded;
 }

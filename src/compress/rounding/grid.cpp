@@ -69,6 +69,13 @@ std::span<const Grid> all_grids() {
   return kAll;
 }
 
+std::vector<Grid> fitting_grids(Grid::Home home, int64_t inputs) {
+  std::vector<Grid> some;
+  std::ranges::copy_if(all_grids(), std::back_inserter(some),
+                       [&](const Grid& grid) { return grid.home == home && grid.fits(inputs); });
+  return some;
+}
+
 const Grid& grid_named(const std::string& name) {
   std::vector<std::string> names;
   for (const Grid& grid : all_grids()) {
@@ -99,6 +106,11 @@ RoundedMatrix RoundedMatrix::rows(const at::Tensor& indices) const {
     if ((this->*part).defined()) some.*part = (this->*part).index_select(0, indices);
   }
   return some;
+}
+
+RoundedMatrix RoundedMatrix::cpu() const {
+  const auto here = [](const at::Tensor& x) { return x.defined() ? x.cpu() : x; };
+  return {here(codes), here(steps), here(offset_steps), here(scales), here(offsets), here(input_scales)};
 }
 
 RoundedMatrix RoundedMatrix::stacked(std::span<const RoundedMatrix> parts) {

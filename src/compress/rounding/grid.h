@@ -36,6 +36,8 @@ struct Grid {
 };
 
 std::span<const Grid> all_grids();
+/// The grids of a home that fit so many inputs.
+std::vector<Grid> fitting_grids(Grid::Home home, int64_t inputs);
 /// Refuses an unknown name. Letter case does not count.
 const Grid& grid_named(const std::string& name);
 
@@ -63,6 +65,7 @@ struct RoundedMatrix {
   [[nodiscard]] at::Tensor weight(const Grid& grid, int64_t inputs) const;
 
   [[nodiscard]] RoundedMatrix rows(const at::Tensor& indices) const;
+  [[nodiscard]] RoundedMatrix cpu() const;
   static RoundedMatrix stacked(std::span<const RoundedMatrix> parts);
 };
 

@@ -70,8 +70,8 @@ at::Tensor RoundingChain::kept_of(const at::Tensor& original, at::Tensor& weight
                                   const Grid& grid) const {
   const at::Tensor support =
       grid.holds_zeros() && ops::is_pruned(original, ops::kBeyondRounding) ? original != 0 : at::Tensor();
-  if (support.defined()) weight = weight * support;
   if (!pruning_) return support;
+  if (support.defined()) weight = weight * support;  // The solvers keep a weight's zeros.
   require(grid.holds_zeros(), "the type {} cannot hold exact zeros, so it takes no pruning", grid.name);
   const PrunedLayer pruned =
       pruning_->solve({.weight = weight, .gram = gram, .input_norms = gram.diagonal().sqrt(), .pattern = *pattern_});

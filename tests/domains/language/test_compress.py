@@ -115,6 +115,29 @@ def test_pruning_and_rounding_in_one_run(wide, data, tmp_path):
     assert len(matrices) == 21 and all(x.view(-1, 4).ne(0).sum(1).max() == 2 for x in matrices)
 
 
+@pytest.mark.parametrize("equal", [True, False])
+def test_a_tied_config_whose_files_hold_both_tables(equal, data, tmp_path):
+    model = random_model("llama", hidden_size=64, intermediate_size=64)
+    if equal:
+        model.lm_head.weight.data = model.model.embed_tokens.weight.data.clone()
+    folder = save(model, tmp_path / "m", max_shard_size="200kB")
+    edit_json(folder / "config.json", tie_word_embeddings=True)
+    found = result("compress", folder, "-o", tmp_path / "out", "--type", "P4", *data)
+    assert found["model"]["parameters"] == model.num_parameters() - equal * model.lm_head.weight.numel()
+    result("unpack", tmp_path / "out", "-o", tmp_path / "plain")
+    windows = torch.arange(64).view(2, -1)
+    assert divergence(load(tmp_path / "plain"), palmette.load_packed(tmp_path / "out"), windows) < 0.1 * found["kl"]
+
+
+def test_a_pruned_model_keeps_its_zeros(wide, data, tmp_path):
+    result("prune", wide, "-o", tmp_path / "pruned", "--method", "wanda", *data)
+    result("compress", tmp_path / "pruned", "-o", tmp_path / "out", "--type", "P8", *data)
+    result("unpack", tmp_path / "out", "-o", tmp_path / "plain")
+    assert all(
+        tensors(tmp_path / "plain")[name][x == 0].eq(0).all() for name, x in tensors(tmp_path / "pruned").items()
+    )
+
+
 def test_prune_says_when_rounding_alone_is_better(trained, data, tmp_path):
     flags = ["--sparsity", 0.7, "--pack", "--weights", "bfloat16", "--method", "wanda"]
     found = result("prune", trained, "-o", tmp_path / "out", *flags, *data)
@@ -175,8 +198,10 @@ def test_a_gguf_file_replaces_only_its_like(wide, data, tmp_path):
     out.unlink()
     result(*words)
     assert "--force" in refusal(*words)
+    shutil.copyfile(out, copied := tmp_path / "copy.gguf")  # It has no extended attributes.
+    result(*words[:-1], copied, "--force")
     assert result(*words, "--force")["report"] == f"{out}.html"
-    assert {path.name for path in tmp_path.iterdir()} == {"m.gguf", "m.gguf.html"}
+    assert {path.name for path in tmp_path.iterdir()} == {"m.gguf", "m.gguf.html", "copy.gguf", "copy.gguf.html"}
 
 
 @pytest.mark.parametrize(
@@ -194,6 +219,8 @@ def test_a_gguf_file_replaces_only_its_like(wide, data, tmp_path):
         ("out", ["--bits", 4, "--sparsity", 0.5], "needs a --type that holds exact zeros"),
         ("out", ["--type", "P4", "--method", "nearest", "--recover"], "--recover needs a method"),
         ("out", ["--type", "INT4"], "needs a multiple of 32 inputs"),
+        ("out", ["--type", "P8", "--pattern", "2:4"], "a type that holds zeros needs a multiple of 32"),
+        ("out", ["--type", "P4", "--samples", 1, "--window", 3], "too few tokens"),
     ],
 )
 def test_refusals_leave_nothing(name, flags, message, trained, tmp_path):

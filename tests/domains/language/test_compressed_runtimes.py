@@ -120,11 +120,15 @@ with torch.no_grad():
     torch.save(model(torch.load(sys.argv[2])).logits, sys.argv[2])"""
 
 
-@pytest.mark.parametrize(
-    "budget", [{"type": "INT4", "pattern": "2:4"}, {"bits": 10, "format": "compressed-tensors"}], ids=str
-)
-def test_transformers_opens_compressed_tensors_with_the_reported_divergence(budget, programs, text, unseen, tmp_path):
-    model = random_model("llama", hidden_size=128, intermediate_size=192, tie_word_embeddings=True, attention_bias=True)
+@pytest.mark.parametrize("family", ["llama", "opt"])
+def test_transformers_opens_compressed_tensors_with_the_reported_divergence(family, programs, text, unseen, tmp_path):
+    if family == "opt":
+        budget, model = {"type": "INT4", "pattern": "2:4"}, random_model("opt", hidden_size=128, ffn_dim=192)
+    else:
+        budget = {"bits": 10, "format": "compressed-tensors"}
+        model = random_model(
+            "llama", hidden_size=128, intermediate_size=192, tie_word_embeddings=True, attention_bias=True
+        )
     folder = save(model, tmp_path / "m", max_shard_size="500kB")
     found = compressed(folder, tmp_path / "out", text, eval=unseen, eval_windows=4, **budget)
     assert {layer["type"] for layer in found["layers"]} == ({"INT4"} if "type" in budget else {"INT4", "INT8"})

@@ -221,6 +221,30 @@ def test_a_value_on_an_axis_that_the_equation_cannot_take_is_not_solved(equation
     assert train(tmp_path, task | {"search": True}, train={"steps": 3})["solved"] is False
 
 
+@pytest.mark.parametrize("condition", ["-15*T_r = 1e4", "15*T_r = 100*(T - 293)", "-T_n = 500"])
+def test_a_flux_through_an_axis_is_not_solved(condition, tmp_path):
+    task = {"domain": {"r": [0, 0.01]}, "equation": "15*(T_rr + T_r/r) + 6e7"}
+    assert train(tmp_path, task | {"boundary": [f"{condition} on r = 0", "T = 300 on r = 0.01"]})["solved"] is False
+
+
+@pytest.mark.parametrize("source", ["-2*pi*r*1.5*u_r = 100", "-4*pi*r^2*8.854e-12*(1 + u)*u_r = 1e-9"])
+def test_a_source_on_an_axis_is_refused(source, tmp_path):
+    task = {"domain": {"r": [0, 1]}, "equation": "u_rr + u_r/r", "boundary": [f"{source} on r = 0", "u = 283 on r = 1"]}
+    with pytest.raises(ValueError, match="begin the domain at its radius"):
+        train(tmp_path, task)
+
+
+def test_the_insulated_tip_of_a_tapering_fin_is_solved(tmp_path):
+    task = {"domain": {"x": [0, 0.1]}, "equation": "d((0.1 - x)*T_x, x) = 25*(T - 293)"}
+    assert train(tmp_path, task | {"boundary": ["T = 400 on x = 0", "T_x = 0 on x = 0.1"]})["solved"]
+
+
+def test_a_field_that_leaves_a_much_wider_table_is_not_solved(tmp_path):
+    (table := tmp_path / "rate.csv").write_text("c,R\n" + "".join(f"{c},{c / 100}\n" for c in range(1, 101)))
+    task = {"domain": {"t": [0, 250]}, "tables": {"R": str(table)}, "equation": "c_t = -R", "initial": "c = 2"}
+    assert train(tmp_path, task)["solved"] is False
+
+
 @pytest.mark.parametrize(
     ("equation", "boundary", "exact"),
     [
@@ -240,9 +264,11 @@ def test_a_value_on_an_axis_that_the_solution_has_is_solved(equation, boundary, 
     [
         ([0, 40], "-u_xx/2 - u/x = E*u", -0.45, -0.5),
         ([0, 40], "-u_xx/2 - u/x = E*u", -0.2, -0.125),
+        ([0, 1], "-u_xx = E*u", -1000, math.pi**2),
+        ([-10, 10], "-u_xx/2 + x^2*u/2 = E*u", -100, 0.5),
         ([-2, 15], "-u_xx + 25*(exp(-2*x) - 2*exp(-x))*u = E*u", -20, -20.25),
     ],
-    ids=["hydrogen", "its second state", "Morse's well"],
+    ids=["hydrogen", "its second state", "a string from far below", "an oscillator from far below", "Morse's well"],
 )
 def test_a_mode_that_lives_in_a_corner_of_the_domain_is_found(ends, equation, guess, value, tmp_path):
     done = train(tmp_path, {"domain": {"x": ends}, "unknowns": {"E": guess}, "equation": equation, "boundary": "u"})

@@ -34,6 +34,17 @@ LanguageModel::LanguageModel(io::ModelSource& source, at::Device device, const E
   require_all_read(source.name());
 }
 
+void LanguageModel::tie_equal_tables() {
+  if (!config_->tied || tied()) return;
+  for (int64_t row = 0; row < config_->vocabulary; row += kHeadSlice) {
+    const auto slice_of = [&](const std::string& name) {
+      return weights_.view(name, row, row + kHeadSlice).to(at::kFloat);
+    };
+    if (!slice_of(head_).equal(slice_of(tokens_))) return;
+  }
+  parameters_ -= c10::multiply_integers(weights_.shape(std::exchange(head_, tokens_)));
+}
+
 void LanguageModel::find_stacks() {
   if (!config_->mixture) return;
   for (TensorSpec spec : tensor_specs(*config_, tied())) {

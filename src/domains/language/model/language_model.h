@@ -80,6 +80,8 @@ class LanguageModel {
   [[nodiscard]] at::Tensor load(const std::string& name, bool transposed = false) const;
   /// Whether the output layer is the embedding.
   [[nodiscard]] bool tied() const { return head_ == tokens_; }
+  /// Ties them if the config asks for that, and the files hold two equal tensors. The output layer's is then unread.
+  void tie_equal_tables();
 
   /// A tensor's name in the files, from its name in transformers.
   [[nodiscard]] std::string stored_name(const std::string& name) const;

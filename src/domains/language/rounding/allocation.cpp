@@ -27,11 +27,14 @@ Allocation::Allocation(const CompressPlan& plan, const ModelFormat& format, cons
 std::span<const compress::Grid> Allocation::grids_of(const ModelMatrix& matrix) const { return grids_.at(matrix.name); }
 
 Allocation::Choices Allocation::choose(const Losses& losses, double most_loss) const {
+  const auto item_of = [&](const ModelMatrix& m) {
+    return std::pair(m.block, format_.joins_matrices() ? std::to_string(m.reads) : m.kind);
+  };
   std::map<std::pair<int64_t, std::string>, size_t> numbers;
   std::vector<compress::Knapsack::Item> items;
   for (const ModelMatrix& matrix : matrices_) {
     const std::span grids = grids_of(matrix);
-    const auto [place, is_new] = numbers.try_emplace({matrix.block, matrix.kind}, items.size());
+    const auto [place, is_new] = numbers.try_emplace(item_of(matrix), items.size());
     if (is_new) items.emplace_back(grids.size());
     for (size_t i = 0; i < grids.size(); ++i) {
       items[place->second][i].bytes += format_.bytes_of(matrix, grids[i]);
@@ -42,7 +45,7 @@ Allocation::Choices Allocation::choose(const Losses& losses, double most_loss) c
   const std::vector<size_t> chosen =
       most_bytes_ ? knapsack.within_bytes(*most_bytes_ - other_bytes_) : knapsack.within_loss(most_loss);
   Choices choices;
-  for (const ModelMatrix& matrix : matrices_) choices[matrix.name] = chosen[numbers.at({matrix.block, matrix.kind})];
+  for (const ModelMatrix& matrix : matrices_) choices[matrix.name] = chosen[numbers.at(item_of(matrix))];
   return choices;
 }
 

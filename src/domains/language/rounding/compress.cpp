@@ -41,7 +41,7 @@ struct CompressOutput {
       path = outputs::checked_output(o.output, inputs, o.force);
       return;
     }
-    file.emplace(o.output, "GGUF file", inputs, o.force, [](const fs::path&) { return false; });
+    file.emplace(o.output, "GGUF file", inputs, o.force, is_own_gguf);
     report.emplace(report_path(o.output), "report", inputs, o.force, report::is_page);
     path = outputs::resolved(o.output);
   }
@@ -179,6 +179,7 @@ class CompressRun {
   [[nodiscard]] LanguageModel model_in(const fs::path& folder, std::optional<at::Device> device = {}) const {
     io::ModelSource source(folder, sink_);
     LanguageModel model(source, device.value_or(model_.device()));
+    if (model.weights().packed() == nullptr) model.tie_equal_tables();
     if (!device) model.show(texts_.images);
     return model;
   }
@@ -351,6 +352,7 @@ CompressResult compress_model(const CompressOptions& options, const EventSink& s
   language::LanguageModel model(source, current.device, sink);
   require(model.weights().packed() == nullptr,
           "{} is packed. Compress the model that it was made from, or unpack it first.", options.model);
+  model.tie_equal_tables();
   if (texts.chats) model.show(texts.images = texts.chats->embeddings(model, sink));
   return language::CompressRun(options, plan, output, source, model, std::move(texts), sink, clock).run();
 }

@@ -81,6 +81,8 @@ CompressPlan::CompressPlan(const CompressOptions& o)
 
 void CompressPlan::fit_to(const DecoderConfig& config, const CompressOptions& options, at::Device device) {
   window = window_length(config, options.window);
+  require(samples * window >= 8, "--samples {} of --window {} are too few tokens to measure by. Give at least 8.",
+          samples, window);
   require_memory(std::max(2 * activation_bytes(config, window), cache_bytes(config, window)), device,
                  fmt::format("--window {}", window), "Lower it.");
   // A block is held dense and rounded, with five copies of the widest Gram matrix and one for each expert.
@@ -104,11 +106,13 @@ std::unique_ptr<ModelFormat> CompressPlan::format_for(io::ModelSource& source, c
 // next.
 std::vector<Grid> CompressPlan::grids_for(const ModelFormat& format, const ModelMatrix& matrix) const {
   std::vector<Grid> grids = format.grids_for(matrix);
-  if (type == nullptr || grids.empty()) return grids;
   const auto next = std::ranges::find_if(grids, [&](const Grid& grid) {
-    return &compress::grid_named(grid.name) >= type && (!matrix.is_head() || grid.bits() >= 6) &&
-           (!chain.pattern() || grid.holds_zeros());
+    return type != nullptr && &compress::grid_named(grid.name) >= type && (!matrix.is_head() || grid.bits() >= 6) &&
+           (grid.holds_zeros() || !type->holds_zeros());
   });
+  require(!chain.pattern() || next != grids.end() || matrix.block == ModelMatrix::kTable,
+          "{} has {} inputs, and a type that holds zeros needs a multiple of 32", matrix.name, matrix.inputs);
+  if (type == nullptr || grids.empty()) return grids;
   return {next != grids.end() ? *next : grids.back()};
 }
 

@@ -45,6 +45,8 @@ class CompressedTensorsFormat final : public ModelFormat {
     return m.outputs * (m.inputs * grid.bits() / 8 + m.inputs / group_ * scale_bytes) + 2 * int64_t{sizeof(int64_t)};
   }
 
+  [[nodiscard]] bool joins_matrices() const override { return true; }  // As vLLM does.
+
   [[nodiscard]] int64_t other_bytes() const override {
     int64_t bytes = io::SafetensorsWriter::header_bytes(header_room_);
     for (const std::string& name : plain_) bytes += model_.weights().stored_bytes(model_.stored_name(name));
@@ -84,11 +86,14 @@ class CompressedTensorsFormat final : public ModelFormat {
           {"weights",
            {{"num_bits", bits}, {"type", "int"}, {"symmetric", true}, {"strategy", "group"}, {"group_size", group_}}}};
     }
+    const ModuleNames& n = model_.config().names;
+    std::vector<std::string> ignored = {n.head};
+    if (!n.project_in.empty()) ignored.insert(ignored.end(), {n.base + n.project_in, n.base + n.project_out});
     config["quantization_config"] = {{"quant_method", "compressed-tensors"},
                                      {"format", "pack-quantized"},
                                      {"quantization_status", "compressed"},
                                      {"config_groups", groups},
-                                     {"ignore", {model_.config().names.head}}};
+                                     {"ignore", ignored}};
     return config;
   }
 

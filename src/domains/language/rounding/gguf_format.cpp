@@ -54,6 +54,7 @@ class GgufFormat final : public ModelFormat {
   GgufFormat(io::ModelSource& source, const LanguageModel& model)
       : model_(model), architecture_(architecture_of(model.config())) {
     start_.set("general.architecture", architecture_);
+    start_.set("general.quantized_by", std::string("Palmette"));
     start_.set("general.name", fs::weakly_canonical(source.name()).filename().string());
     start_.set("general.quantization_version", uint32_t{2});
     describe_shape();
@@ -169,6 +170,14 @@ class GgufFormat final : public ModelFormat {
 };
 
 }  // namespace
+
+bool is_own_gguf(const fs::path& file) {
+  const File opened(file, File::Mode::kRead);
+  std::string start(std::min<int64_t>(opened.size(), 160), '\0');
+  opened.read(0, start.data(), std::ssize(start));
+  const size_t key = start.find("general.quantized_by");
+  return start.starts_with("GGUF") && key != std::string::npos && start.find("Palmette", key) != std::string::npos;
+}
 
 std::unique_ptr<ModelFormat> gguf_format(io::ModelSource& source, const LanguageModel& model) {
   return std::make_unique<GgufFormat>(source, model);

@@ -112,7 +112,7 @@ void describe_tokenizer(io::ModelSource& source, const DecoderConfig& config, io
             vocabulary.start_id >= 0 ? vocabulary.start_id : (ids.contains(start) ? ids[start] : config.start_token));
   set_token("eos", vocabulary.end_id);
   ends.erase(vocabulary.end_id);
-  if (!ends.empty()) set_token("eot", *ends.rbegin());
+  if (!ends.empty()) set_token("eom", *ends.rbegin());  // llama.cpp finds the end of a turn by its text.
   file.set("tokenizer.ggml.add_bos_token", vocabulary.start_id >= 0);
   if (const std::optional<ChatTemplate> own = ChatTemplate::of(source))
     file.set("tokenizer.chat_template", own->text());

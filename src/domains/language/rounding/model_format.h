@@ -12,6 +12,8 @@ class ModelFormat {
   /// The grids that a matrix can take, from the smallest up. If there is none, it stays as it is.
   [[nodiscard]] virtual std::vector<compress::Grid> grids_for(const ModelMatrix& matrix) const = 0;
   [[nodiscard]] virtual int64_t bytes_of(const ModelMatrix& matrix, const compress::Grid& grid) const = 0;
+  /// Whether its readers join the matrices that read one input, which must then share a grid.
+  [[nodiscard]] virtual bool joins_matrices() const { return false; }
   /// The size of the weights' file without the matrices that have grids.
   [[nodiscard]] virtual int64_t other_bytes() const = 0;
   /// Fills an empty folder, and returns the weights' file.
@@ -19,13 +21,8 @@ class ModelFormat {
                                        const EventSink& sink) const = 0;
 };
 
-/// The grids of a home that fit so many inputs.
-inline std::vector<compress::Grid> fitting_grids(compress::Grid::Home home, int64_t inputs) {
-  std::vector<compress::Grid> some;
-  std::ranges::copy_if(compress::all_grids(), std::back_inserter(some),
-                       [&](const compress::Grid& grid) { return grid.home == home && grid.fits(inputs); });
-  return some;
-}
+/// Whether a file's header says that Palmette wrote it.
+bool is_own_gguf(const fs::path& file);
 
 // Each refuses a model that its readers would not run as Palmette does. The arguments must outlive the result.
 std::unique_ptr<ModelFormat> packed_format(io::ModelSource& source, const LanguageModel& model);

@@ -1,27 +1,32 @@
 // Palmette's own packed folder.
 #include <ATen/ATen.h>
 
+#include "compress/rounding/packed_grids.h"
 #include "domains/language/compress/packing.h"
 #include "domains/language/rounding/model_format.h"
-#include "ops/packed/coded_panels.h"
-#include "ops/parallel.h"
 
 namespace palmette::language {
 namespace {
 
+/// The tensors of its files that a model does not read.
+std::vector<std::string> unread_tensors(const LanguageModel& model) {
+  std::vector<std::string> names = unread_masks(model);
+  const std::string head = head_name(model.config());
+  if (model.tied() && model.weights().contains(head) && model.matrices().back().name != head) names.push_back(head);
+  return names;
+}
+
 class PackedFormat final : public ModelFormat {
  public:
   PackedFormat(io::ModelSource& source, const LanguageModel& model)
-      : source_(source), model_(model), writer_(model.weights().shards(), model.matrices(), unread_masks(model)) {}
+      : source_(source), model_(model), writer_(model.weights().shards(), model.matrices(), unread_tensors(model)) {}
 
   [[nodiscard]] std::vector<compress::Grid> grids_for(const ModelMatrix& matrix) const override {
     return fitting_grids(compress::Grid::Home::kPacked, matrix.inputs);
   }
 
   [[nodiscard]] int64_t bytes_of(const ModelMatrix& m, const compress::Grid& grid) const override {
-    if (grid.rotated) return ops::coded_bytes(grid.bits(), m.outputs, m.inputs);
-    return ops::divide_up(m.outputs, kernels::kPanelWidth) * kernels::kPanelWidth *
-           (m.inputs + 2 * m.inputs / grid.group);
+    return compress::packed_bytes(grid, m.outputs, m.inputs);
   }
 
   [[nodiscard]] int64_t other_bytes() const override { return writer_.other_bytes(); }
@@ -32,12 +37,14 @@ class PackedFormat final : public ModelFormat {
     for (const ModelMatrix& matrix : matrices_of(model_)) matrices.emplace(matrix.stored.name, matrix);
     const auto pack = [&](const io::MatrixName& name, const at::Tensor& /*weight*/) {
       const ModelMatrix& matrix = matrices.at(name.name);
-      const compress::Grid& grid = store.grids.at(matrix.name);
-      const compress::RoundedMatrix m = store.read(matrix);
-      if (!grid.rotated) return ops::pack_int8((m.codes - 127).view(at::kChar), m.scales, grid.group);
-      return ops::pack_codes({matrix.inputs, m.codes, at::tensor(grid.levels), m.steps, m.scales, m.input_scales});
+      return compress::packed_matrix(store.grids.at(matrix.name), store.read(matrix), matrix.inputs);
     };
     copy_other_files(source_, model_.weights(), folder, sink);
+    if (const fs::path path = folder / "model.safetensors.index.json"; fs::exists(path)) {
+      io::Json index = io::read_json(path);
+      for (const std::string& name : unread_tensors(model_)) index["weight_map"].erase(name);
+      write_file_atomically(path, io::to_text(index));
+    }
     writer_.write(folder / io::kPackedFileName, pack, sink);
     return folder / io::kPackedFileName;
   }

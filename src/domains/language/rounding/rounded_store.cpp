@@ -21,7 +21,8 @@ std::vector<ModelMatrix> matrices_of(const LanguageModel& model) {
   for (int64_t block = 0; block < c.layers; ++block) {
     for (const LinearSpec& spec : linear_specs(c, block)) {
       const std::string name = module_name(c, block, spec.name) + ".weight";
-      all.push_back({{model.stored_name(name), c.transposed}, name, kind_of(spec), block, spec.outputs, spec.inputs});
+      all.push_back(
+          {{model.stored_name(name), c.transposed}, name, kind_of(spec), block, spec.outputs, spec.inputs, spec.input});
     }
   }
   return all;

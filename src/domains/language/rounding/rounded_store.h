@@ -14,6 +14,7 @@ struct ModelMatrix {
   std::string kind;  ///< Its name within its block, or "embedding" or "output". A tied one is "output".
   int64_t block;
   int64_t outputs, inputs;
+  BlockInput reads = kAttentionIn;  ///< In a block.
 
   [[nodiscard]] bool is_head() const { return kind == "output"; }
 };

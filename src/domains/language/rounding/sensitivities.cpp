@@ -14,18 +14,7 @@
 namespace palmette::language {
 namespace {
 
-/// What one matrix has seen, with the squares of the gradients.
-struct Observations {
-  void add_gradient(const at::Tensor& gradient) {
-    const at::Tensor squares = gradient.to(at::kFloat).square();
-    influence.push_back(squares.sum(1));
-    add_importance(squares.sum(0));
-  }
-  void add_importance(const at::Tensor& more) { importance = importance.defined() ? importance + more : more; }
-
-  std::vector<at::Tensor> inputs, influence;
-  at::Tensor importance;
-};
+using compress::Observations;
 
 class BackwardPass {
  public:
@@ -142,8 +131,7 @@ class BackwardPass {
     const auto rows = [&](const at::Tensor& indices) {
       return rows_of(model_, matrix, indices.cpu()).to(model_.device());
     };
-    visit_(matrix, {at::cat(seen.inputs).to(at::kFloat), at::cat(seen.influence) / (2 * windows_.numel()),
-                    seen.importance / seen.importance.sum().clamp_min(1e-30), rows});
+    visit_(matrix, seen.sensitivity(1 / static_cast<double>(2 * windows_.numel()), rows));
     progress_.advance(0);
   }
 

@@ -183,7 +183,7 @@ std::string FieldTask::beyond_tables() const {
       const at::Tensor found = values({symbol({Symbol::Kind::kField, field})}, spread_points(), held_out_);
       const auto least = found.min().item<double>(), most = found.max().item<double>();
       const std::vector<double>& ends = table.spline.axes[i].breaks;
-      const double slack = 0.02 * (ends.back() - ends.front());
+      const double slack = std::min(0.02 * (ends.back() - ends.front()), 0.02 * (most - least) + 1e-3 * std::abs(most));
       if (least >= ends.front() - slack && most <= ends.back() + slack) continue;
       return fmt::format("{0} goes from {1:.4g} to {2:.4g}, and task.tables.{3} has {0} only from {4:.6g} to {5:.6g}",
                          table.arguments[i], least, most, name, ends.front(), ends.back());

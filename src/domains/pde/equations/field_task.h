@@ -39,6 +39,8 @@ class FieldTask : public training::FlatTask {
 
   [[nodiscard]] const Space& space() const { return parts_->space; }
   [[nodiscard]] const Equations& equations() const { return parts_->equations; }
+  /// Replaces an unknown's first guess, before `begin`.
+  void set_guess(size_t unknown, double value) { parts_->space.guesses.at(unknown) = value; }
   /// Evaluates formulas of the fields, as [formulas, functions, points].
   [[nodiscard]] virtual at::Tensor values(const Expressions& formulas, const PointSet& set,
                                           const Functions& functions) const;
@@ -84,7 +86,7 @@ class FieldTask : public training::FlatTask {
 
   std::map<std::string, Tabulated> tables_;
   std::map<std::string, io::Surface> meshes_;
-  std::shared_ptr<const Parts> parts_;
+  std::shared_ptr<Parts> parts_;
   std::map<TermPtr, TermPtr> scaled_;
   at::Tensor points_, draw_;  // The interior's, and the number of its draw.
   at::Tensor built_for_;

@@ -1,11 +1,10 @@
 // Near r = 0, a u_rr + b u_r with p = r b / a >= 1 has the solutions 1 and r^(1 - p) or log r. The second is unbounded,
 // so a value at r = 0 selects nothing. A fit meets it all the same, with a small residual R. By Green's
-// function, that residual has moved u(0) by the integral of (R / a) r (1 - (r / L)^(p - 1)) / (p - 1) up to L.
+// function, that residual has moved u(0) by the integral of (R / a) r (1 - (r / L)^(p - 1)) / (p - 1) up to L. The
+// slope at r = 0 is not free either, since the equation there is b u_r + ... = 0.
 #include "domains/pde/equations/singular_values.h"
 
 #include <ATen/ATen.h>
-
-#include <cfloat>
 
 #include "core/require.h"
 
@@ -34,44 +33,78 @@ struct Ray {
   PointSet set;
 };
 
-/// How far the residuals on a ray have moved a field's value at its start. It is 0 unless the start is such a point.
-double forced_change(const Term& equations, const Solution& solution, const Symbol& field, const Ray& ray,
-                     const Space& space) {
-  Symbol first = field, second = field;
-  first.derivative[ray.axis] = 1;
-  second.derivative[ray.axis] = 2;
-  const auto nearest = [](const at::Tensor& x) { return x[0].item<double>(); };
+/// What an equation says of a field at such a point.
+struct SingularPoint {
+  double forced_change;  ///< How far the residuals have moved its value.
+  double slope;          ///< The only one that it allows.
+};
+
+Symbol derived(Symbol field, int64_t axis, int order) {
+  field.derivative = {};
+  field.derivative[axis] = order;
+  return field;
+}
+
+/// Nothing if the ray starts at any other point.
+std::optional<SingularPoint> singular_point(const Term& equations, const Solution& solution, const Symbol& field,
+                                            const Ray& ray) {
+  const PointSet start = ray.set.slice(0, 1);
+  const auto at_start = [&](const Expression& formula) { return solution.values({formula}, start).item<double>(); };
+  const auto nearest = ray.distances[0].item<double>();
   for (const Term::Partial& a : equations.slopes) {
-    if (a.by != second) continue;
-    const PointSet start = ray.set.slice(0, 1);
-    const at::Tensor first_leading = solution.values({a.value}, start)[0];
-    double p = 0, rest = 0;  // Terms in u or u_t that are as singular change the exponents.
+    if (a.by != derived(field, ray.axis, 2)) continue;
+    double first = 0, rest = 0;  // Other terms that are as singular change the exponents.
     for (const Term::Partial& b : equations.slopes) {
       if (b.residual != a.residual || b.by.kind != field.kind || b.by.index != field.index) continue;
-      const double ratio = nearest(solution.values({b.value}, start)[0] / first_leading) * nearest(ray.distances);
-      const int by_time = space.has_time() ? b.by.derivative[space.dimensions() - 1] : 0;
-      if (b.by == first) p = ratio * ray.inward;
-      if (ops::order_of(b.by.derivative) == by_time) rest += std::abs(ratio) * nearest(ray.distances);
+      if (b.by == derived(field, ray.axis, 1)) first = at_start(b.value);
+      if (b.by.derivative[ray.axis] == 0) rest += std::abs(at_start(b.value) / at_start(a.value)) * nearest * nearest;
     }
+    const double p = first / at_start(a.value) * nearest * ray.inward, excess = std::max(p - 1, 1e-9);
     if (!(p > 0.999 && p < 1e3 && rest < 1e-6)) continue;
-    const at::Tensor depth = (ray.distances[-1] / ray.distances).log();
-    const double excess = std::max(p - 1, 1e-9);
-    const at::Tensor green = -ray.distances * (-excess * depth).expm1() / excess;
-    const at::Tensor both = solution.values({equations.residuals[a.residual], a.value}, ray.set);
-    return std::abs(at::trapezoid(both[0] / both[1] * green, ray.distances).item<double>()) + DBL_MIN;
+    const at::Tensor green = -ray.distances * (-excess * (ray.distances[-1] / ray.distances).log()).expm1() / excess;
+    const Expression& residual = equations.residuals[a.residual];
+    const at::Tensor both = solution.values({residual, a.value}, ray.set);
+    return SingularPoint{std::abs(at::trapezoid(both[0] / both[1] * green, ray.distances).item<double>()),
+                         at_start(symbol(derived(field, ray.axis, 1))) - at_start(residual) / first};
   }
-  return 0;
+  return std::nullopt;
+}
+
+/// Whether a condition on one field's value, or on its slope along the ray, asks for what the point does not allow.
+bool contradicts(const Term& condition, const PointSet& start, const Ray& ray, const FieldProblem& problem,
+                 const Solution& solution, double accuracy) {
+  const Symbol field = derived(condition.slopes[0].by, ray.axis, 0), slope = derived(field, ray.axis, 1);
+  const auto point = singular_point(*problem.equations.interior(), solution, field, ray);
+  if (!point) return false;
+  const auto at_start = [&](const Expression& formula) { return solution.values({formula}, start).item<double>(); };
+  std::map<Symbol, double> factors;
+  for (const Term::Partial& p : condition.slopes) factors[p.by] = at_start(p.value);
+  const at::Tensor found =
+      solution.values({symbol(field)}, {at::cat({start.points, problem.space.geometry().interior(256, 0).points}, 1)});
+  const auto size = found.abs().max().item<double>(), range = (found.max() - found.min()).item<double>();
+  const double miss = at_start(condition.residuals[0]);
+  if (factors[slope] == 0) {
+    return !condition.has_derivatives() && factors[field] != 0 &&
+           point->forced_change + std::abs(miss / factors[field]) >
+               std::clamp(0.1 * range, 1e-6 * size, std::max(accuracy, 1e-6) * size);
+  }
+  // No flux passes such a point, so a slope of 0 is true in effect, as at the tip of a tapering fin.
+  const double wanted = at_start(symbol(slope)) - miss / factors[slope];
+  return std::min(std::abs(wanted), std::abs(wanted - point->slope)) * ray.distances[-1].item<double>() >
+         std::max(0.02 * range, 1e-6 * size);
 }
 
 }  // namespace
 
-std::string unreachable_value(const FieldProblem& problem, const Solution& solution, double accuracy) {
+std::string unreachable_condition(const FieldProblem& problem, const Solution& solution, double accuracy) {
   constexpr int64_t kRays = 8;
   const Geometry& geometry = problem.space.geometry();
   for (const Equations::Condition& condition : problem.equations.conditions()) {
     const Term& term = *condition.term;
-    if (term.slopes.size() != 1 || term.has_derivatives() || term.slopes[0].by.kind != Symbol::Kind::kField) continue;
-    const Symbol& field = term.slopes[0].by;
+    const auto is_of_one_field = [&](const Term::Partial& p) {
+      return p.by.kind == Symbol::Kind::kField && p.by.index == term.slopes[0].by.index;
+    };
+    if (term.slopes.empty() || !std::ranges::all_of(term.slopes, is_of_one_field)) continue;
     const PointSet edge = problem.equations.points_of(condition.term, geometry, 256);
     for (int64_t side = 0; side < 2 * problem.space.scope.space(); ++side) {
       const int64_t axis = side / 2;
@@ -80,18 +113,11 @@ std::string unreachable_value(const FieldProblem& problem, const Solution& solut
       for (const at::Tensor& which : ends.slice(0, 0, kRays).unbind()) {
         const PointSet start = edge.chosen(which);
         const Ray ray(geometry, start, axis, is_low ? 1 : -1);
-        if (ray.set.size() < 2) continue;
-        const double forced = forced_change(*problem.equations.interior(), solution, field, ray, problem.space);
-        if (forced == 0) continue;
-        const at::Tensor miss = solution.values({term.residuals[0], term.slopes[0].value}, start);
-        const at::Tensor found =
-            solution.values({symbol(field)}, {at::cat({start.points, geometry.interior(256, 0).points}, 1)});
-        const auto size = found.abs().max().item<double>(), range = (found.max() - found.min()).item<double>();
-        const double gap = forced + (miss[0] / miss[1]).abs().item<double>();
-        if (gap <= std::clamp(0.1 * range, 1e-6 * size, std::max(accuracy, 1e-6) * size)) continue;
+        if (ray.set.size() < 2 || !contradicts(term, start, ray, problem, solution, accuracy)) continue;
         return fmt::format(
-            "{} cannot hold at {}. The equation is singular there, so its other conditions already fix that value. "
-            "Give a slope of 0 there, or for a wire or a small source, begin the domain at its radius",
+            "{} cannot hold at {}. The equation is singular there, so its other conditions already fix the value and "
+            "the "
+            "slope. Give a slope of 0 there, or for a wire or a small source, begin the domain at its radius",
             condition.text, problem.space.describe(start.points.select(1, 0)));
       }
     }

@@ -105,6 +105,29 @@ void refuse_unmatched_sides(const Space& space) {
   }
 }
 
+void refuse_empty_conditions(const Space& space, const Equations& equations) {
+  const Geometry& geometry = space.geometry();
+  for (const Equations::Condition& condition : equations.conditions()) {
+    const PointSet edge = equations.points_of(condition.term, geometry, 256);
+    const PointSet inside{at::lerp(edge.points, geometry.centre().expand_as(edge.points), 0.31), edge.given};
+    const auto size_of = [](const Expression& formula, const PointSet& set) {
+      const auto lookup = [&](const Symbol& s) {
+        return symbol(s)->fitted ? at::full({set.size()}, 0.73, at::kDouble) : set.lookup(s);
+      };
+      return Evaluator()(formula, lookup).abs().expand({set.size()});
+    };
+    const Expression& residual = condition.term->residuals[0];
+    at::Tensor empty = size_of(residual, edge) > 1e-9 * size_of(residual, inside);
+    for (const Term::Partial& p : condition.term->slopes)
+      empty &= size_of(p.value, edge) < 1e-40 * size_of(p.value, inside);
+    if (edge.size() == 0 || !empty.any().item<bool>()) continue;
+    refuse(
+        "{} cannot hold at {}, where its factors of the fields are 0. For a wire, a well or a small source, begin the "
+        "domain at its radius.",
+        condition.text, space.describe(edge.points.select(1, empty.nonzero()[0].item<int64_t>())));
+  }
+}
+
 void refuse_open_boundary(const Space& space, const Equations& equations) {
   const PointSet open = equations.without_conditions(), inside = space.geometry().interior(256, 0);
   if (open.size() == 0 || (space.scope.space() == 1 && !space.has_time())) return;  // On a line both may be at one end.

@@ -11,6 +11,9 @@ void refuse_hidden_jumps(const Space& space);
 /// A region whose two ends along a periodic coordinate differ.
 void refuse_unmatched_sides(const Space& space);
 
+/// A condition that says 0 = q at some point, as r u_r = q does at r = 0.
+void refuse_empty_conditions(const Space& space, const Equations& equations);
+
 /// A part of the boundary that has no condition, although a field diffuses or flows in through it.
 void refuse_open_boundary(const Space& space, const Equations& equations);
 

@@ -171,10 +171,12 @@ void FittedFields::normalise_eigenfunction(const Options& task) {
   const at::Tensor places = (some.points - geometry.centre()) / geometry.half_sides();
   const at::Tensor wanted = 0.13 + 0.083 * at::arange(places.size(0), at::kDouble).unsqueeze(1);
   PointSet pin = some.chosen((places - wanted).square().sum(0).argmin().view({1}));
-  if (const std::optional<Series> mode = nearest_mode(space(), equations())) {
+  if (const std::optional<NearestMode> nearest = nearest_mode(space(), equations())) {
+    const Series& mode = nearest->mode;
+    set_guess(0, nearest->guess);
     const PointSet many = geometry.interior(1024, 0);
-    pin = many.chosen(mode->values({symbol({Symbol::Kind::kField, 0})}, many)[0].abs().argmax().view({1}));
-    nearest_eigenvalue_ = mode->weights[-1].item<double>();
+    pin = many.chosen(mode.values({symbol({Symbol::Kind::kField, 0})}, many)[0].abs().argmax().view({1}));
+    nearest_eigenvalue_ = mode.weights[-1].item<double>();
   }
   pin.given = at::full({std::ssize(space().fields), 1}, NAN, at::kDouble);
   pin.given[0].fill_(1);
@@ -186,7 +188,9 @@ void FittedFields::normalise_eigenfunction(const Options& task) {
 }
 
 void FittedFields::require_determined() const {
-  if (accuracy_ == 0 || !measured_.empty() || setup_.resumes) return;
+  if (accuracy_ == 0 || setup_.resumes) return;
+  refuse_empty_conditions(space(), equations());
+  if (!measured_.empty()) return;
   const FieldProblem problem = posed();
   refuse_open_boundary(space(), equations());
   if (!problem.is_linear()) return;
@@ -238,7 +242,8 @@ bool FittedFields::may_have_skipped_a_mode() const {
   const auto eigenvalue = found[1].mean().item<double>();
   const double distance = std::abs(eigenvalue - space().guesses[0]);
   if (nearest_eigenvalue_ &&
-      std::abs(*nearest_eigenvalue_ - space().guesses[0]) < 0.7 * distance - 0.02 * std::abs(eigenvalue))
+      std::abs(*nearest_eigenvalue_ - space().guesses[0]) <
+          distance - 0.3 * std::min(distance, std::abs(eigenvalue)) - 0.02 * std::abs(eigenvalue))
     return true;
   if (nearest_eigenvalue_ && space().geometry().is_box()) return false;
   return (found[0].min() < -0.05 * found[0].max()).item<bool>() && distance > 0.25 * std::abs(eigenvalue);
@@ -259,7 +264,7 @@ Verdict FittedFields::verdict_of(const ErrorEstimate& found, const std::string& 
   const std::string size = fmt::format("the relative error of {} is about {:.2g}", found.worst, found.error);
   const NetworkSolution network = precise_network();
   const Solution& solution = expansion_ ? static_cast<const Solution&>(*expansion_) : network;
-  if (const std::string value = unreachable_value(posed(), solution, accuracy_); !value.empty() && verdict.solved) {
+  if (const std::string value = unreachable_condition(posed(), solution, accuracy_); !value.empty() && verdict.solved) {
     verdict.solved = false;
     verdict.text = fmt::format("Not solved: {}.", value);
   } else if (const std::string beyond = verdict.solved ? beyond_tables() : ""; !beyond.empty()) {

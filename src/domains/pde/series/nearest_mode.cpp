@@ -8,12 +8,13 @@
 namespace palmette::pde {
 
 // Inverse iteration on (A - guess B) v = B u, each turn by least squares. Then u = (eigenvalue - guess) v.
-std::optional<Series> nearest_mode(const Space& space, const Equations& equations) {
-  constexpr int kTurns = 60;
+// From far away many modes are about equally near, so the guess then moves most of the way to them.
+std::optional<NearestMode> nearest_mode(const Space& space, const Equations& equations) {
+  constexpr int kTurns = 60, kMostMoves = 6;
   constexpr double kSettled = 0.03;
   if (space.unknowns.size() != 1) return std::nullopt;
   const auto fields = std::ssize(space.fields);
-  const double guess = 1.001 * space.guesses[0];  // At the eigenvalue itself, least squares would leave its mode out.
+  double guess = 1.001 * space.guesses[0];  // At the eigenvalue itself, least squares would leave its mode out.
   const double step = guess != 0 ? 1e-3 * guess : 1;
   Scales scales{std::vector<double>(fields), std::vector<double>(fields, 1), std::vector<double>(fields)};
   scales.sizes.push_back(std::abs(step));
@@ -26,16 +27,23 @@ std::optional<Series> nearest_mode(const Space& space, const Equations& equation
     return Series(basis, fields, at::constant_pad_nd(coefficients, {0, 1}, eigenvalue));
   };
   at::Tensor u = at::randn({fields * basis.size()}, at::make_generator<at::CPUGeneratorImpl>(0), at::kDouble);
-  const Linearized system = rows.linearize(series_of(at::zeros_like(u), guess), scales);
-  double offset = 0, change = INFINITY;
-  for (int turn = 0; turn < kTurns && !(change < 1e-6); ++turn) {
-    const at::Tensor slope = (rows.residuals(series_of(u, guess + step)) - rows.residuals(series_of(u, guess))) / step;
-    const at::Tensor v = system.steps((slope * system.row_weights).unsqueeze(0))[0].slice(0, 0, -1);
-    offset = (u.dot(v) / v.dot(v)).item<double>();
-    change = ((u - offset * v).norm() / u.norm()).item<double>();
-    u = v / v.norm();
+  for (int moves = 0;; ++moves) {
+    const Linearized system = rows.linearize(series_of(at::zeros_like(u), guess), scales);
+    double offset = 0, change = INFINITY;
+    for (int turn = 0; turn < kTurns && !(change < 1e-6); ++turn) {
+      const at::Tensor slope =
+          (rows.residuals(series_of(u, guess + step)) - rows.residuals(series_of(u, guess))) / step;
+      const at::Tensor v = system.steps((slope * system.row_weights).unsqueeze(0))[0].slice(0, 0, -1);
+      offset = (u.dot(v) / v.dot(v)).item<double>();
+      change = ((u - offset * v).norm() / u.norm()).item<double>();
+      u = v / v.norm();
+    }
+    if (!(change < kSettled)) return std::nullopt;
+    const bool is_far = change > 1e-4 && std::abs(offset) > std::abs(guess + offset);
+    if (!is_far || moves == kMostMoves)
+      return NearestMode{series_of(u, guess + offset), moves > 0 ? guess : space.guesses[0]};
+    guess += 0.9 * offset;
   }
-  return change < kSettled ? std::optional(series_of(u, guess + offset)) : std::nullopt;
 }
 
 }  // namespace palmette::pde
