@@ -16,9 +16,8 @@ TEST(Knapsack, MatchesBruteForceAndNeverExceedsItsBudget) {
       while (item.size() < 4) item.push_back({1 + random.below(largest), random.uniform()});
     }
     const Knapsack knapsack(items);
-    std::vector<Knapsack::Choice> all;
-    for (size_t n = 0; n < 1024; ++n)
-      all.push_back(knapsack.total_of({n % 4, n / 4 % 4, n / 16 % 4, n / 64 % 4, n / 256}));
+    std::vector<Knapsack::Choice> all(1024);
+    for (size_t n = 0; n < 1024; ++n) all[n] = knapsack.total_of({n % 4, n / 4 % 4, n / 16 % 4, n / 64 % 4, n / 256});
     const auto best_within = [&](int64_t bytes) {
       double least = INFINITY;
       for (const Knapsack::Choice& each : all) least = each.bytes <= bytes ? std::min(least, each.loss) : least;

@@ -53,7 +53,7 @@ def test_feedback_without_correlations_or_trials_is_nearest_rounding(name):
 
 
 def test_on_short_rows_the_search_comes_near_brute_force():
-    """Only 5 of the 32 inputs are ever nonzero. Brute force has the same scale, which is the least step between values."""
+    """Only 5 of the 32 inputs are ever nonzero. Brute force has the same scale: the least step between values."""
     weight, small = layer(24, 32)[0], layer(1, 5)[1].double()
     gram = torch.block_diag(small.float(), 1e-6 * torch.eye(27))
     found = palmette.round_layer(weight, gram, "Q4_0", method="nearest+grid-search")

@@ -43,8 +43,8 @@ def compress(
 
     Give `bits` for each weight of those layers together, or one `type` from "P2" to "P6" or "P8". The bits go where the
     model's output is most sensitive: by KL divergence if it has `logits`, and otherwise by squared error. `method`,
-    `recover` and `settings` are the flags of `palmette compress`, and the other arguments are those of `prune`. The model
-    must be on the CPU. `save_packed` then stores it small. After any exception, the model is as it was.
+    `recover` and `settings` are the flags of `palmette compress`, and the other arguments are those of `prune`. The
+    model must be on the CPU. `save_packed` then stores it small. After any exception, the model is as it was.
     """
     start = time.perf_counter()
     rounding = _core.Rounding(bits, type or "", method or "", recover, as_text(settings))

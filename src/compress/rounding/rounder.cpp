@@ -68,9 +68,9 @@ RoundingChain RoundingChain::unrefined() const {
 
 at::Tensor RoundingChain::kept_of(const at::Tensor& original, at::Tensor& weight, const at::Tensor& gram,
                                   const Grid& grid) const {
-  const at::Tensor support =
+  at::Tensor support =
       grid.holds_zeros() && ops::is_pruned(original, ops::kBeyondRounding) ? original != 0 : at::Tensor();
-  if (!pruning_) return support;
+  if (!pruning_ || !pattern_) return support;
   if (support.defined()) weight = weight * support;  // The solvers keep a weight's zeros.
   require(grid.holds_zeros(), "the type {} cannot hold exact zeros, so it takes no pruning", grid.name);
   const PrunedLayer pruned =

@@ -99,7 +99,8 @@ at::Tensor unpack_codes(const PanelMatrix::Parts& p, int64_t begin, int64_t end)
       const float scale = p.scales.const_data_ptr<at::BFloat16>()[row];
       for (int64_t k = 0; k < rows.size(1); ++k) {
         const int level = lines[(k / 4 * kCodedStrip + row - origin) * 4 + k % 4] - kernels::kLevelBias;
-        out[k] = scale * static_cast<float>(level * strip.steps[k / kCodedGroup * kCodedStrip + row - origin]);
+        const int steps = level * strip.steps[k / kCodedGroup * kCodedStrip + row - origin];
+        out[k] = scale * static_cast<float>(steps);
       }
     }
   });

@@ -52,7 +52,7 @@ def test_the_gguf_package_decodes_each_type_to_the_rounded_weights(name, program
 
 
 def predictions_of(programs, file, text, folder):
-    """The tokens that llama.cpp reads in a text, in windows of 32, and its log-probabilities for their second halves."""
+    """The windows of 32 tokens that llama.cpp reads, and its log-probabilities for their second halves."""
     flags = ["-c", 32, "-b", 32, "--chunks", 4, "-fa", "off", "-ctk", "f32", "-ctv", "f32", "--no-warmup"]
     call(programs / "llama-perplexity", "-m", file, "-f", text, *flags, "--kl-divergence-base", folder / "logits")
     data = bytearray((folder / "logits").read_bytes())

@@ -94,8 +94,10 @@ void CompressPlan::fit_to(const DecoderConfig& config, const CompressOptions& op
   require_memory(16 * static_cast<double>(samples + held_out) * static_cast<double>(window), at::kCPU,
                  fmt::format("--samples {} and --held-out {} with --window {}", samples, held_out, window),
                  "Lower one of them.");
-  for (const LinearSpec& spec : chain.pattern() ? linear_specs(config, config.layers - 1) : std::vector<LinearSpec>())
-    chain.pattern()->require_fits(spec.name, spec.inputs);
+  if (const std::optional<compress::Pattern>& pattern = chain.pattern()) {
+    for (const LinearSpec& spec : linear_specs(config, config.layers - 1))
+      pattern->require_fits(spec.name, spec.inputs);
+  }
 }
 
 std::unique_ptr<ModelFormat> CompressPlan::format_for(io::ModelSource& source, const LanguageModel& model) const {

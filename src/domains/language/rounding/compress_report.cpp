@@ -53,6 +53,7 @@ struct Spending {
 
   [[nodiscard]] std::string shares() const {
     std::vector<std::string> parts;
+    parts.reserve(types.size());
     for (const auto& [type, own] : types)
       parts.push_back(types.size() == 1 ? type : fmt::format("{:.2g}% {}", std::min(99.0, 100 * own / weights), type));
     return fmt::to_string(fmt::join(parts, ", "));

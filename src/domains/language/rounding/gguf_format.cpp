@@ -119,7 +119,7 @@ class GgufFormat final : public ModelFormat {
     const double base =
         io::value_or(io::member(json, "rope_parameters"), "rope_theta", io::value_or(json, "rope_theta", 1e4));
     const int64_t count = std::ssize(rotary.frequencies);
-    const at::Tensor divisors =
+    at::Tensor divisors =
         at::pow(base, at::arange(count, at::kDouble) / -count).to(at::kFloat) / at::tensor(rotary.frequencies);
     const bool stretched = (divisors - 1).abs().max().item<double>() > 1e-4;
     require(rotary.scale == 1 && 2 * count == model_.config().head_width && (!stretched || turns_neighbours()),
@@ -133,7 +133,7 @@ class GgufFormat final : public ModelFormat {
   [[nodiscard]] bool turns_neighbours() const { return architecture_ == "llama" || architecture_ == "granite"; }
 
   [[nodiscard]] at::Tensor row_order(const std::string& module, int64_t rows) const {
-    const at::Tensor order = at::arange(rows, at::kLong);
+    at::Tensor order = at::arange(rows, at::kLong);
     if (!turns_neighbours() || !(module.ends_with(".attn_q") || module.ends_with(".attn_k"))) return order;
     return order.view({-1, 2, model_.config().head_width / 2}).transpose(1, 2).flatten();
   }
