@@ -15,6 +15,7 @@ USES = {
     "cache": "trace.txt --size 2",
     "chat": "model --template chatml --tokens 2",
     "check": "--quick",
+    "compress": "model -o out --type P4 --window 16 --samples 2 --held-out 1",
     "demo": "--steps 1",
     "eval": "model --text text.txt --window 16 --windows 2",
     "generate": "model --prompt The --tokens 4",

@@ -141,7 +141,7 @@ DAMAGE = {
     "no masks": lambda t, _: t.pop(UP + ".masks"),
     "non-finite": lambda t, _: t[UP + ".scales"].fill_(torch.nan),
     "is missing": lambda t, _: t.pop("model.norm.weight"),
-    "Upgrade Palmette": lambda _, metadata: metadata.update(format_version="2"),
+    "Upgrade Palmette": lambda _, metadata: metadata.update(format_version="3"),
     "not a packed model": lambda _, metadata: metadata.clear(),
     "its scales should": in_manifest(lambda manifest: manifest["matrices"][UP].update(group=1)),
     "cannot be restored": in_manifest(lambda manifest: manifest["files"][0].update(name="../x.safetensors")),

@@ -472,7 +472,7 @@ def test_prune_calibrates_on_conversations_and_training_keeps_the_zeros(vlm, tmp
     name = "model.text_model.layers.1.mlp.up_proj.weight"
     before, after = tensors(tmp_path / "pruned")[name], tensors(tmp_path / "run")[name]
     assert (after == 0).equal(before == 0) and (before == 0).float().mean() == 0.5 and not before.equal(after)
-    with pytest.warns(UserWarning, match="pruned for text alone"):
+    with pytest.warns(UserWarning, match="calibrated for text alone"):
         palmette.prune_model(vlm.model, tmp_path / "narrow", sparsity=0.5, pattern="channels", samples=2, window=16)
     assert load(tmp_path / "narrow").config.text_config.intermediate_size == 32
 
