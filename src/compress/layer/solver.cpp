@@ -52,12 +52,16 @@ std::string methods_or_default(const std::string& methods, const std::string& pa
   return lower_case(pattern) == "channels" ? "obs" : "alps";
 }
 
-SolverChain::SolverChain(const std::string& methods, const Settings& settings, bool mask_is_given) {
-  std::string joined = methods;
-  std::ranges::replace(joined, ',', '+');
-  for (const auto part : std::views::split(joined, '+')) {
-    names_.push_back(lower_case(trimmed(std::string_view(part.begin(), part.end()))));
-  }
+std::vector<std::string> chained_names(const std::string& methods) {
+  const std::string joined = replaced(methods, ",", "+");
+  std::vector<std::string> names;
+  for (const auto part : std::views::split(joined, '+'))
+    names.push_back(lower_case(trimmed(std::string_view(part.begin(), part.end()))));
+  return names;
+}
+
+SolverChain::SolverChain(const std::string& methods, const Settings& settings, bool mask_is_given)
+    : names_(chained_names(methods)) {
   require(!names_.empty(), "no method is named");
   if (!mask_is_given && find_solver(names_.front()).refines) names_.insert(names_.begin(), "wanda");
   for (const std::string& name : names_) {

@@ -45,6 +45,9 @@ bool register_layer_solver(MethodInfo info, LayerSolver solver);
 /// `methods`, or if that is empty the best one for the pattern.
 std::string methods_or_default(const std::string& methods, const std::string& pattern);
 
+/// The names in a chain of methods, which '+' or ',' joins.
+std::vector<std::string> chained_names(const std::string& methods);
+
 /// Methods joined by '+': one that makes a mask, then any that refine it. Wanda comes first if none makes one.
 class SolverChain {
  public:

@@ -3,8 +3,6 @@
 #include <ATen/ATen.h>
 #include <fmt/ranges.h>
 
-#include <ranges>
-
 #include "core/require.h"
 #include "core/text.h"
 #include "ops/sparse/masks.h"
@@ -28,9 +26,8 @@ bool register_rounder(MethodInfo info, Rounder rounder) {
 RoundingChain::RoundingChain(const std::string& methods, const Settings& settings, const std::string& pattern,
                              std::optional<double> sparsity) {
   std::vector<std::string> pruners, own;
-  const std::string joined = replaced(methods, ",", "+");
-  for (const auto part : std::views::split(joined, '+')) {
-    const std::string& name = method(lower_case(trimmed(std::string_view(part.begin(), part.end())))).name;
+  for (const std::string& given : chained_names(methods)) {
+    const std::string name = method(given).name;
     require(rounders().contains(name) || own.empty(), "'{}' does not round, so it cannot follow a method that does",
             name);
     (rounders().contains(name) ? own : pruners).push_back(name);

@@ -1,5 +1,6 @@
 #include "domains/language/compress/given_texts.h"
 
+#include "core/device.h"
 #include "io/sha256.h"
 
 namespace palmette::language {
@@ -41,6 +42,19 @@ GivenTexts read_texts(const TextOptions& options, int64_t windows, int64_t windo
   }
   require_field_applies(options.text_field, options.reading, {texts.calibration, texts.eval});
   return texts;
+}
+
+int64_t memory_bytes_of(std::optional<double> gigabytes) {
+  const double own = gigabytes.value_or(1.2);
+  require(own > 0 && own < 1e6, "--memory is {}; it must be a positive number of gigabytes", own);
+  return static_cast<int64_t>(own * 1e9);
+}
+
+// Each token has an id, and either the random number that draws it or a copy in the text that it is cut from.
+void require_memory_for_windows(int64_t samples, int64_t held_out, int64_t window) {
+  require_memory(16 * static_cast<double>(samples + held_out) * static_cast<double>(window), at::kCPU,
+                 fmt::format("--samples {} and --held-out {} with --window {}", samples, held_out, window),
+                 "Lower one of them.");
 }
 
 std::string hash_of(const at::Tensor& tokens) {

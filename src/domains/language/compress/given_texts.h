@@ -35,6 +35,12 @@ struct GivenTexts {
 GivenTexts read_texts(const TextOptions& options, int64_t windows, int64_t window, io::ModelSource& source,
                       const DecoderConfig& config, const EventSink& sink);
 
+/// The bytes that --memory allows.
+int64_t memory_bytes_of(std::optional<double> gigabytes);
+
+/// Refuses more windows than the free memory can hold.
+void require_memory_for_windows(int64_t samples, int64_t held_out, int64_t window);
+
 std::string hash_of(const at::Tensor& tokens);
 
 /// Changes when the model's files do, without reading the weights.

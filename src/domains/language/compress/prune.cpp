@@ -4,6 +4,7 @@
 #include <ATen/Parallel.h>
 
 #include "compress/blocks/prune_verdict.h"
+#include "compress/rounding/packed_grids.h"
 #include "core/device.h"
 #include "core/plain_tensors.h"
 #include "core/text.h"
@@ -14,7 +15,7 @@
 #include "domains/language/compress/prune_report.h"
 #include "domains/language/inference/generation.h"
 #include "domains/language/inference/perplexity.h"
-#include "domains/language/rounding/model_format.h"
+#include "domains/language/rounding/rounded_store.h"
 #include "domains/language/text/windows.h"
 #include "io/tensors/window_file.h"
 #include "ops/device.h"
@@ -181,12 +182,12 @@ class PruneRun {
   /// The perplexity if each matrix of the dense model were only rounded, to the finest type that is no larger than it
   /// is in the packed one. There is none if some matrix is smaller than any type.
   [[nodiscard]] std::optional<double> rounded_perplexity(const LanguageModel& packed, const at::Tensor& windows) const {
-    const std::unique_ptr<ModelFormat> format = packed_format(source_, model_);
     Grids grids;
     for (const ModelMatrix& matrix : matrices_of(model_)) {
       const io::PackedFile::Matrix* own = packed.weights().find_packed(matrix.stored.name);
-      for (const compress::Grid& grid : format->grids_for(matrix)) {
-        if (own != nullptr && format->bytes_of(matrix, grid) <= own->panels.size().bytes) grids[matrix.name] = grid;
+      for (const compress::Grid& grid : compress::fitting_grids(compress::Grid::Home::kPacked, matrix.inputs)) {
+        if (own != nullptr && compress::packed_bytes(grid, matrix.outputs, matrix.inputs) <= own->panels.size().bytes)
+          grids[matrix.name] = grid;
       }
       if (!grids.contains(matrix.name)) return std::nullopt;
     }

@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include "core/require.h"
+#include "domains/language/compress/given_texts.h"
 #include "domains/language/compress/packing.h"
 #include "domains/language/model/language_model.h"
 #include "domains/language/model/memory_use.h"
@@ -18,9 +19,7 @@ int64_t memory_for_writing(const PruneOptions& options) {
   require(
       !options.memory || options.calibration.empty(),
       "--memory would have no effect: it bounds the writing of calibration text, and --calibration gives that text");
-  const double gigabytes = options.memory.value_or(1.2);
-  require(gigabytes > 0 && gigabytes < 1e6, "--memory is {}; it must be a positive number of gigabytes", gigabytes);
-  return static_cast<int64_t>(gigabytes * 1e9);
+  return memory_bytes_of(options.memory);
 }
 
 }  // namespace
@@ -77,10 +76,7 @@ void PrunePlan::require_fits(const DecoderConfig& config, const PruneOptions& op
   const auto weights = static_cast<double>(block_weights(config));
   require_memory(activations + 4 * std::max((recovery ? 4 : 1) * weights, weights + grams), device, "pruning a block",
                  "Take --method wanda --no-recover, which needs the least.");
-  // Each token has an id, and either the random number that draws it or a copy in the text that it is cut from.
-  require_memory(16 * static_cast<double>(windows()) * static_cast<double>(window), at::kCPU,
-                 fmt::format("--samples {} and --held-out {} with --window {}", samples, held_out, window),
-                 "Lower one of them.");
+  require_memory_for_windows(samples, held_out, window);
 }
 
 io::Json PrunePlan::describe(const PruneOptions& options) const {

@@ -5,6 +5,7 @@
 #include <regex>
 
 #include "core/text.h"
+#include "domains/language/compress/given_texts.h"
 #include "domains/language/model/memory_use.h"
 #include "domains/language/text/windows.h"
 #include "io/option_json.h"
@@ -74,9 +75,7 @@ CompressPlan::CompressPlan(const CompressOptions& o)
   require(!o.eval_windows || !o.eval.empty(), "--eval-windows would have no effect without --eval");
   require(!chain.pattern() || (type != nullptr && type->holds_zeros()),
           "pruning needs a --type that holds exact zeros: INT4, INT8, P8, Q3_K, Q4_0, Q5_0, Q6_K or Q8_0");
-  const double gigabytes = o.memory.value_or(1.2);
-  require(gigabytes > 0 && gigabytes < 1e6, "--memory is {}; it must be a positive number of gigabytes", gigabytes);
-  memory_bytes = static_cast<int64_t>(gigabytes * 1e9);
+  memory_bytes = memory_bytes_of(o.memory);
 }
 
 void CompressPlan::fit_to(const DecoderConfig& config, const CompressOptions& options, at::Device device) {
@@ -91,9 +90,7 @@ void CompressPlan::fit_to(const DecoderConfig& config, const CompressOptions& op
   require_memory(4 * (3 * static_cast<double>(block_weights(config)) + 5 * widest +
                       experts * (widest + std::pow(config.hidden, 2))),
                  device, "compressing a block", "Take a device with more.");
-  require_memory(16 * static_cast<double>(samples + held_out) * static_cast<double>(window), at::kCPU,
-                 fmt::format("--samples {} and --held-out {} with --window {}", samples, held_out, window),
-                 "Lower one of them.");
+  require_memory_for_windows(samples, held_out, window);
   if (const std::optional<compress::Pattern>& pattern = chain.pattern()) {
     for (const LinearSpec& spec : linear_specs(config, config.layers - 1))
       pattern->require_fits(spec.name, spec.inputs);

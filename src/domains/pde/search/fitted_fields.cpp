@@ -264,7 +264,8 @@ Verdict FittedFields::verdict_of(const ErrorEstimate& found, const std::string& 
   const std::string size = fmt::format("the relative error of {} is about {:.2g}", found.worst, found.error);
   const NetworkSolution network = precise_network();
   const Solution& solution = expansion_ ? static_cast<const Solution&>(*expansion_) : network;
-  if (const std::string value = unreachable_condition(posed(), solution, accuracy_); !value.empty() && verdict.solved) {
+  if (const std::string value = verdict.solved ? unreachable_condition(posed(), solution, accuracy_) : "";
+      !value.empty()) {
     verdict.solved = false;
     verdict.text = fmt::format("Not solved: {}.", value);
   } else if (const std::string beyond = verdict.solved ? beyond_tables() : ""; !beyond.empty()) {
