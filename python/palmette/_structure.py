@@ -90,6 +90,11 @@ def is_conv1d(module: nn.Module) -> bool:
     return type(module).__name__ == "Conv1D" and hasattr(module, "nf")
 
 
+def is_plain_linear(module: nn.Module) -> bool:
+    """Whether another module that multiplies by its weight can take its place."""
+    return type(module) is nn.Linear or is_conv1d(module)
+
+
 def _is_stack(module: nn.Module) -> bool:
     """Experts as transformers holds them: in one tensor for each layer."""
     return type(module).__name__.endswith("Experts") or hasattr(module, "is_transposed")

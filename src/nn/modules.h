@@ -71,6 +71,7 @@ class Linear {
   /// Applies each layer to its own run of rows, as ops::grouped_linear does.
   static at::Tensor grouped(std::span<const Linear* const> layers, const at::Tensor& x, const at::Tensor& ends);
 
+  [[nodiscard]] const ops::PanelMatrix* panels() const { return panels_ ? &*panels_ : nullptr; }
   [[nodiscard]] const std::optional<ops::DevicePanels>& device_panels() const { return device_panels_; }
   [[nodiscard]] const at::Tensor& weight() const { return weight_; }
   [[nodiscard]] const at::Tensor& bias() const { return bias_; }

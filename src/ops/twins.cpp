@@ -5,6 +5,8 @@
 #include <c10/core/InferenceMode.h>
 #include <torch/csrc/autograd/autograd.h>
 
+#include <numbers>
+
 #include "ops/dense/cholesky.h"
 #include "ops/dense/linear.h"
 #include "ops/dense/normal_equations.h"
@@ -18,6 +20,7 @@
 #include "ops/packed/coded_panels.h"
 #include "ops/packed/device_panels.h"
 #include "ops/packed/panel_product.h"
+#include "ops/packed/rounding.h"
 #include "ops/precision.h"
 #include "ops/sparse/frank_wolfe.h"
 #include "ops/sparse/masks.h"
@@ -207,10 +210,46 @@ Twins swaps_twins(Inputs& in) {
   });
 }
 
-Twins panels_twins(Inputs& in, at::ScalarType stored, double zeros) {
+/// A few outputs that repeat, since among many the last bits would turn some choice.
+Twins rounding_twins(Inputs& in) {
+  const int64_t inputs = in.length(9, 64), trials = in.length(35, 64), repeats = in.length(1, 1024);
+  const auto columns = [&](int64_t rows) { return in.normal({rows, 3}).repeat({1, repeats}); };
+  const GroupRounding group{{},
+                            in.normal({inputs, inputs}) / inputs,
+                            in.normal({inputs}).abs(),
+                            columns(inputs),
+                            (columns(inputs) > -1).to(at::kFloat),
+                            columns(trials) / 8,
+                            columns(trials) / 8};
+  const Tensors grids = {at::arange(-8, 8, group.costs.options()), at::tensor({-32.F, -11.F, 5.F, 24.F}).to(in.device)};
+  return both_ways([=](bool tuned) {
+    Tensors results;
+    for (GroupRounding own = group; const at::Tensor& levels : grids) {
+      own.levels = levels;
+      const RoundedGroup found = (tuned ? round_group : round_group_reference)(own);
+      results.insert(results.end(), {found.levels, found.trial});
+    }
+    return results;
+  });
+}
+
+/// Codes for normal values: rotated ones, or with masks for the share of them that is `zeros`.
+PanelMatrix coded(const at::Tensor& normal, int bits, double zeros) {
+  const int64_t half = 1 << (bits - 1), width = divide_up(normal.size(1), 64) * 64;
+  const at::Tensor values = normal.masked_fill(normal.div(std::numbers::sqrt2).erf().abs() < zeros, 0);
+  const at::Tensor codes = at::constant_pad_nd(values, {0, width - normal.size(1)}).mul(half / 2).add(half);
+  return pack_codes({normal.size(1), codes.clamp(0, 2 * half - 1).to(at::kByte),
+                     at::arange(-half, half) * (bits > 4 ? 1 : 3), (normal.slice(1, 0, width / 64) * 20).to(at::kChar),
+                     normal.slice(1, 0, 1) / 1000, zeros > 0 ? at::Tensor() : normal.flatten().slice(0, 0, width),
+                     zeros > 0 ? values.count_nonzero().item<int64_t>() : 0});
+}
+
+/// `bits` are those of codes, or 0 for values of the `stored` type.
+Twins panels_twins(Inputs& in, at::ScalarType stored, double zeros, int bits) {
   const at::Tensor weight = in.on_host({in.length(70, 8192), in.length(300, 2048)});
   const PanelMatrix packed =
-      PanelMatrix::pack(weight.masked_fill(in.on_host(weight.sizes()).erf().abs() < zeros, 0), stored);
+      bits > 0 ? coded(weight, bits, zeros)
+               : PanelMatrix::pack(weight.masked_fill(in.on_host(weight.sizes()).erf().abs() < zeros, 0), stored);
   const at::ScalarType type = in.device.is_cpu() ? at::kFloat : at::kBFloat16;
   const at::Tensor dense = packed.unpack().to(in.device, type), bias = in.normal({weight.size(0)}, type);
   const auto resident = in.device.is_cpu() ? nullptr : std::make_shared<DevicePanels>(packed, in.device);
@@ -228,24 +267,15 @@ Twins panels_twins(Inputs& in, at::ScalarType stored, double zeros) {
   });
 }
 
-Twins coded_twins(Inputs& in) {
-  const at::Tensor normal = in.on_host({in.length(70, 8192), in.length(320, 2048)});
-  const PanelMatrix packed = pack_codes(
-      {normal.size(1), (normal * 3 + 8).clamp(0, 15).to(at::kByte), at::arange(-32, 32, 4),
-       (normal.slice(1, 0, normal.size(1) / 64) * 20).to(at::kChar), normal.slice(1, 0, 1), normal[0].sign()});
-  const at::Tensor dense = packed.unpack(), x = in.normal({in.length(9, 1), dense.size(1)});
-  return both_ways([=](bool tuned) -> Tensors { return {tuned ? multiply(x, packed, {}) : at::linear(x, dense)}; });
-}
-
 Twins routed_twins(Inputs& in) {
   const at::Tensor weights = in.on_host({3, in.length(70, 2048), in.length(300, 2048)});
-  const at::Tensor x = in.normal({4, weights.size(2)}, at::kBFloat16),
-                   chosen = at::tensor({2L, 0L, 1L, 2L}).to(in.device);
+  const at::Tensor x = in.normal({5, weights.size(2)}, at::kBFloat16),
+                   chosen = at::tensor({2L, 0L, 1L, 3L, 2L}).to(in.device);
   std::vector<DevicePanels> matrices;
   Tensors dense;
   for (const PanelMatrix& packed :
        {PanelMatrix::pack(weights[0], at::kBFloat16), PanelMatrix::pack(weights[1].relu(), at::kBFloat16),
-        PanelMatrix::pack(weights[2], at::kChar)}) {
+        PanelMatrix::pack(weights[2], at::kChar), coded(weights[0] * 3, 5, 0)}) {
     matrices.emplace_back(packed, in.device);
     dense.push_back(packed.unpack().to(x.options()));
   }
@@ -387,10 +417,13 @@ std::span<const TunedOperation> tuned_operations() {
       {"largest magnitudes", 0, drawn(selection_twins), kSelection},
       {"SparseGPT's sweep", kSingle, drawn(compensation_twins), kCompensation},
       {"SparseSwaps", 0, drawn(swaps_twins), kSwaps},
-      {"packed product, 60% zeros", kHalf, drawn(panels_twins, at::kBFloat16, 0.45), kPanels},
-      {"packed product, int8", kHalf, drawn(panels_twins, at::kChar, 0), kPanels},
-      {"packed product, int8 with 60% zeros", kHalf, drawn(panels_twins, at::kChar, 0.45), kPanels},
-      {"packed product, 4 bits", kHalf, drawn(coded_twins)},
+      {"rounding with feedback", 0, drawn(rounding_twins), kRounding},
+      {"packed product, 60% zeros", kHalf, drawn(panels_twins, at::kBFloat16, 0.45, 0), kPanels},
+      {"packed product, int8", kHalf, drawn(panels_twins, at::kChar, 0, 0), kPanels},
+      {"packed product, int8 with 60% zeros", kHalf, drawn(panels_twins, at::kChar, 0.45, 0), kPanels},
+      {"packed product, 3 bits", kHalf, drawn(panels_twins, at::kByte, 0, 3), kPanels},
+      {"packed product, 4 bits", kHalf, drawn(panels_twins, at::kByte, 0, 4), kPanels},
+      {"packed product, 6 bits with 60% zeros", kHalf, drawn(panels_twins, at::kByte, 0.6, 6), kPanels},
       {"experts' products for a token", kHalf, drawn(routed_twins), kRoutedPanels, false},
       {"experts' products in groups, bfloat16", kHalf, drawn(grouped_twins), kGroupedLinear, false},
       {"linear layer", kSingle, drawn(linear_twins)},

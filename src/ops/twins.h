@@ -21,6 +21,7 @@ enum class DeviceKernel : uint8_t {
   kSelection,
   kCompensation,
   kSwaps,
+  kRounding,
   kPanels,
   kRoutedPanels,
   kGroupedLinear

@@ -39,7 +39,7 @@ def test_the_bits_go_where_they_matter_and_the_model_stays_small_on_disk(tmp_pat
     assert types["quiet"] == "P2" and types["loud"] > "P4" and record["bits_per_weight"] <= budget and record["passed"]
     assert 4 * error(model, dense, x) < 2 * error(uniform, dense, x) < error(plain, dense, x)
     palmette.save_packed(model, tmp_path / "m")
-    assert (tmp_path / "m").stat().st_size < record["bytes"] + 3 * 128 * 4 + 5000
+    assert (tmp_path / "m").stat().st_size < record["bytes"] + 3 * 128 * 4 + 6000
     assert palmette.load_packed(tmp_path / "m", network()[0])(x).equal(model(x))
     assert isinstance(copy.deepcopy(model).loud, palmette.PackedLinear)
 
@@ -73,7 +73,7 @@ def test_after_an_error_the_model_is_as_it_was():
     ("options", "message"),
     [
         ({}, "give either bits= or type="),
-        ({"bits": 1.5}, "these layers take at least 2.5"),
+        ({"bits": 1.5}, "these layers take at least 1.8"),
         ({"type": "Q4_0"}, "call compress_model"),
         ({"type": "P4", "method": "wanda+gptq"}, "Call palmette.prune"),
     ],
@@ -83,7 +83,66 @@ def test_refusals(options, message):
         palmette.compress(*network(), **options)
 
 
-def test_convolutions_stay_dense_with_a_warning():
-    model = nn.Sequential(nn.Conv1d(64, 64, 3), nn.Flatten(), nn.Linear(128, 8))
-    with pytest.warns(UserWarning, match="0.weight will stay dense"):
-        assert palmette.compress(model, list(torch.randn(4, 64, 64, 4)), type="P6")["dense_layers"] == ["0"]
+class Attending(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.attention = nn.MultiheadAttention(128, 4, batch_first=True)
+
+    def forward(self, x):
+        return self.attention(x, x, x)[0]
+
+
+def convolving():
+    return nn.Sequential(nn.Conv2d(64, 128, 3, padding=1), nn.ReLU(), nn.Conv2d(128, 128, (1, 3), stride=2, groups=2))
+
+
+def mixture():
+    return random_model("qwen3_moe", hidden_size=64, moe_intermediate_size=64, num_experts=4, num_experts_per_tok=2)
+
+
+@pytest.mark.parametrize(
+    ("make", "draw"),
+    [
+        (convolving, lambda: torch.randn(8, 64, 9, 9).cumsum(1)),
+        (Attending, lambda: torch.randn(8, 40, 128).cumsum(2) / 8),
+        (mixture, lambda: torch.randint(320, (8, 64))),
+    ],
+    ids=["convolutions", "attention", "experts"],
+)
+def test_other_layers_are_rounded_in_place_and_saved_as_codes(make, draw, tmp_path):
+    torch.manual_seed(0)
+    dense, (x, *batches) = make().eval().requires_grad_(False), [draw() for _ in range(7)]
+    model, plain = copy.deepcopy(dense), copy.deepcopy(dense)
+
+    def output(own):
+        return getattr(y := own(x), "logits", y)
+
+    record = palmette.compress(model, batches, bits=5)
+    palmette.compress(plain, batches, type="P4", method="nearest")
+    assert 0 < (output(model) - output(dense)).square().mean() < (output(plain) - output(dense)).square().mean() / 3
+    assert record["bits_per_weight"] <= 5 and all("gate" in name or "head" in name for name in record["dense_layers"])
+    palmette.save_packed(copy.deepcopy(model), tmp_path / "m")
+    others = sum(p.numel() for p in dense.parameters()) - sum(layer["weights"] for layer in record["layers"])
+    assert (tmp_path / "m").stat().st_size < record["bytes"] + 4 * others + 40_000
+    again = palmette.load_packed(tmp_path / "m", make().eval())
+    assert torch.allclose(output(again), output(model), atol=0.05 * output(model).std().item())
+    palmette.save_packed(again, tmp_path / "again")
+    assert (tmp_path / "again").stat().st_size == (tmp_path / "m").stat().st_size
+
+
+def test_a_rounded_layer_that_has_changed_is_saved_as_it_is(tmp_path):
+    palmette.compress(model := convolving(), list(torch.randn(3, 8, 64, 9, 9)), type="M4")
+    assert model[0].weight.eq(0).float().mean() >= 0.5
+    model[2].weight.data[-1, 0, 0, 0] = 7
+    palmette.save_packed(model, tmp_path / "m")
+    again = palmette.load_packed(tmp_path / "m", convolving())
+    assert all(again[i].weight.equal(model[i].weight) for i in (0, 2))
+
+
+def test_the_knapsack_allocates_sparsity_in_a_module():
+    dense, (*batches, x) = network()
+    model, uniform = copy.deepcopy(dense), copy.deepcopy(dense)
+    record = palmette.prune(model, batches, sparsity=0.6, allocation="knapsack")
+    palmette.prune(uniform, batches, sparsity=0.6)
+    assert record["sparsity"] == pytest.approx(0.6, abs=1e-3) and model.quiet.weight.eq(0).float().mean() > 0.8
+    assert error(model, dense, x) < 0.7 * error(uniform, dense, x)

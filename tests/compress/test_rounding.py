@@ -74,6 +74,17 @@ def test_zeros_stay_zeros(method):
     assert palmette.round_layer(pruned, gram, "Q4_0", method=method)[pruned == 0].eq(0).all()
 
 
+@pytest.mark.parametrize("inputs", [256, 70])
+def test_a_type_with_a_mask_prunes_half_and_each_bit_comes_nearer_to_pruning_alone(inputs):
+    weight, gram = layer(37, inputs)
+    pruned = palmette.prune_layer(weight, gram).weight
+    found = [palmette.round_layer(weight, gram, f"M{bits}") for bits in range(2, 7)]
+    assert all(own[pruned == 0].eq(0).all() for own in found)
+    assert max(len(row[:64].unique()) for row in found[0]) == 5
+    losses = [loss(pruned, own, gram).sum() for own in found]
+    assert all(coarse > 2.5 * fine for coarse, fine in itertools.pairwise(losses))
+
+
 def test_rounding_follows_pruning_in_one_chain():
     weight, gram = layer()
     mask = palmette.prune_layer(weight, gram, method="sparsegpt", pattern="2:4").mask

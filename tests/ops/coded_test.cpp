@@ -54,6 +54,32 @@ TEST_P(Codes, UnpackAndMultiplyAsTheirFormulaSaysAtRaggedSizes) {
   }
 }
 
+TEST_P(Codes, MasksStandForTheZerosAndCanBeSpread) {
+  for (int bits = 2; bits <= 6; ++bits) {
+    for (const auto& [outputs, inputs, zeros] :
+         {std::tuple{1, 1, 0.0}, {16, 64, 1.0}, {75, 200, 0.1}, {75, 200, 0.7}}) {
+      ops::CodedWeights w = random_codes(bits, outputs, inputs);
+      const int64_t half = 1 << (bits - 1);
+      if (bits <= 4) w.levels = at::arange(-half, half + 1, at::kFloat) * (zeros > 0.5 ? 3 : 1);
+      w.codes.random_(w.levels.numel()).masked_fill_(at::rand(w.codes.sizes()) < zeros, half);
+      w.input_scales = at::Tensor();
+      w.room = (w.codes != half).sum().item<int64_t>() + 1;
+      const ops::PanelMatrix packed = ops::pack_codes(w), spread = ops::spread_codes(packed.parts());
+      EXPECT_EQ(packed.size().bytes, ops::coded_bytes(bits, outputs, inputs, w.room));
+      EXPECT_EQ(packed.size().stored, w.room - 1);
+      const at::Tensor weight = values_of(w).slice(1, 0, inputs).to(at::kFloat);
+      EXPECT_TRUE(packed.unpack(outputs / 3).equal(weight.slice(0, outputs / 3)) && spread.unpack().equal(weight));
+      for (const int64_t rows : {1, 9}) {
+        const at::Tensor x = at::randint(-127, 128, {rows, inputs}, at::kFloat);
+        x.slice(1, 0, inputs, 64).fill_(127);  // So that rounding leaves it as it is.
+        const at::Tensor found = ops::multiply(x, packed, {}), expected = x.mm(weight.t());
+        EXPECT_TRUE(at::allclose(found, expected, 0, 1e-5 * expected.abs().max().item<double>())) << bits;
+        EXPECT_TRUE(found.equal(ops::multiply(x, spread, {})));
+      }
+    }
+  }
+}
+
 TEST_P(Codes, TheLargestProductsDoNotOverflowAndNanSpreads) {
   ops::CodedWeights w = random_codes(6, 16, 64);
   w.codes.fill_(63);
@@ -85,7 +111,7 @@ TEST_P(Codes, RoundingAGroupMatchesItsTwin) {
 
 TEST(CodedMatrix, RefusesPartsThatDisagree) {
   using Parts = ops::PanelMatrix::Parts;
-  const Parts good = ops::pack_codes(random_codes(3, 20, 100)).parts();
+  Parts good = ops::pack_codes(random_codes(3, 20, 100)).parts();
   const auto with = [&](at::Tensor Parts::* part, const at::Tensor& value) {
     Parts parts = good;
     parts.*part = value;
@@ -95,7 +121,12 @@ TEST(CodedMatrix, RefusesPartsThatDisagree) {
   EXPECT_THAT(with(&Parts::values, good.values.flatten()), refused_with("2 to 6 bits"));
   EXPECT_THAT(with(&Parts::levels, good.levels * 2), refused_with("from -32 to 31"));
   EXPECT_THAT(with(&Parts::input_scales, good.input_scales / 0), refused_with("NaN or infinity"));
-  EXPECT_THAT(with(&Parts::input_scales, {}), refused_with("it has no input_scales"));
+  ops::CodedWeights masked = random_codes(5, 20, 100);
+  masked.room = masked.codes.numel();
+  good = ops::pack_codes(masked).parts();
+  EXPECT_THAT(with(&Parts::masks, ~good.masks), refused_with("its masks put strip 1"));
+  EXPECT_THAT(with(&Parts::masks, {}), refused_with("it has no masks"));
+  EXPECT_THAT(with(&Parts::values, good.values.slice(0, 1)), refused_with("its values should be"));
 }
 
 }  // namespace

@@ -177,6 +177,7 @@ def test_ranks_take_a_device_each_and_their_gradients_stay_there(settings, tmp_p
     "settings",
     [
         {"stages": 2, "cuts": 3, "model.tied": "true"},
+        {"stages": 2, "cuts": 3, "schedule": "2bw"},
         {"tensor": 2, "model.heads": 2},
         {"tensor": 2, "model.heads": 2, "optimizer.name": "normuon"},
     ],

@@ -97,7 +97,8 @@ class PythonBlock : public CalibratedBlock {
   std::shared_ptr<Layers> layers_;
 };
 
-using LayerParts = std::tuple<std::string, at::Tensor, std::optional<at::Tensor>, size_t, bool>;
+using LayerParts = std::tuple<std::string, at::Tensor, std::optional<at::Tensor>, size_t, bool, std::string,
+                              std::shared_ptr<compress::Observations>>;
 
 using Blocks = const std::vector<std::vector<LayerParts>>&;
 
@@ -115,8 +116,8 @@ compress::ForeignNetwork network_of(Blocks blocks, py::handle runner, py::handle
   if (!device.empty()) network.device = usable_device(device);
   for (const std::vector<LayerParts>& block : blocks) {
     std::vector<compress::NetworkLayer>& layers = network.blocks.emplace_back();
-    for (const auto& [name, weight, bias, input, feeds_attention] : block)
-      layers.push_back({name, weight, bias.value_or(at::Tensor()), input, feeds_attention});
+    for (const auto& [name, weight, bias, input, feeds_attention, expert_kind, seen] : block)
+      layers.push_back({name, weight, bias.value_or(at::Tensor()), input, feeds_attention, expert_kind, seen});
   }
   return network;
 }
@@ -139,10 +140,21 @@ struct Rounding {
   compress::RoundingRecipe recipe;
 };
 
+/// One in every `step` of the rows that ops::for_each_patch gives.
+at::Tensor sampled_patches(const at::Tensor& x, Sizes kernel, Sizes stride, Sizes dilation, int64_t step) {
+  std::vector<at::Tensor> parts;
+  int64_t passed = 0;
+  ops::for_each_patch(x, kernel, stride, dilation, [&](const at::Tensor& rows) {
+    parts.push_back(rows.slice(0, (step - passed % step) % step, std::nullopt, step).clone());
+    passed += rows.size(0);
+  });
+  return at::cat(parts);
+}
+
 void bind_rounding(py::module_& module) {
   using compress::Observations;
   const py::call_guard<py::gil_scoped_release> without_gil;
-  py::class_<Observations>(module, "Observations")
+  py::class_<Observations, std::shared_ptr<Observations>>(module, "Observations")
       .def(py::init())
       .def("add", [](Observations& self, const at::Tensor& x, const at::Tensor& gradient) {
         self.inputs.push_back(x);
@@ -156,12 +168,13 @@ void bind_rounding(py::module_& module) {
                     const Settings&>())
       .def(
           "run",
-          [](const Rounding& self, const std::vector<Observations*>& seen, Blocks blocks, py::handle runner,
-             py::handle review, py::handle listener, const std::string& device) {
-            return compress::round_network(network_of(blocks, runner, review, device), self.recipe, self.budget, seen,
+          [](const Rounding& self, Blocks blocks, py::handle runner, py::handle review, py::handle listener,
+             const std::string& device) {
+            return compress::round_network(network_of(blocks, runner, review, device), self.recipe, self.budget,
                                            python_sink(listener));
           },
           without_gil);
+  module.def("sampled_patches", sampled_patches, without_gil);
   module.def("probing_gradient", compress::probing_gradient, without_gil);
 }
 

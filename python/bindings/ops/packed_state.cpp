@@ -26,7 +26,7 @@ void save_packed(const fs::path& path, const NamedState& tensors, const std::map
   });
   std::vector<io::MatrixName> names;
   for (const auto& [name, transposed] : matrices) {
-    require(tensors.at(name).isfinite().all().item<bool>(), "{} holds NaN or infinity", name);
+    require(ready.contains(name) || tensors.at(name).isfinite().all().item<bool>(), "{} holds NaN or infinity", name);
     names.push_back({name, transposed});
   }
   io::write_safetensors(plain, tensors, nullptr);

@@ -1,17 +1,18 @@
 """What pruning and rounding a module share: which layers are taken, and the batches that run through them."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from .. import _core
 from .._progress import warn
 from .._structure import Layer, Matrix, blocks_in, layers_in, shared_elsewhere, units_in, usual_layers
 from .padding import unpadded
+from .probe import Probe
 from .products import place_of
 from .replay import Replay
 from .running import Forward, Run, calibrating, read_batches, telling_first, usual_forward
@@ -30,33 +31,30 @@ class Calibration:
     samples: int
     held_out: int
 
-    def described(self) -> list[list[tuple[str, Tensor, Tensor | None, int, bool]]]:
-        """Each unit's layers, as the engine takes them."""
+    def described(self, probed: bool) -> list[list[tuple[object, ...]]]:
+        """Each unit's layers, as the engine takes them. If `probed`, it first measures how much each matters."""
+        probe = Probe([matrix for unit in self.units for matrix in unit.matrices])
+        probe.observe(self.fitted if probed else [])
         return [
-            [(m.name, m.weight, m.bias, i, m.layer.feeds_attention) for m, i in zip(u.matrices, u.inputs, strict=True)]
-            for u in self.units
+            [
+                (m.name, m.weight, m.bias, i, m.layer.feeds_attention, m.layer.expert_kind or "", probe.seen[m])
+                for m, i in zip(unit.matrices, unit.inputs, strict=True)
+            ]
+            for unit in self.units
         ]
 
 
 class Choice:
-    """The matrices of a model that `verb` changes, among the layers that it `takes`."""
+    """The matrices of a model that `verb` changes."""
 
     def __init__(
-        self,
-        model: nn.Module,
-        blocks: Iterable[nn.Module] | None,
-        options: _core.PruneOptions,
-        verb: str,
-        takes: Callable[[Layer], bool] = lambda _: True,
+        self, model: nn.Module, blocks: Iterable[nn.Module] | None, options: _core.PruneOptions, verb: str
     ) -> None:
         self.model = model = _unwrapped(model, verb)
         self._blocks = _given_blocks(model, blocks) if blocks is not None else set(blocks_in(model))
         self._layers = layers_in(model)
-        self.taken = taken = list(filter(takes, self._layers))
-        if self._layers and not taken:
-            raise ValueError(f"this {type(model).__name__} has no layer of a kind that {verb} takes")
-        self.matrices = _matrices(model, _chosen(model, taken, self._blocks, options))
-        _warn_of_unknown_weights(model, self._blocks, taken, verb)
+        self.matrices = _matrices(model, _chosen(model, self._layers, self._blocks, options))
+        _warn_of_unknown_weights(model, self._blocks, self._layers, verb)
         self.names = {module: name for name, module in model.named_modules()}
 
     @contextmanager

@@ -66,7 +66,8 @@ def prune(
             if verdict["passed"] is False:
                 warn(verdict["verdict"])
 
-        text = _core.prune_network(options, run.described(), run.replay, review, listener, str(device or ""))
+        described = run.described(probed=allocation == "knapsack")
+        text = _core.prune_network(options, described, run.replay, review, listener, str(device or ""))
         record: dict[str, Any] = json.loads(text)
 
     for entry in record["layers"]:

@@ -7,8 +7,9 @@ from torch import nn
 
 from .. import _core
 from .._progress import Listener
-from .._structure import is_conv1d, layers_in
+from .._structure import is_conv1d, is_plain_linear, layers_in
 from . import PackedLinear, Substitute
+from .codes import codes_of, keep_codes, piece_names
 from .swap import swap_layers
 
 
@@ -28,6 +29,13 @@ def save_packed(model: nn.Module, path: str | os.PathLike[str], *, weights: str 
         tensors[name] = tensors[name].flatten(0, 1) if tensors[name].dim() == 3 else tensors[name].flatten(1)
     own = {f"{name}.weight": m._matrix for name, m in model.named_modules() if isinstance(m, PackedLinear)}
     ready = {name: matrix for name, matrix in own.items() if matrix.is_rounded() and not weights}
+    for layer in (x for x in layers_in(model) if not weights and x.parameter is not None):
+        if codes := codes_of(layer):
+            name = names[layer.parameter]
+            tensors[name] = torch.stack([matrix.weight.flatten(1).float().cpu() for matrix in layer.matrices()])
+            packed.pop(name, None)
+            ready |= zip(piece_names(name, layer), codes, strict=True)
+    packed = dict.fromkeys(ready, False) | packed
     _core.save_packed(os.fspath(path), tensors, packed, weights or "", ready)
 
 
@@ -42,16 +50,24 @@ def load_packed(
         return _load_folder(source, progress)
     state, matrices = _core.read_packed(os.fspath(source))
     shapes = {name: value.shape for name, value in model.state_dict().items()}
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    coded = []
+    for layer in (x for x in layers_in(model) if x.parameter is not None):
+        pieces = piece_names(names[layer.parameter], layer)
+        if pieces[0] in matrices:
+            coded.append((layer, [matrices.pop(piece)[0] for piece in pieces]))
+            state[names[layer.parameter]] = layer.parameter
     for name, (matrix, transposed) in matrices.items():
         value = matrix.unpack().t() if transposed else matrix.unpack()
         is_flattened = name in shapes and len(shapes[name]) > 2 and shapes[name].numel() == value.numel()
         state[name] = value.reshape(shapes[name]) if is_flattened else value
     state |= {name: state[first] for name, first in _tied_names(model).items() if first in state and name not in state}
     model.load_state_dict(state)
+    for layer, codes in coded:
+        keep_codes(layer, codes)
     swaps: dict[nn.Module, nn.Module] = {}
     for name, module in model.named_modules():
-        is_linear = type(module) is nn.Linear or is_conv1d(module)
-        if is_linear and f"{name}.weight" in matrices and module.get_parameter("weight").is_cpu:
+        if is_plain_linear(module) and f"{name}.weight" in matrices and module.get_parameter("weight").is_cpu:
             swaps[module] = PackedLinear(module, _matrix=matrices[f"{name}.weight"][0])
     swap_layers(model, swaps)
     return model

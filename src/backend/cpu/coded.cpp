@@ -1,6 +1,7 @@
 #include "backend/cpu/coded.h"
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 #include <utility>
 
@@ -26,11 +27,14 @@ using SignedBytes = hn::Repartition<int8_t, Tag>;
 constexpr int kLineBytes = 4 * kCodedStrip, kLines = kCodedGroup / 4, kVectors = kCodedStrip / kLanes;
 constexpr int kRowsAtOnce = kLanes == 16 ? 8 : (kLanes == 8 ? 4 : 2);
 
-void code_inputs_simd(const float* x, const float* scales, CodedInputs& out) {
+using GroupVectors = std::array<hn::Vec<Tag>, kCodedGroup / kLanes>;
+
+/// Multiplies a group by its scales, and then by Sylvester's matrix over 8.
+HWY_INLINE void rotate_group(const float* scales, GroupVectors& v) {
   const Tag d;
   const Words words;
-  std::array<hn::Vec<Tag>, kCodedGroup / kLanes> v;
-  for (size_t i = 0; i < v.size(); ++i) v[i] = hn::Mul(hn::LoadU(d, x + i * kLanes), hn::LoadU(d, scales + i * kLanes));
+  for (size_t i = 0; i < v.size(); ++i)
+    v[i] = hn::Mul(hn::Mul(v[i], hn::Set(d, 0.125)), hn::LoadU(d, scales + i * kLanes));
   HWY_UNROLL(4)
   for (int span = 1; span < kLanes; span *= 2) {
     const auto lanes = hn::Iota(words, 0), bit = hn::Set(words, span);
@@ -48,6 +52,14 @@ void code_inputs_simd(const float* x, const float* scales, CodedInputs& out) {
       v[i] = sum;
     }
   }
+}
+
+void code_inputs_simd(const float* x, const float* scales, CodedInputs& out) {
+  const Tag d;
+  const Words words;
+  GroupVectors v;
+  for (size_t i = 0; i < v.size(); ++i) v[i] = hn::LoadU(d, x + i * kLanes);
+  if (scales != nullptr) rotate_group(scales, v);
   auto bits = hn::BitCast(words, hn::Set(d, 0x1p-100F));  // As integers, NaN is the largest, and so reaches the step.
   for (const auto& own : v) bits = hn::Max(bits, hn::BitCast(words, hn::Abs(own)));
   const auto largest = std::bit_cast<float>(hn::ReduceMax(words, bits));
@@ -58,7 +70,7 @@ void code_inputs_simd(const float* x, const float* scales, CodedInputs& out) {
     hn::StoreU(hn::DemoteTo(narrow, whole), narrow, out.values + i * kLanes);
     sum = hn::Add(sum, whole);
   }
-  out.step = largest / (127 * 8);
+  out.step = largest / 127;
   out.start = static_cast<int32_t>(-int64_t{kLevelBias} * hn::ReduceSum(words, sum));
 }
 
@@ -194,6 +206,21 @@ void expand_strip_simd(const CodedStrip& strip, uint8_t* out) {
   if (strip.bits == 6) expand_tiles<6>(strip, out, kAll);
 }
 
+void spread_levels_simd(const uint8_t* kept, const uint64_t* masks, int64_t lines, uint8_t* out) {
+  for (int64_t line = 0; line < lines; ++line, out += kLineBytes) {
+#if HWY_TARGET <= HWY_AVX3_DL
+    auto next = hn::LoadU(Bytes(), kept);
+    asm("" : "+v"(next.raw));  // Zen 4 and 5 take several times longer to expand from memory.
+    const auto mask = hn::LoadMaskBits(Bytes(), reinterpret_cast<const uint8_t*>(masks + line));
+    hn::StoreU(hn::IfThenElse(mask, hn::Expand(next, mask), hn::Set(Bytes(), kLevelBias)), Bytes(), out);
+    kept += std::popcount(masks[line]);
+#else
+    std::fill_n(out, kLineBytes, kLevelBias);
+    for (uint64_t mask = masks[line]; mask != 0; mask &= mask - 1) out[std::countr_zero(mask)] = *kept++;
+#endif
+  }
+}
+
 void multiply_strip_simd(const CodedStrip& strip, const CodedInputs* x, int64_t rows, float* out) {
   static constexpr std::array kByBits = {&multiply_all_rows<2>, &multiply_all_rows<3>, &multiply_all_rows<4>,
                                          &multiply_all_rows<5>, &multiply_all_rows<6>, &multiply_all_rows<8>};
@@ -209,6 +236,7 @@ namespace palmette::kernels {
 
 HWY_EXPORT(code_inputs_simd);
 HWY_EXPORT(expand_strip_simd);
+HWY_EXPORT(spread_levels_simd);
 HWY_EXPORT(multiply_strip_simd);
 
 void code_inputs(const float* x, const float* scales, CodedInputs& out) {
@@ -216,6 +244,10 @@ void code_inputs(const float* x, const float* scales, CodedInputs& out) {
 }
 
 void expand_strip(const CodedStrip& strip, uint8_t* out) { HWY_DYNAMIC_DISPATCH(expand_strip_simd)(strip, out); }
+
+void spread_levels(const uint8_t* kept, const uint64_t* masks, int64_t lines, uint8_t* out) {
+  HWY_DYNAMIC_DISPATCH(spread_levels_simd)(kept, masks, lines, out);
+}
 
 void multiply_strip(const CodedStrip& strip, const CodedInputs* x, int64_t rows, float* out) {
   HWY_DYNAMIC_DISPATCH(multiply_strip_simd)(strip, x, rows, out);

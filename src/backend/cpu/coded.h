@@ -11,14 +11,14 @@ inline constexpr int64_t kCodedStrip = 16;  ///< The outputs of a strip.
 /// The kernels add this to each level, which makes it a number of six bits. Four products with bytes then fit in 16.
 inline constexpr int kLevelBias = 32;
 
-/// One group of one row of inputs, rotated and rounded.
+/// One group of one row of inputs, rounded.
 struct CodedInputs {
   int8_t values[kCodedGroup];  // NOLINT(modernize-avoid-c-arrays)
   float step;
   int32_t start;  ///< What the sum of products starts from, to undo the levels' bias.
 };
 
-/// Multiplies a group of inputs by their scales, rotates them and rounds them.
+/// Rounds a group of inputs. Unless `scales` is null, it first multiplies them by those and rotates them.
 void code_inputs(const float* x, const float* scales, CodedInputs& out);
 
 struct CodedStrip {
@@ -31,6 +31,10 @@ struct CodedStrip {
 
 /// Writes the strip's biased levels, as the codes of a strip of 8 bits.
 void expand_strip(const CodedStrip& strip, uint8_t* out);
+
+/// Writes a line of 64 biased levels for each mask: the next of `kept` where it has a bit, and elsewhere that of zero.
+/// It may read 64 bytes beyond the last that it takes.
+void spread_levels(const uint8_t* kept, const uint64_t* masks, int64_t lines, uint8_t* out);
 
 /// out[rows, 16] = x[rows, groups] times the strip, without its outputs' scales.
 void multiply_strip(const CodedStrip& strip, const CodedInputs* x, int64_t rows, float* out);

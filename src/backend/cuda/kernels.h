@@ -110,7 +110,16 @@ struct Swaps {
   int64_t rows, size, group;
 };
 
-/// A matrix in the layout of kernels::Panel. Its values may be dense, and its scales are for int8 alone.
+/// kernels::RoundedGroup, in float32.
+struct GroupRounding {
+  static constexpr int64_t kLongest = 128;
+
+  Buffer levels, feedback, costs, weights, kept, scales, offsets, rounded, chosen;
+  int64_t inputs, outputs, trials, level_count;
+};
+
+/// A matrix in the layout of kernels::Panel, where its values may be dense and its scales are for int8 alone. Or else
+/// it has codes without masks, in the layout of kernels::CodedStrip.
 struct Panels {
   static constexpr int64_t kWidth = 64;
   static constexpr int64_t kSplit = 256;  ///< The inputs that one block takes.
@@ -118,7 +127,9 @@ struct Panels {
   Buffer values, masks, scales;
   Buffer starts;  ///< With masks: int64 [panels, runs], the first value of each run of kWarp inputs.
   int64_t outputs, inputs;
-  int64_t group;  ///< A multiple of kWarp.
+  int64_t group;                       ///< A multiple of kWarp.
+  Buffer steps, levels, input_scales;  ///< For codes. Without input scales, the inputs are not rotated.
+  int bits = 0;                        ///< Of the codes, if it has them.
 };
 
 /// x W^T + bias for a few rows, without unpacking W.
@@ -140,7 +151,7 @@ struct RoutedProduct {
   int64_t rows, outputs, inputs;
 };
 
-/// Writes W^T, as [inputs, outputs].
+/// Writes W^T, as [inputs, outputs]. Codes are written for all their padded inputs, and without their rotation.
 struct PanelExpansion {
   Panels weight;
   Buffer out;
@@ -158,6 +169,7 @@ struct Kernels {
   void (*select)(const Queue&, const Selection&);
   void (*compensate)(const Queue&, const Compensation&);
   void (*swap)(const Queue&, const Swaps&);
+  void (*round_group)(const Queue&, const GroupRounding&);
   void (*multiply_panels)(const Queue&, const PanelProduct&);
   void (*multiply_routed)(const Queue&, const RoutedProduct&);
   void (*expand_panels)(const Queue&, const PanelExpansion&);

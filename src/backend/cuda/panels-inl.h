@@ -40,17 +40,22 @@ class Run {
     sync_warp();
   }
 
-  struct Pair {
-    float low, high;
-  };
+  /// This lane's input of the run, in the row of x that begins at `start`.
+  [[nodiscard]] PALMETTE_DEVICE float own_input(const Buffer& x, int64_t start) const {
+    return lane_index() < inputs ? load(x, start + first_input + lane_index()) : 0;
+  }
 
-  /// This lane's two values for an input of the run, before their scales.
-  [[nodiscard]] PALMETTE_DEVICE Pair operator[](int input) const {
-    const Line line = lines_[input];
+  /// Calls visit(input, low, high) with this lane's two values for each input of the run, before their scales.
+  template <class Visit>
+  PALMETTE_DEVICE void for_each(Visit visit) const {
     const auto value = [&](uint32_t mask, int offset) {
       return (mask >> lane_index() & 1) != 0 ? load(w_.values, start_ + offset + count_bits(mask & lanes_before())) : 0;
     };
-    return {value(line.low, line.offset), value(line.high, line.offset + count_bits(line.low))};
+#pragma unroll 8
+    for (int input = 0; input < inputs; ++input) {
+      const Line line = lines_[input];
+      visit(input, value(line.low, line.offset), value(line.high, line.offset + count_bits(line.low)));
+    }
   }
 
   int64_t first_input;
@@ -64,28 +69,99 @@ class Run {
   int64_t start_ = 0;
 };
 
+/// The same for codes, where a run is half of a group. A word of a plane has some bits of four inputs' codes.
+class CodedRun {
+ public:
+  static constexpr int kGroup = 2 * kWarp, kStrip = 16, kPlaneWords = kGroup * kStrip / 32;
+
+  PALMETTE_DEVICE CodedRun(const Panels& w, int64_t panel)
+      : first_input((block_down() * kRunsInSplit + warp_index()) * kWarp),
+        output(panel * Panels::kWidth + lane_index()),
+        w_(w),
+        groups_((w.inputs + kGroup - 1) / kGroup),
+        table_{element<uint64_t>(w.levels, 0), element<uint64_t>(w.levels, 1)} {
+    if (first_input >= groups_ * kGroup) return;
+    low_scale = scale_of(Least()(output, w.outputs - 1));
+    high_scale = scale_of(Least()(output + kWarp, w.outputs - 1));
+  }
+
+  /// Each warp rotates its own half of the group: first across the halves, and then among its lanes.
+  [[nodiscard]] PALMETTE_DEVICE float own_input(const Buffer& x, int64_t start) const {
+    const auto input = [&](int64_t i) {
+      return i < w_.inputs ? load(x, start + i) * (given(w_.input_scales) ? element<float>(w_.input_scales, i) : 1) : 0;
+    };
+    const int64_t own = first_input + lane_index();
+    float value = input(own);
+    if (!given(w_.input_scales)) return value;
+    value = input(own ^ kWarp) + ((own & kWarp) != 0 ? -value : value);
+    for (int span = 1; span < kWarp; span *= 2)
+      value = shuffle(value, lane_index() ^ span) + ((lane_index() & span) != 0 ? -value : value);
+    return value / 8;
+  }
+
+  template <class Visit>
+  PALMETTE_DEVICE void for_each(Visit visit) const {
+    if (first_input >= groups_ * kGroup) return;
+#pragma unroll
+    for (int input = 0; input < kWarp; input += 4) {
+      const int line = static_cast<int>(first_input % kGroup + input) / 4;
+      const uint32_t low = four_codes(Least()(output, w_.outputs - 1), line),
+                     high = four_codes(Least()(output + kWarp, w_.outputs - 1), line);
+      for (int i = 0; i < 4; ++i) visit(input + i, level_of(low >> 8 * i & 0xFF), level_of(high >> 8 * i & 0xFF));
+    }
+  }
+
+  int64_t first_input, output;
+  float low_scale = 0, high_scale = 0;
+
+ private:
+  [[nodiscard]] PALMETTE_DEVICE int64_t tile_of(int64_t own) const {
+    return own / kStrip * groups_ + first_input / kGroup;
+  }
+
+  [[nodiscard]] PALMETTE_DEVICE float scale_of(int64_t own) const {
+    return load(w_.scales, own) * load(w_.steps, tile_of(own) * kStrip + own % kStrip);
+  }
+
+  /// An output's codes of one line, a byte for each.
+  [[nodiscard]] PALMETTE_DEVICE uint32_t four_codes(int64_t own, int line) const {
+    const auto plane = [&](int64_t first, int width) {
+      const int64_t word =
+          (tile_of(own) * w_.bits + first) * kPlaneWords + int64_t{line * width / 8} * kStrip + own % kStrip;
+      return element<uint32_t>(w_.values, word) >> line * width % 8 & 0x01010101U * ((1U << width) - 1);
+    };
+    const int low = w_.bits < 4 ? 2 : 4;
+    return w_.bits > low ? plane(0, low) | plane(low, w_.bits - low) << low : plane(0, low);
+  }
+
+  [[nodiscard]] PALMETTE_DEVICE float level_of(uint32_t code) const {
+    if (w_.bits > 4) return static_cast<float>(static_cast<int>(code) - (1 << (w_.bits - 1)));
+    return static_cast<int8_t>((code < 8 ? table_[0] : table_[1]) >> 8 * (code % 8));
+  }
+
+  const Panels& w_;
+  int64_t groups_;
+  uint64_t table_[2];
+};
+
 /// A block multiplies one panel's split of the inputs by at most kRows rows, from `first` on.
-template <int kRows>
+template <class AnyRun, int kRows>
 PALMETTE_DEVICE void multiply_split(const PanelProduct& p, int64_t panel, int64_t first) {
   const Panels& w = p.weight;
-  const Run run(w, panel);
+  const AnyRun run(w, panel);
   const int64_t rows = Least()(int64_t{kRows}, p.rows - first);
   float *const inputs = shared_memory<float>(Run::kSharedBytes), *const sums = inputs + Panels::kSplit * kRows;
   float* const x = inputs + warp_index() * kWarp * kRows;
-  for (int row = 0; row < kRows; ++row) {
-    const bool exists = row < rows && lane_index() < run.inputs;
-    x[lane_index() * kRows + row] = exists ? load(p.x, (first + row) * w.inputs + run.first_input + lane_index()) : 0;
-  }
+  for (int row = 0; row < kRows; ++row)
+    x[lane_index() * kRows + row] = row < rows ? run.own_input(p.x, (first + row) * w.inputs) : 0;
   sync_warp();
   float low[kRows] = {}, high[kRows] = {};
-#pragma unroll 8
-  for (int input = 0; input < run.inputs; ++input) {
-    const Run::Pair values = run[input];
+  run.for_each([&](int input, float low_value, float high_value) {
     for (int row = 0; row < kRows; ++row) {
-      low[row] = fmaf(values.low, x[input * kRows + row], low[row]);
-      high[row] = fmaf(values.high, x[input * kRows + row], high[row]);
+      low[row] = fmaf(low_value, x[input * kRows + row], low[row]);
+      high[row] = fmaf(high_value, x[input * kRows + row], high[row]);
     }
-  }
+  });
   for (int row = 0; row < kRows; ++row) {
     float* const own = sums + (warp_index() * kRows + row) * Panels::kWidth + lane_index();
     own[0] = low[row] * run.low_scale;
@@ -100,16 +176,18 @@ PALMETTE_DEVICE void multiply_split(const PanelProduct& p, int64_t panel, int64_
   }
 }
 
-template <int kRows>
+template <class AnyRun, int kRows>
 PALMETTE_KERNEL void multiply_panels_kernel(PanelProduct p) {
-  multiply_split<kRows>(p, block_across(), 0);
+  multiply_split<AnyRun, kRows>(p, block_across(), 0);
 }
 
 /// Neighbouring blocks take the same panel for different rows, so that a cache serves those that choose alike.
 PALMETTE_KERNEL void multiply_routed_kernel(RoutedProduct r) {
   const int64_t row = block_across() % r.rows;
   const Panels weight = element<Panels>(r.matrices, element<int64_t>(r.chosen, row));
-  multiply_split<1>({weight, r.x, {}, r.out, r.partials, r.rows}, block_across() / r.rows, row);
+  const PanelProduct p{weight, r.x, {}, r.out, r.partials, r.rows};
+  const int64_t panel = block_across() / r.rows;
+  weight.bits > 0 ? multiply_split<CodedRun, 1>(p, panel, row) : multiply_split<Run, 1>(p, panel, row);
 }
 
 /// Adds the splits in order, so that the result does not depend on which block ran first.
@@ -124,17 +202,18 @@ PALMETTE_KERNEL void add_splits_kernel(PanelProduct p) {
 
 constexpr Grid grid_of(const Panels& w, int64_t rows) {
   return {divide_up(w.outputs, Panels::kWidth), divide_up(w.inputs, Panels::kSplit),
-          threads_for(2 * w.inputs, Panels::kSplit),
+          threads_for(2 * divide_up(w.inputs, CodedRun::kGroup) * CodedRun::kGroup, Panels::kSplit),
           Run::kSharedBytes + rows * (Panels::kSplit + kRunsInSplit * Panels::kWidth) * int64_t{sizeof(float)}};
 }
 
+template <int kRows>
+void multiply_splits(const Queue& queue, const PanelProduct& p) {
+  launch(p.weight.bits > 0 ? multiply_panels_kernel<CodedRun, kRows> : multiply_panels_kernel<Run, kRows>, queue,
+         grid_of(p.weight, kRows), p);
+}
+
 void multiply_panels(const Queue& queue, const PanelProduct& p) {
-  constexpr int kMost = PanelProduct::kMostRows;
-  if (p.rows == 1) {
-    launch(multiply_panels_kernel<1>, queue, grid_of(p.weight, 1), p);
-  } else {
-    launch(multiply_panels_kernel<kMost>, queue, grid_of(p.weight, kMost), p);
-  }
+  p.rows == 1 ? multiply_splits<1>(queue, p) : multiply_splits<PanelProduct::kMostRows>(queue, p);
   launch(add_splits_kernel, queue, {divide_up(p.rows * p.weight.outputs, 256)}, p);
 }
 
@@ -146,19 +225,20 @@ void multiply_routed(const Queue& queue, const RoutedProduct& r) {
   launch(add_splits_kernel, queue, {divide_up(r.rows * r.outputs, 256)}, sums);
 }
 
+template <class AnyRun>
 PALMETTE_KERNEL void expand_panels_kernel(PanelExpansion e) {
-  const Run run(e.weight, block_across());
+  const AnyRun run(e.weight, block_across());
   const int64_t outputs = e.weight.outputs;
-  for (int input = 0; input < run.inputs; ++input) {
-    const Run::Pair values = run[input];
+  run.for_each([&](int input, float low, float high) {
     const int64_t place = (run.first_input + input) * outputs + run.output;
-    if (run.output < outputs) store(e.out, place, values.low * run.low_scale);
-    if (run.output + kWarp < outputs) store(e.out, place + kWarp, values.high * run.high_scale);
-  }
+    if (run.output < outputs) store(e.out, place, low * run.low_scale);
+    if (run.output + kWarp < outputs) store(e.out, place + kWarp, high * run.high_scale);
+  });
 }
 
 void expand_panels(const Queue& queue, const PanelExpansion& e) {
-  launch(expand_panels_kernel, queue, grid_of(e.weight, 0), e);
+  launch(e.weight.bits > 0 ? expand_panels_kernel<CodedRun> : expand_panels_kernel<Run>, queue, grid_of(e.weight, 0),
+         e);
 }
 
 }  // namespace

@@ -4,6 +4,7 @@
 #include "backend/cuda/layers-inl.h"
 #include "backend/cuda/masks-inl.h"
 #include "backend/cuda/panels-inl.h"
+#include "backend/cuda/rounding-inl.h"
 #include "backend/cuda/swaps-inl.h"
 #include "backend/cuda/updates-inl.h"
 
@@ -20,6 +21,7 @@ const Kernels& kernels() {
                                   .select = select,
                                   .compensate = compensate,
                                   .swap = swap,
+                                  .round_group = round_group,
                                   .multiply_panels = multiply_panels,
                                   .multiply_routed = multiply_routed,
                                   .expand_panels = expand_panels};

@@ -1,12 +1,31 @@
 #include "compress/blocks/foreign_network.h"
 
 #include <ATen/ATen.h>
+#include <ATen/CPUGeneratorImpl.h>
 
 #include "core/plain_tensors.h"
 #include "core/require.h"
 #include "ops/precision.h"
 
 namespace palmette::compress {
+
+Sensitivity NetworkLayer::sensitivity() const {
+  constexpr int64_t kFewestRows = 16;
+  const Observations all = std::exchange(*seen, {});
+  if (all.influence.empty() || at::cat(all.influence).numel() < kFewestRows) return {at::empty({0})};
+  return all.sensitivity(1, [own = weight](const at::Tensor& indices) {
+    return own.index_select(0, indices.to(own.device())).flatten(1).to(indices.device(), at::kFloat);
+  });
+}
+
+at::Tensor probing_gradient(const at::Tensor& output, bool logits, uint64_t seed) {
+  at::Generator random = at::make_generator<at::CPUGeneratorImpl>(seed);
+  const at::Tensor noise = at::randn(output.sizes(), random, at::kFloat).to(output.device());
+  if (!logits) return noise.to(output.scalar_type());
+  // Its covariance is diag(p) - p p^T, which is the Fisher matrix.
+  const at::Tensor p = output.to(at::kFloat).softmax(-1), scaled = noise * p.sqrt();
+  return (scaled - p * scaled.sum(-1, true)).to(output.scalar_type());
+}
 
 std::shared_ptr<CalibratedBlock> ForeignNetwork::open_block(int64_t index, bool with_dense) const {
   const auto copied = [&](const at::Tensor& x) {
@@ -28,7 +47,8 @@ std::shared_ptr<CalibratedBlock> ForeignNetwork::open_block(int64_t index, bool 
                              .input = layer.input,
                              .feeds_attention = layer.feeds_attention,
                              .weight_type = layer.weight.scalar_type(),
-                             .bias_type = layer.bias.defined() ? layer.bias.scalar_type() : at::kFloat});
+                             .bias_type = layer.bias.defined() ? layer.bias.scalar_type() : at::kFloat,
+                             .routed = !layer.expert_kind.empty()});
   }
   return block;
 }

@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "compress/blocks/calibrated_block.h"
+#include "compress/blocks/sensitivity.h"
 #include "core/file.h"
 
 namespace palmette::compress {
@@ -15,7 +16,18 @@ struct NetworkLayer {
   at::Tensor bias;    ///< May be undefined.
   size_t input;       ///< As in BlockLayer.
   bool feeds_attention;
+  std::string expert_kind;  ///< For an expert's layer, a name that it shares with the same layer of those beside it.
+  /// For a knapsack, what the layer has observed under the gradients of probing_gradient.
+  std::shared_ptr<Observations> seen;
+
+  [[nodiscard]] int64_t inputs() const { return weight[0].numel(); }
+  /// Uses up what it has observed. It is empty if the probes have met the layer too seldom.
+  [[nodiscard]] Sensitivity sensitivity() const;
 };
+
+/// The gradient of a random loss at a network's output. Its square has the mean of the curvature of the KL divergence
+/// for `logits` [..., classes], and otherwise that of the squared error.
+at::Tensor probing_gradient(const at::Tensor& output, bool logits, uint64_t seed);
 
 /// The float32 copies that a block multiplies by while it is changed, in the order of its layers.
 using WorkingLayers = std::vector<nn::Linear>;

@@ -1,7 +1,6 @@
 #include "compress/blocks/round_network.h"
 
 #include <ATen/ATen.h>
-#include <ATen/CPUGeneratorImpl.h>
 
 #include <ranges>
 
@@ -13,14 +12,11 @@ namespace palmette::compress {
 namespace {
 
 /// The loss of each grid for a layer, or none if the probes have met it too seldom.
-std::vector<double> measured_losses(const NetworkLayer& layer, const Observations& seen, std::span<const Grid> grids,
+std::vector<double> measured_losses(const NetworkLayer& layer, std::span<const Grid> grids,
                                     const RoundingRecipe& recipe) {
-  constexpr int64_t kFewestRows = 16;
-  if (seen.influence.empty() || at::cat(seen.influence).numel() < kFewestRows) return {};
-  const auto rows = [&](const at::Tensor& indices) {
-    return layer.weight.index_select(0, indices.to(layer.weight.device())).to(indices.device(), at::kFloat);
-  };
-  std::vector<double> losses = grid_losses(seen.sensitivity(1, rows), grids, recipe);
+  const Sensitivity matrix = layer.sensitivity();
+  if (!RowSample::can_draw(matrix)) return {};
+  std::vector<double> losses = grid_losses(matrix, grids, recipe);
   if (!std::isfinite(losses[0]))
     throw RunError(fmt::format("the inputs or gradients of {} are not finite", layer.name));
   return losses;
@@ -29,16 +25,19 @@ std::vector<double> measured_losses(const NetworkLayer& layer, const Observation
 /// Each layer's grid. One that was not measured is taken to lose as much for each weight as the others do at 2 bits,
 /// and a quarter of that with each further bit.
 std::vector<Grid> grids_within(double bits, const ForeignNetwork& network, const RoundingRecipe& recipe,
-                               const std::vector<Observations*>& seen, const EventSink& sink) {
+                               const EventSink& sink) {
   std::vector<at::Tensor> weights;
   std::vector<std::vector<Grid>> grids;
   std::vector<std::vector<double>> losses;
   double all_weights = 0, measured_weights = 0, measured_loss = 0;
-  Progress progress(sink, "measuring each layer", static_cast<double>(seen.size()));
+  Progress progress(sink, "measuring each layer",
+                    static_cast<double>(std::ranges::distance(network.blocks | std::views::join)));
   for (const NetworkLayer& layer : network.blocks | std::views::join) {
     const auto count = static_cast<double>(weights.emplace_back(layer.weight).numel());
-    grids.push_back(fitting_grids(Grid::Home::kPacked, layer.weight.size(1)));
-    losses.push_back(measured_losses(layer, std::exchange(*seen.at(losses.size()), {}), grids.back(), recipe));
+    std::vector<Grid>& own = grids.emplace_back(fitting_grids(Grid::Home::kPacked, layer.inputs()));
+    std::ranges::copy(masked_grids(layer.weight, recipe.chain, nullptr), std::back_inserter(own));
+    if (losses.emplace_back(measured_losses(layer, own, recipe)).empty())
+      std::erase_if(own, std::mem_fn(&Grid::is_masked));
     all_weights += count;
     progress.advance();
     if (losses.back().empty()) continue;
@@ -50,7 +49,7 @@ std::vector<Grid> grids_within(double bits, const ForeignNetwork& network, const
   for (size_t n = 0; n < items.size(); ++n) {
     for (const Grid& grid : grids[n]) {
       const double guess = usual * static_cast<double>(weights[n].numel()) * std::pow(4, 2 - grid.bits());
-      items[n].push_back({packed_bytes(grid, weights[n].size(0), weights[n].size(1)),
+      items[n].push_back({packed_bytes(grid, weights[n].size(0), weights[n][0].numel()),
                           losses[n].empty() ? guess : losses[n][items[n].size()]});
     }
   }
@@ -63,12 +62,13 @@ std::vector<Grid> grids_within(double bits, const ForeignNetwork& network, const
   return chosen;
 }
 
-std::vector<Grid> grids_of_one_type(const Grid& type, const ForeignNetwork& network) {
+std::vector<Grid> grids_of_one_type(const Grid& type, const ForeignNetwork& network, const RoundingChain& chain) {
   std::vector<Grid> grids;
   for (const NetworkLayer& layer : network.blocks | std::views::join) {
-    require(type.fits(layer.weight.size(1)), "{} has {} inputs, and {} needs a multiple of {}", layer.name,
-            layer.weight.size(1), type.name, type.span);
+    require(type.fits(layer.inputs()), "{} has {} inputs, and {} needs a multiple of {}", layer.name, layer.inputs(),
+            type.name, type.span);
     grids.push_back(type);
+    if (type.is_masked()) grids.back().sparsity = masked_grids(layer.weight, chain, &type)[0].sparsity;
   }
   return grids;
 }
@@ -80,27 +80,18 @@ NetworkBudget::NetworkBudget(std::optional<double> own_bits, const std::string& 
   require(bits.has_value() != (type != nullptr), "give either bits= or type=");
   require(bits.value_or(1) > 0 && bits.value_or(1) <= 1e6, "bits is {}; it must be a positive number",
           bits.value_or(0));
-  require(type == nullptr || type->home == Grid::Home::kPacked,
-          "a module takes the types P2 to P6 and P8, and not {}. For other programs' types, call compress_model.",
-          name);
-}
-
-at::Tensor probing_gradient(const at::Tensor& output, bool logits, uint64_t seed) {
-  at::Generator random = at::make_generator<at::CPUGeneratorImpl>(seed);
-  const at::Tensor noise = at::randn(output.sizes(), random, at::kFloat).to(output.device());
-  if (!logits) return noise.to(output.scalar_type());
-  // Its covariance is diag(p) - p p^T, which is the Fisher matrix.
-  const at::Tensor p = output.to(at::kFloat).softmax(-1), scaled = noise * p.sqrt();
-  return (scaled - p * scaled.sum(-1, true)).to(output.scalar_type());
+  require(
+      type == nullptr || type->home == Grid::Home::kPacked,
+      "a module takes the types P2 to P6, P8 and M2 to M6, and not {}. For other programs' types, call compress_model.",
+      name);
 }
 
 std::vector<RoundedLayer> round_network(const ForeignNetwork& network, const RoundingRecipe& recipe,
-                                        const NetworkBudget& budget, const std::vector<Observations*>& seen,
-                                        const EventSink& sink) {
+                                        const NetworkBudget& budget, const EventSink& sink) {
   std::vector<RoundedLayer> all;
   NetworkChange::make(network, [&](NetworkChange& change) {
-    const std::vector<Grid> grids = budget.bits ? grids_within(*budget.bits, network, recipe, seen, sink)
-                                                : grids_of_one_type(*budget.type, network);
+    const std::vector<Grid> grids = budget.bits ? grids_within(*budget.bits, network, recipe, sink)
+                                                : grids_of_one_type(*budget.type, network, recipe.chain);
     const int64_t blocks = std::ssize(network.blocks);
     Progress progress(sink, fmt::format("rounding {} blocks", blocks), static_cast<double>(blocks));
     for (int64_t index = 0; index < blocks; ++index) {
@@ -114,7 +105,7 @@ std::vector<RoundedLayer> round_network(const ForeignNetwork& network, const Rou
       const std::vector<RoundedMatrix> rounded = round_block(
           *block, recipe, own, [&](double share) { progress.set(static_cast<double>(index) + 0.999 * share); });
       for (size_t i = 0; i < layers.size(); ++i)
-        all.push_back({own[i].name, packed_matrix(own[i], rounded[i].cpu(), layers[i].weight.size(1))});
+        all.push_back({own[i].name, packed_matrix(own[i], rounded[i].cpu(), layers[i].inputs())});
       progress.set(static_cast<double>(index + 1));
     }
   });

@@ -20,14 +20,8 @@ struct RoundedLayer {
   ops::PanelMatrix matrix;
 };
 
-/// The gradient of a random loss at a network's output. Its square has the mean of the curvature of the KL divergence
-/// for `logits` [..., classes], and otherwise that of the squared error.
-at::Tensor probing_gradient(const at::Tensor& output, bool logits, uint64_t seed);
-
-/// Rounds the network, and returns its layers in order. For a budget in bits, `seen` has what each layer has observed
-/// under such gradients. If it throws, the network is as it was.
+/// Rounds the network, and returns its layers in order. If it throws, the network is as it was.
 std::vector<RoundedLayer> round_network(const ForeignNetwork& network, const RoundingRecipe& recipe,
-                                        const NetworkBudget& budget, const std::vector<Observations*>& seen,
-                                        const EventSink& sink);
+                                        const NetworkBudget& budget, const EventSink& sink);
 
 }  // namespace palmette::compress

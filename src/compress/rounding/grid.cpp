@@ -25,13 +25,21 @@ std::vector<Grid> make_grids() {
   const auto rotated = [](const char* name, std::vector<float> levels) -> Grid {
     return {name, kPacked, std::move(levels), 64, 0, -127, 127, false, at::kBFloat16, true};
   };
+  const auto masked = [](const char* name, std::vector<float> levels) -> Grid {
+    return {name, kPacked, std::move(levels), 64, 0, -127, 127, false, at::kBFloat16, false, 0.5};
+  };
   const std::vector<float> iq4 = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
-  // The three tables are Lloyd's for groups of 64 normal values, each with its best scale. They are lopsided, so that
-  // the scale's sign is a further choice.
-  return {rotated("P2", {-32, -11, 5, 24}),
+  // The tables of P2 to P4 are Lloyd's for groups of 64 normal values, each with its best scale. They are lopsided, so
+  // that the scale's sign is a further choice. A mask's zero takes no code.
+  return {masked("M2", {-32, -15, 0, 13, 27}),
+          rotated("P2", {-32, -11, 5, 24}),
+          masked("M3", {-32, -22, -15, -8, 0, 8, 14, 20, 28}),
           rotated("P3", {-32, -19, -11, -4, 2, 8, 16, 26}),
+          masked("M4", integers(-8, 8)),
           rotated("P4", {-32, -24, -19, -15, -11, -8, -5, -2, 1, 4, 7, 10, 14, 18, 23, 29}),
+          masked("M5", integers(-16, 15)),
           rotated("P5", integers(-16, 15)),
+          masked("M6", integers(-32, 31)),
           rotated("P6", integers(-32, 31)),
           {"P8", kPacked, integers(-127, 127), 32, 32, 1, 1, false, at::kBFloat16},
           {"Q2_K", kGguf, integers(0, 3), 16, 256, 0, 15, true},
@@ -56,7 +64,7 @@ at::Tensor by_group(const at::Tensor& floats, const at::Tensor& steps) {
 
 }  // namespace
 
-int Grid::bits() const { return std::bit_width(levels.size() - 1); }
+int Grid::bits() const { return std::bit_width(levels.size() - 2); }
 
 bool Grid::holds_zeros() const { return !rotated && !offsets && std::ranges::count(levels, 0) > 0; }
 
@@ -72,7 +80,7 @@ std::span<const Grid> all_grids() {
 std::vector<Grid> fitting_grids(Grid::Home home, int64_t inputs) {
   std::vector<Grid> some;
   std::ranges::copy_if(all_grids(), std::back_inserter(some),
-                       [&](const Grid& grid) { return grid.home == home && grid.fits(inputs); });
+                       [&](const Grid& grid) { return grid.home == home && grid.fits(inputs) && !grid.is_masked(); });
   return some;
 }
 
@@ -97,7 +105,9 @@ at::Tensor RoundedMatrix::values(const Grid& grid) const {
 }
 
 at::Tensor RoundedMatrix::weight(const Grid& grid, int64_t inputs) const {
-  return grid.rotated ? ops::hadamard(values(grid)).mul_(input_scales).slice(1, 0, inputs).contiguous() : values(grid);
+  return (grid.rotated ? ops::hadamard(values(grid)).mul_(input_scales) : values(grid))
+      .slice(1, 0, inputs)
+      .contiguous();
 }
 
 RoundedMatrix RoundedMatrix::rows(const at::Tensor& indices) const {

@@ -17,17 +17,21 @@ struct Grid {
 
   std::string name;
   Home home;
-  std::vector<float> levels;  ///< Integers, rising. Their number is a power of 2, or one less.
+  std::vector<float> levels;  ///< Integers, rising. Their number is a power of 2, or differs from one by 1.
   int64_t group;
   int64_t span;  ///< 0 for a whole row.
   int lowest_step = 1, highest_step = 1;
   bool offsets = false;
   at::ScalarType scale_type = at::kHalf;
-  bool rotated = false;  ///< It rounds the weights of scaled and rotated inputs, whose number it pads to whole groups.
+  bool rotated = false;  ///< It rounds the weights of scaled and rotated inputs.
+  double sparsity = 0;   ///< If above 0, at least this share of the weights are zeros, which a mask stands for.
 
   [[nodiscard]] int bits() const;
   [[nodiscard]] bool has_steps() const { return highest_step > 1; }
-  [[nodiscard]] bool fits(int64_t inputs) const { return rotated || inputs % span == 0; }
+  [[nodiscard]] bool is_masked() const { return sparsity > 0; }
+  [[nodiscard]] bool fits(int64_t inputs) const { return span == 0 || inputs % span == 0; }
+  /// So many inputs, padded to whole groups.
+  [[nodiscard]] int64_t padded(int64_t inputs) const { return (inputs + group - 1) / group * group; }
   /// Whether each weight can be exactly zero.
   [[nodiscard]] bool holds_zeros() const;
   [[nodiscard]] at::Tensor level_tensor(at::Device device) const;
@@ -36,12 +40,12 @@ struct Grid {
 };
 
 std::span<const Grid> all_grids();
-/// The grids of a home that fit so many inputs.
+/// The grids of a home that fit so many inputs, without those that have masks.
 std::vector<Grid> fitting_grids(Grid::Home home, int64_t inputs);
 /// Refuses an unknown name. Letter case does not count.
 const Grid& grid_named(const std::string& name);
 
-/// A matrix on a grid. Under a rotation, its inputs are the padded ones.
+/// A matrix on a grid. Its inputs are the padded ones.
 struct RoundedMatrix {
   at::Tensor codes;                ///< uint8 [outputs, inputs]: places among the levels.
   at::Tensor steps, offset_steps;  ///< int8 [outputs, groups]

@@ -19,19 +19,22 @@ at::Tensor relative_sizes(const at::Tensor& squares) {
 
 }  // namespace
 
-InputBasis::InputBasis(const at::Tensor& gram, at::Tensor input_scales)
-    : gram_(gram), input_scales_(std::move(input_scales)) {
-  if (!input_scales_.defined() || !gram.defined()) return;
-  const int64_t inputs = gram.size(0), padding = input_scales_.numel() - inputs;
-  const at::Tensor scaled =
-      at::constant_pad_nd(gram, {0, padding, 0, padding}).mul_(input_scales_).mul_(input_scales_.unsqueeze(1));
-  scaled.diagonal().slice(0, inputs).copy_(0.01 * scaled.diagonal().slice(0, 0, inputs).median());
-  gram_ = ops::hadamard(ops::row_major(ops::hadamard(scaled).t()));
+InputBasis::InputBasis(const at::Tensor& gram, int64_t width, at::Tensor input_scales)
+    : gram_(gram), input_scales_(std::move(input_scales)), width_(width) {
+  if (!gram.defined() || (!input_scales_.defined() && width == gram.size(0))) return;
+  const int64_t inputs = gram.size(0);
+  gram_ = at::constant_pad_nd(gram, {0, width - inputs, 0, width - inputs});
+  if (input_scales_.defined()) gram_.mul_(input_scales_).mul_(input_scales_.unsqueeze(1));
+  gram_.diagonal().slice(0, inputs).copy_(0.01 * gram_.diagonal().slice(0, 0, inputs).median());
+  if (input_scales_.defined()) gram_ = ops::hadamard(ops::row_major(ops::hadamard(gram_).t()));
+}
+
+at::Tensor InputBasis::padded(const at::Tensor& matrix) const {
+  return matrix.size(1) == width_ ? matrix.contiguous() : at::constant_pad_nd(matrix, {0, width_ - matrix.size(1)});
 }
 
 at::Tensor InputBasis::weight_for(const at::Tensor& weight) const {
-  if (!input_scales_.defined()) return weight.contiguous();
-  return ops::hadamard(at::constant_pad_nd(weight, {0, input_scales_.numel() - weight.size(1)}).div_(input_scales_));
+  return input_scales_.defined() ? ops::hadamard(padded(weight) / input_scales_) : padded(weight);
 }
 
 const SweepOrder& InputBasis::sweep(int64_t group, bool sorted, double damping) const {
@@ -54,8 +57,9 @@ const SweepOrder& InputBasis::sweep(int64_t group, bool sorted, double damping) 
 }
 
 const InputBasis& LayerInputs::seen_by(const Grid& grid) const {
-  if (bases_.contains(grid.rotated)) return bases_.at(grid.rotated);
-  return bases_.try_emplace(grid.rotated, gram_, grid.rotated ? balancing_scales(grid.group) : at::Tensor())
+  const std::pair key(grid.rotated, grid.padded(column_squares_.numel()));
+  if (bases_.contains(key)) return bases_.at(key);
+  return bases_.try_emplace(key, gram_, key.second, grid.rotated ? balancing_scales(grid.group) : at::Tensor())
       .first->second;
 }
 

@@ -18,11 +18,13 @@ struct SweepOrder {
 /// The inputs as one kind of grid sees them.
 class InputBasis {
  public:
-  /// The Gram matrix may be undefined. With `input_scales` t, the inputs x become (x t) H.
-  InputBasis(const at::Tensor& gram, at::Tensor input_scales);
+  /// The Gram matrix may be undefined. The inputs x are padded to `width`, and with `input_scales` t become (x t) H.
+  InputBasis(const at::Tensor& gram, int64_t width, at::Tensor input_scales);
 
   [[nodiscard]] const at::Tensor& gram() const { return gram_; }
   [[nodiscard]] const at::Tensor& input_scales() const { return input_scales_; }
+  /// A matrix with a column for each input, padded with zeros.
+  [[nodiscard]] at::Tensor padded(const at::Tensor& matrix) const;
   /// The weight that gives the same outputs from these inputs.
   [[nodiscard]] at::Tensor weight_for(const at::Tensor& weight) const;
   /// If `sorted`, the largest inputs come first, both among the groups and within each. `damping` is as damping_option
@@ -31,6 +33,7 @@ class InputBasis {
 
  private:
   at::Tensor gram_, input_scales_;
+  int64_t width_;
   mutable std::map<std::tuple<int64_t, bool, double>, SweepOrder> sweeps_;
 };
 
@@ -46,7 +49,7 @@ class LayerInputs {
   [[nodiscard]] at::Tensor balancing_scales(int64_t group) const;
 
   at::Tensor gram_, column_squares_;
-  mutable std::map<bool, InputBasis> bases_;
+  mutable std::map<std::pair<bool, int64_t>, InputBasis> bases_;
 };
 
 /// A Gram matrix with this share of each diagonal entry added to it. Unlike a share of their mean, that is not ruled by

@@ -46,10 +46,11 @@ RoundingChain::RoundingChain(const std::string& methods, const Settings& setting
     steps_.push_back({rounders().at(name), Options(name, settings)});
     names_.push_back(name);
   }
+  if (!pruning_) pruning_.emplace(needs_gram() ? methods_or_default("", "") : "magnitude", Settings());
 }
 
 bool RoundingChain::needs_gram() const {
-  return pruning_ || std::ranges::any_of(steps_, [](const Step& step) { return step.rounder.needs_gram; });
+  return pattern_ || std::ranges::any_of(steps_, [](const Step& step) { return step.rounder.needs_gram; });
 }
 
 double RoundingChain::ridge() const {
@@ -60,6 +61,7 @@ double RoundingChain::ridge() const {
 RoundingChain RoundingChain::unrefined() const {
   RoundingChain first = *this;
   first.steps_.erase(first.steps_.begin() + 1, first.steps_.end());
+  if (!pattern_ && needs_gram()) first.pruning_.emplace("sparsegpt", Settings());
   return first;
 }
 
@@ -67,11 +69,15 @@ at::Tensor RoundingChain::kept_of(const at::Tensor& original, at::Tensor& weight
                                   const Grid& grid) const {
   at::Tensor support =
       grid.holds_zeros() && ops::is_pruned(original, ops::kBeyondRounding) ? original != 0 : at::Tensor();
-  if (!pruning_ || !pattern_) return support;
+  const Pattern pattern = pattern_.value_or(Pattern{.scope = Scope::kMatrix, .sparsity = grid.sparsity});
+  if (!pruning_ || (!pattern_ && !grid.is_masked())) return support;
+  if (!pattern_ && support.defined() && support.count_nonzero().item<int64_t>() <= pattern.kept(weight.numel()))
+    return support;
   if (support.defined()) weight = weight * support;  // The solvers keep a weight's zeros.
   require(grid.holds_zeros(), "the type {} cannot hold exact zeros, so it takes no pruning", grid.name);
+  const at::Tensor norms = gram.defined() ? gram.diagonal().sqrt() : weight.new_ones({weight.size(1)});
   const PrunedLayer pruned =
-      pruning_->solve({.weight = weight, .gram = gram, .input_norms = gram.diagonal().sqrt(), .pattern = *pattern_});
+      pruning_->solve({.weight = weight, .gram = gram, .input_norms = norms, .pattern = pattern});
   weight = pruned.weight;
   return pruned.mask;
 }
@@ -79,7 +85,7 @@ at::Tensor RoundingChain::kept_of(const at::Tensor& original, at::Tensor& weight
 RoundedMatrix RoundingChain::round(const at::Tensor& weight, const LayerInputs& inputs, const Grid& grid,
                                    const at::Tensor& kept) const {
   const InputBasis& basis = inputs.seen_by(grid);
-  const RoundingProblem problem{grid, basis, basis.weight_for(weight), kept};
+  const RoundingProblem problem{grid, basis, basis.weight_for(weight), kept.defined() ? basis.padded(kept) : kept};
   RoundedMatrix matrix;
   for (const Step& step : steps_) step.rounder.run(problem, step.options, matrix);
   matrix.input_scales = basis.input_scales();

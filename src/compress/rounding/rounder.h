@@ -37,11 +37,12 @@ class RoundingChain {
   [[nodiscard]] const std::optional<Pattern>& pattern() const { return pattern_; }
   /// The share for with_ridge that its methods expect of a Gram matrix.
   [[nodiscard]] double ridge() const;
-  /// The chain without its refinements, which tells good grids from bad ones sooner.
+  /// The chain without its refinements and with quick masks, which tells good grids from bad ones sooner.
   [[nodiscard]] RoundingChain unrefined() const;
 
   /// Returns the entries that may be other than zero, or an undefined tensor for all. A layer that was pruned keeps
-  /// its zeros if the grid can hold them. If the chain prunes, it replaces `weight`, which stands for the `original`.
+  /// its zeros if the grid can hold them. If the chain prunes or the grid has a mask, it replaces `weight`, which
+  /// stands for the `original`.
   [[nodiscard]] at::Tensor kept_of(const at::Tensor& original, at::Tensor& weight, const at::Tensor& gram,
                                    const Grid& grid) const;
   /// Rounds some rows of a layer.
@@ -55,7 +56,7 @@ class RoundingChain {
   };
 
   std::vector<std::string> names_;
-  std::optional<SolverChain> pruning_;
+  std::optional<SolverChain> pruning_;  // Without a pattern, it serves the grids that have masks.
   std::optional<Pattern> pattern_;
   std::vector<Step> steps_;
 };

@@ -50,9 +50,9 @@ void DrivenPipeline::move(double squares) {
 }
 
 void DrivenPipeline::update(int batch) {
-  const std::vector<double> sums = executor_->take_sums(batch);
-  loss_ = sums[0];
-  versions_->update([&] { move(sums[1]); });
+  const at::Tensor sums = executor_->take_sums(batch)[0];
+  loss_ = sums[0].item<double>();
+  versions_->update([&] { move(sums[1].item<double>()); });
 }
 
 void DrivenPipeline::run_delayed(const Actions& actions) {
@@ -60,8 +60,9 @@ void DrivenPipeline::run_delayed(const Actions& actions) {
   for (const Action& action : actions) {
     executor_->run({&action, 1});
     if (action.kind != Action::Kind::kClose) continue;
-    executor_->give_sums(action.micro / shape_.micro_batches,
-                         {executor_->take_loss().item<double>(), optim::gradient_squares(setup_.trained)});
+    executor_->give_sums(
+        action.micro / shape_.micro_batches,
+        {at::tensor({executor_->take_loss().item<double>(), optim::gradient_squares(setup_.trained)}, at::kDouble)});
     versions_->put_aside();
   }
   versions_->swap_unfinished();

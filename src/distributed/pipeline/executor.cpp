@@ -121,18 +121,18 @@ at::Tensor Executor::take_loss() {
 }
 
 // The last rank closes first, so the sums follow the gradients to the first rank, and the totals follow the inputs.
-void Executor::give_sums(int batch, const std::vector<double>& numbers) {
+void Executor::give_sums(int batch, Tensors numbers) {
   const int rank = group_.rank();
-  const at::Tensor sums = at::tensor(numbers, at::kDouble);
-  if (rank + 1 < group_.size()) sums.add_(channel_.take(rank + 1, {kPartialSums, 0, batch})[0]);
-  channel_.send(std::max(0, rank - 1), {rank == 0 ? kTotalSums : kPartialSums, 0, batch}, {sums});
+  const Tensors earlier = rank + 1 < group_.size() ? channel_.take(rank + 1, {kPartialSums, 0, batch}) : Tensors();
+  for (size_t i = 0; i < earlier.size(); ++i) numbers[i] = numbers[i] + ops::upload(earlier[i], numbers[i].device());
+  channel_.send(std::max(0, rank - 1), {rank == 0 ? kTotalSums : kPartialSums, 0, batch}, numbers);
 }
 
-std::vector<double> Executor::take_sums(int batch) {
+Tensors Executor::take_sums(int batch) {
   const int rank = group_.rank();
-  const at::Tensor totals = channel_.take(std::max(0, rank - 1), {kTotalSums, 0, batch})[0];
-  if (rank + 1 < group_.size()) channel_.send(rank + 1, {kTotalSums, 0, batch}, {totals});
-  return {totals.const_data_ptr<double>(), totals.const_data_ptr<double>() + totals.numel()};
+  Tensors totals = channel_.take(std::max(0, rank - 1), {kTotalSums, 0, batch});
+  if (rank + 1 < group_.size()) channel_.send(rank + 1, {kTotalSums, 0, batch}, totals);
+  return totals;
 }
 
 }  // namespace palmette::distributed

@@ -38,9 +38,9 @@ class Executor {
   /// The sum of the last stage's losses since the last call, as a float64 scalar on the device.
   at::Tensor take_loss();
   /// give_sums and take_sums add numbers over the ranks under 2bw, without a synchronisation point: each rank gives its
-  /// numbers on closing a batch, and takes the totals at that batch's update.
-  void give_sums(int batch, const std::vector<double>& numbers);
-  std::vector<double> take_sums(int batch);
+  /// numbers on closing a batch, and takes the totals at that batch's update. Those that were on the CPU stay there.
+  void give_sums(int batch, Tensors numbers);
+  Tensors take_sums(int batch);
 
   std::vector<TimedAction> log;  ///< The actions run, in seconds since construction, without the waits for inputs.
 

@@ -179,7 +179,7 @@ PackedFileWriter::PackedFileWriter(const std::vector<File>& shards, std::vector<
   // The manifest is quoted once more, and holds the originals' entries, which the plain tensors repeat.
   header_room_ = 2 * std::ssize(Json(files_.dump()).dump()) + 320;
   for (const MatrixName& matrix : matrices_) {
-    header_room_ += 6 * (std::ssize(matrix.name) + 96);
+    header_room_ += 7 * (std::ssize(matrix.name) + 96);
     const std::optional<TensorPiece> piece = TensorPiece::named(matrix.name);
     plain_.erase(piece ? piece->tensor : matrix.name);
   }

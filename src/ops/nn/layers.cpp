@@ -23,6 +23,8 @@ bool is_plain(const at::Tensor& x) { return x.defined() && is_cpu_float(x) && x.
 
 float* floats(const at::Tensor& x, int64_t offset) { return x.defined() ? x.data_ptr<float>() + offset : nullptr; }
 
+bool is_gate(Activation activation) { return activation != Activation::kRelu && activation != Activation::kGelu; }
+
 kernels::Gate gate_of(Activation activation) {
   if (activation == Activation::kReluSquared) return {.linear = 0, .cubic = 0};
   if (activation == Activation::kSilu) return {.linear = 1, .cubic = 0};
@@ -147,12 +149,20 @@ at::Tensor activate_reference(const at::Tensor& x, Activation activation, const 
 }
 
 at::Tensor activate(const at::Tensor& x, Activation activation, const at::Tensor& up) {
-  const bool fused = activation != Activation::kRelu && activation != Activation::kGelu;
+  const bool fused = is_gate(activation);
   if (fused && on_device::can_gate(x, up))
     return on_device::gate(x, up, gate_of(activation).linear, gate_of(activation).cubic);
   if (!fused || !is_plain(x) || (up.defined() && !is_plain(up))) return activate_reference(x, activation, up);
   if (!needs_gradient(x) && !needs_gradient(up)) return gate_into(x, x, up, activation);
   return GateFunction::apply(x, up.defined() ? std::optional(up) : std::nullopt, activation);
+}
+
+void activate_row(std::span<float> x, Activation activation, const float* up) {
+  if (is_gate(activation)) return kernels::gate(gate_of(activation), x.data(), up, x.data(), std::ssize(x));
+  const auto tensor = [&](const float* data) {
+    return data != nullptr ? at::from_blob(const_cast<float*>(data), {std::ssize(x)}, at::kFloat) : at::Tensor();
+  };
+  tensor(x.data()).copy_(activate_reference(tensor(x.data()), activation, tensor(up)));
 }
 
 at::Tensor rms_norm(const at::Tensor& x, const at::Tensor& weight, double epsilon) {

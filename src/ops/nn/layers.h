@@ -5,6 +5,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
+#include <span>
 
 namespace palmette::ops {
 
@@ -13,6 +14,9 @@ enum class Activation : uint8_t { kRelu, kGelu, kGeluTanh, kSilu, kReluSquared }
 /// f(x), times `up` if that is defined. May overwrite `x` when it needs no gradient.
 at::Tensor activate(const at::Tensor& x, Activation activation, const at::Tensor& up = {});
 at::Tensor activate_reference(const at::Tensor& x, Activation activation, const at::Tensor& up = {});
+
+/// The same for one row, in place. `up` may be null.
+void activate_row(std::span<float> x, Activation activation, const float* up);
 
 /// RMSNorm over the last dimension. The twin is at::rms_norm.
 at::Tensor rms_norm(const at::Tensor& x, const at::Tensor& weight, double epsilon);

@@ -5,6 +5,8 @@
 #include <bit>
 
 #include "ops/device_kernels.h"
+#include "ops/packed/coded_panels.h"
+#include "ops/packed/rounding.h"
 #include "ops/parallel.h"
 
 namespace palmette::ops {
@@ -26,9 +28,7 @@ at::Tensor run_starts(const PanelMatrix& matrix) {
 
 }  // namespace
 
-bool DevicePanels::reads(const PanelMatrix& matrix) {
-  return !matrix.is_coded() && matrix.parts().group % gpu::kWarp == 0;
-}
+bool DevicePanels::reads(const PanelMatrix& matrix) { return matrix.parts().group % gpu::kWarp == 0; }
 
 bool DevicePanels::takes(const PanelMatrix& matrix, at::Device device) {
   const PanelMatrix::Parts& p = matrix.parts();
@@ -36,14 +36,18 @@ bool DevicePanels::takes(const PanelMatrix& matrix, at::Device device) {
 }
 
 int64_t DevicePanels::bytes_of(const PanelMatrix& matrix) {
+  if (matrix.is_coded())
+    return matrix.parts().masks.defined() ? spread_code_bytes(matrix.parts()) : matrix.size().bytes;
   return matrix.size().bytes +
          matrix.panels() * divide_up(matrix.parts().inputs, gpu::kWarp) * int64_t{sizeof(int64_t)};
 }
 
 DevicePanels::DevicePanels(const PanelMatrix& matrix, at::Device device) : parts_(matrix.parts()) {
+  if (matrix.is_coded() && parts_.masks.defined()) parts_ = spread_codes(parts_).parts();
   parts_.offsets = parts_.negative_zeros = at::Tensor();
   if (parts_.masks.defined()) starts_ = run_starts(matrix);
-  for (at::Tensor* part : {&parts_.values, &parts_.masks, &parts_.scales, &starts_}) {
+  for (at::Tensor* part :
+       {&parts_.values, &parts_.masks, &parts_.scales, &parts_.steps, &parts_.levels, &parts_.input_scales, &starts_}) {
     if (part->defined()) *part = part->to(device);
   }
 }
@@ -55,16 +59,22 @@ gpu::Panels DevicePanels::memory() const {
           buffer_of(starts_),
           parts_.outputs,
           parts_.inputs,
-          parts_.group};
+          parts_.group,
+          buffer_of(parts_.steps),
+          buffer_of(parts_.levels),
+          buffer_of(parts_.input_scales),
+          parts_.steps.defined() ? code_bits(parts_) : 0};
 }
 
 at::Tensor DevicePanels::multiply(const at::Tensor& x, const at::Tensor& bias) const {
   const gpu::Panels weight = memory();
   const int64_t rows = x.size(0);
   if (rows > gpu::PanelProduct::kMostRows) {
-    const at::Tensor dense = x.new_empty({parts_.inputs, parts_.outputs});
+    at::Tensor seen = weight.bits > 0 ? at::constant_pad_nd(x, {0, -parts_.inputs & (parts_.group - 1)}) : x;
+    if (parts_.input_scales.defined()) seen = hadamard(seen * parts_.input_scales).to(x.scalar_type());
+    const at::Tensor dense = x.new_empty({seen.size(1), parts_.outputs});
     launch(x.device(), &gpu::Kernels::expand_panels, gpu::PanelExpansion{weight, buffer_of(dense)});
-    return bias.defined() ? bias.to(x.scalar_type()).addmm(x, dense) : x.mm(dense);
+    return bias.defined() ? bias.to(x.scalar_type()).addmm(seen, dense) : seen.mm(dense);
   }
   const at::Tensor inputs = x.contiguous();
   const at::Tensor partials =

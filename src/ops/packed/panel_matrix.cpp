@@ -150,7 +150,8 @@ kernels::Panel PanelMatrix::panel(int64_t index) const {
 
 PanelMatrix::Size PanelMatrix::size() const {
   const Parts& p = parts_;
-  Size size{.stored = p.masks.defined() ? p.offsets.const_data_ptr<int64_t>()[panels()] : p.outputs * p.inputs};
+  Size size{.stored =
+                p.masks.defined() ? p.offsets.const_data_ptr<int64_t>()[p.offsets.numel() - 1] : p.outputs * p.inputs};
   for (const at::Tensor& part :
        {p.values, p.masks, p.offsets, p.negative_zeros, p.scales, p.steps, p.levels, p.input_scales}) {
     size.bytes += part.defined() ? static_cast<int64_t>(part.nbytes()) : 0;
@@ -167,13 +168,15 @@ bool PanelMatrix::decodes_faster_spread() const {
 }
 
 int64_t PanelMatrix::decoding_bytes() const {
-  return decodes_faster_spread() ? panels() * parts_.inputs * kPanelWidth + static_cast<int64_t>(parts_.scales.nbytes())
-                                 : size().bytes;
+  if (!decodes_faster_spread()) return size().bytes;
+  if (is_coded()) return spread_code_bytes(parts_);
+  return panels() * parts_.inputs * kPanelWidth + static_cast<int64_t>(parts_.scales.nbytes());
 }
 
 PanelMatrix PanelMatrix::for_decoding() const {
   if (!decodes_faster_spread()) return *this;
   const Parts& p = parts_;
+  if (is_coded()) return spread_codes(p);
   const at::Tensor values = at::zeros({panels(), p.inputs, kPanelWidth}, at::kChar);
   parallel_tasks(panels(), [&](int64_t index) {
     const kernels::Panel source = panel(index);

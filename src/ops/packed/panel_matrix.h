@@ -23,7 +23,7 @@ class PanelMatrix {
     at::Tensor negative_zeros;               ///< Like `masks`, if some of the zeros that they leave out have a sign.
     at::Tensor scales;                       ///< For int8: bfloat16 [panels, groups, 64].
     int64_t group = 0;                       ///< For int8 and codes: inputs that share a scale.
-    at::Tensor steps, levels, input_scales;  ///< Only for codes, which coded_panels.h has.
+    at::Tensor steps, levels, input_scales;  ///< Only for codes, whose shapes coded_panels.h has.
   };
 
   struct Size {

@@ -42,35 +42,93 @@ T* scratch(int64_t size) {
   return static_cast<T*>(room.get());
 }
 
-/// A run of panels is one stream from memory. If a panel takes several passes, they share the fetching of the next.
-void multiply_fused(const Operands& o) {
-  const int64_t step = divide_up(o.rows, divide_up(o.rows, kernels::most_fused_rows()));
-  const int64_t group = o.weight.parts().group;
-  thread_local kernels::FixedPointRow room;
-  const kernels::FixedPointRow* fixed =
-      o.rows == 1 && group > 0 && kernels::to_fixed_point(o.x, o.inputs, group, room) ? &room : nullptr;
-  parallel_runs(o.weight.panels(), [&](int64_t index) {
-    float* sums = scratch<float>(step * kPanelWidth);
-    const kernels::Panel panel = o.weight.panel(index);
-    const auto* next = static_cast<const char*>(o.weight.panel(std::min(index + 1, o.weight.panels() - 1)).values);
-    const int64_t share = step < o.rows ? (next - static_cast<const char*>(panel.values)) / divide_up(o.rows, step) : 0;
+/// A product that converts the weights in registers, as tasks that each take a panel and some rows. A run of tasks is
+/// one stream from memory.
+class FusedProduct {
+ public:
+  /// The inputs in the form that the weights take. It outlives the product, so that its memory serves again.
+  struct Inputs {
+    kernels::FixedPointRow fixed;
+    std::vector<kernels::CodedInputs> coded;
+  };
+
+  FusedProduct(const Operands& o, Inputs& inputs)
+      : o_(o), inputs_(inputs), panels_(o.weight.panels()), is_coded_(o.weight.is_coded()) {
+    const int64_t most = is_coded_ ? kMostCodedRows : kernels::most_fused_rows(), group = o.weight.parts().group;
+    step_ = divide_up(o.rows, divide_up(o.rows, most));
+    if (is_coded_) {
+      step_ = divide_up(step_, 8) * 8;
+      code_rows(o.weight.parts(), o.x, o.rows, inputs.coded);
+    } else {
+      is_fixed_ = o.rows == 1 && group > 0 && kernels::to_fixed_point(o.x, o.inputs, group, inputs.fixed);
+    }
+  }
+
+  [[nodiscard]] int64_t tasks() const { return panels_ * (is_coded_ ? divide_up(o_.rows, step_) : 1); }
+
+  void operator()(int64_t task) const {
+    if (!is_coded_) return multiply_panel(task);
+    const int64_t row = task / panels_ * step_;
+    multiply_codes(o_.weight.parts(), task % panels_, &inputs_.coded[row * divide_up(o_.inputs, kernels::kCodedGroup)],
+                   std::min(step_, o_.rows - row), o_.bias, o_.out + row * o_.outputs);
+  }
+
+ private:
+  /// If a panel takes several passes, they share the fetching of the next.
+  void multiply_panel(int64_t index) const {
+    float* sums = scratch<float>(step_ * kPanelWidth);
+    const kernels::Panel panel = o_.weight.panel(index);
+    const auto* next = static_cast<const char*>(o_.weight.panel(std::min(index + 1, panels_ - 1)).values);
+    const int64_t share =
+        step_ < o_.rows ? (next - static_cast<const char*>(panel.values)) / divide_up(o_.rows, step_) : 0;
     const int64_t first = index * kPanelWidth;
-    const int64_t width = std::min(kPanelWidth, o.outputs - first);
-    for (int64_t row = 0; row < o.rows; row += step) {
-      const int64_t rows = std::min(step, o.rows - row);
+    const int64_t width = std::min(kPanelWidth, o_.outputs - first);
+    for (int64_t row = 0; row < o_.rows; row += step_) {
+      const int64_t rows = std::min(step_, o_.rows - row);
       std::fill_n(sums, rows * kPanelWidth, 0.0F);
-      for (int64_t i = 0; o.bias != nullptr && i < rows; ++i)
-        std::copy_n(o.bias + first, width, sums + i * kPanelWidth);
-      if (fixed != nullptr) {
-        kernels::multiply_fixed_point(panel, *fixed, sums);
+      for (int64_t i = 0; o_.bias != nullptr && i < rows; ++i)
+        std::copy_n(o_.bias + first, width, sums + i * kPanelWidth);
+      if (is_fixed_) {
+        kernels::multiply_fixed_point(panel, inputs_.fixed, sums);
       } else {
-        kernels::multiply_panel(panel, o.x + row * o.inputs, rows, o.inputs, sums,
-                                {share > 0 ? next + row / step * share : panel.values, share / o.inputs});
+        kernels::multiply_panel(panel, o_.x + row * o_.inputs, rows, o_.inputs, sums,
+                                {share > 0 ? next + row / step_ * share : panel.values, share / o_.inputs});
       }
       for (int64_t i = 0; i < rows; ++i)
-        std::copy_n(sums + i * kPanelWidth, width, o.out + (row + i) * o.outputs + first);
+        std::copy_n(sums + i * kPanelWidth, width, o_.out + (row + i) * o_.outputs + first);
     }
+  }
+
+  Operands o_;
+  const Inputs& inputs_;
+  int64_t panels_, step_;
+  bool is_coded_, is_fixed_ = false;
+};
+
+/// Runs some products as one loop.
+void multiply_fused(std::span<const Operands> all) {
+  thread_local std::vector<FusedProduct::Inputs> inputs;
+  inputs.resize(std::max(inputs.size(), all.size()));
+  c10::SmallVector<FusedProduct, 3> products;
+  int64_t tasks = 0;
+  for (const Operands& o : all) tasks += products.emplace_back(o, inputs[products.size()]).tasks();
+  parallel_runs(tasks, [&](int64_t task) {
+    const FusedProduct* own = products.data();
+    for (; task >= own->tasks(); ++own) task -= own->tasks();
+    (*own)(task);
   });
+}
+
+Choice choice_for(const PanelMatrix& weight, int64_t rows) {
+  const PanelMatrix::Parts& p = weight.parts();
+  if (weight.is_coded()) return {Kernel::kFused};
+  return choose({.site = Site::kDecoding,
+                 .rows = rows,
+                 .depth = p.inputs,
+                 .columns = p.outputs,
+                 .type = p.values.scalar_type(),
+                 .density = static_cast<float>(weight.density()),
+                 .irregular = p.masks.defined()});
 }
 
 /// Calls task(the band's panels, its first output, its width) for bands of up to `most` panels.
@@ -157,28 +215,25 @@ at::Tensor multiply(const at::Tensor& x, const PanelMatrix& weight, const at::Te
   const at::Tensor left = row_major(x);
   at::Tensor out = at::empty({x.size(0), outputs}, x.options());
   if (x.size(0) == 0) return out;
-  if (weight.is_coded()) {
-    multiply_codes(weight.parts(), left, bias, out);
-    return out;
-  }
   const Operands operands{.weight = weight,
                           .x = left.const_data_ptr<float>(),
                           .bias = bias.defined() ? bias.const_data_ptr<float>() : nullptr,
                           .out = out.data_ptr<float>(),
                           .rows = x.size(0)};
-  const Choice choice = kernel ? Choice{*kernel}
-                               : choose({.site = Site::kDecoding,
-                                         .rows = x.size(0),
-                                         .depth = x.size(1),
-                                         .columns = outputs,
-                                         .type = weight.parts().values.scalar_type(),
-                                         .density = static_cast<float>(weight.density()),
-                                         .irregular = weight.parts().masks.defined()});
+  const Choice choice = kernel && !weight.is_coded() ? Choice{*kernel} : choice_for(weight, x.size(0));
   const ThreadLimit limit(choice.threads());
-  if (choice.kernel == Kernel::kFused) multiply_fused(operands);
+  if (choice.kernel == Kernel::kFused) multiply_fused({&operands, 1});
   if (choice.kernel == Kernel::kDense) multiply_dense(operands);
   if (choice.kernel == Kernel::kSparse) multiply_sparse(operands);
   return out;
+}
+
+void multiply_row(const float* x, std::span<const RowLayer> layers, float* out) {
+  c10::SmallVector<Operands, 3> all;
+  for (const auto& [weight, bias] : layers)
+    all.push_back({*weight, x, bias, std::exchange(out, out + weight->parts().outputs), 1});
+  const ThreadLimit limit(choice_for(*layers[0].weight, 1).threads());
+  multiply_fused(all);
 }
 
 }  // namespace palmette::ops

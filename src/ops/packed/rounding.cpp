@@ -8,6 +8,7 @@
 #include "backend/cpu/rounding.h"
 #include "ops/dense/matmul.h"
 #include "ops/device.h"
+#include "ops/device_kernels.h"
 #include "ops/parallel.h"
 
 namespace palmette::ops {
@@ -38,7 +39,10 @@ RoundedGroup round_group_reference(const GroupRounding& g) {
 }
 
 RoundedGroup round_group(const GroupRounding& g) {
-  if (!is_cpu_float(g.weights) || g.weights.size(0) > kernels::kLongestRoundedGroup) return round_group_reference(g);
+  static_assert(kernels::kLongestRoundedGroup == gpu::GroupRounding::kLongest);
+  const bool on_device = has_kernel(DeviceKernel::kRounding, g.weights.device());
+  if ((!on_device && !is_cpu_float(g.weights)) || g.weights.size(0) > kernels::kLongestRoundedGroup)
+    return round_group_reference(g);
   constexpr int64_t kOutputs = 16;
   const auto floats = [](const at::Tensor& x) {
     TORCH_CHECK(!x.defined() || x.is_contiguous(), "round_group: bad layout");
@@ -46,6 +50,13 @@ RoundedGroup round_group(const GroupRounding& g) {
   };
   const int64_t outputs = g.weights.size(1);
   const at::Tensor levels = at::empty_like(g.weights), trial = g.weights.new_empty({1, outputs});
+  if (on_device) {
+    launch(g.weights.device(), &gpu::Kernels::round_group,
+           gpu::GroupRounding{buffer_of(g.levels), buffer_of(g.feedback), buffer_of(g.costs), buffer_of(g.weights),
+                              buffer_of(g.kept), buffer_of(g.scales), buffer_of(g.offsets), buffer_of(levels),
+                              buffer_of(trial), g.weights.size(0), outputs, g.scales.size(0), g.levels.numel()});
+    return {levels, trial.to(at::kLong)};
+  }
   const kernels::RoundedGroup group{
       g.weights.size(0),  outputs,         g.scales.size(0),  floats(g.levels), g.levels.numel(),
       floats(g.feedback), floats(g.costs), floats(g.weights), floats(g.kept),   floats(g.scales),

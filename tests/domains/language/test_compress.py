@@ -106,10 +106,9 @@ def test_a_chat_model_is_calibrated_and_judged_in_its_template(model, tmp_path):
     assert answer["dense"].strip().startswith(palmette.generate(model, messages=turns, tokens=8)["text"].strip())
 
 
-def test_pruning_and_rounding_in_one_run(wide, data, tmp_path):
-    result(
-        "compress", wide, "-o", tmp_path / "out", "--type", "P8", "--pattern", "2:4", "--method", "wanda+gptq", *data
-    )
+@pytest.mark.parametrize("budget", [["--type", "P8"], ["--type", "M3"], ["--bits", 3.7]], ids=str)
+def test_pruning_and_rounding_in_one_run(budget, wide, data, tmp_path):
+    result("compress", wide, "-o", tmp_path / "out", *budget, "--pattern", "2:4", "--method", "wanda+gptq", *data)
     result("unpack", tmp_path / "out", "-o", tmp_path / "plain")
     matrices = [x for name, x in tensors(tmp_path / "plain").items() if name.endswith("_proj.weight")]
     assert len(matrices) == 21 and all(x.view(-1, 4).ne(0).sum(1).max() == 2 for x in matrices)
@@ -138,6 +137,36 @@ def test_a_pruned_model_keeps_its_zeros(wide, data, tmp_path):
     )
 
 
+def test_masks_are_chosen_where_they_pay(wide, data, tmp_path):
+    result("prune", wide, "-o", tmp_path / "pruned", "--method", "wanda", "--sparsity", 0.7, *data)
+    found = result("compress", tmp_path / "pruned", "-o", tmp_path / "out", "--bits", 3.5, *data)
+    dense = result("compress", tmp_path / "pruned", "-o", tmp_path / "dense", "--type", "P3", *data)
+    blocks = [layer for layer in found["layers"] if layer["block"] >= 0]
+    assert all(layer["type"][0] == "M" and layer["masked"] == pytest.approx(0.7, abs=0.01) for layer in blocks)
+    assert found["bytes"] < dense["bytes"] and found["kl"] < dense["kl"] / 2
+    result("unpack", tmp_path / "out", "-o", tmp_path / "plain")
+    windows = torch.arange(64).view(2, -1)
+    assert divergence(load(tmp_path / "plain"), palmette.load_packed(tmp_path / "out"), windows) < 0.2 * found["kl"]
+
+
+def test_masks_go_below_two_bits(wide, data, tmp_path):
+    found = result("compress", wide, "-o", tmp_path / "out", "--bits", 2.4, *data)
+    least = [layer for layer in found["layers"] if layer["block"] == 1]
+    assert all(layer["type"] == "M2" and 8 * layer["bytes"] / layer["weights"] < 2 for layer in least)
+    assert found["bits_per_weight"] <= 2.4 and found["kl"] < found["plain_kl"]
+
+
+def test_the_knapsack_prunes_most_where_it_matters_least(wide, data, tmp_path):
+    words = ["prune", wide, "--sparsity", 0.6, "--method", "sparsegpt", "--no-recover", "--skip", "k_proj", *data]
+    found = result(*words, "-o", tmp_path / "knapsack", "--allocation", "knapsack")
+    result(*words, "-o", tmp_path / "uniform")
+    zeros = [sum(layer["zeros"] for layer in found["layers"] if layer["block"] == block) for block in range(3)]
+    assert found["sparsity"] == pytest.approx(0.6, abs=1e-3) and zeros[1] > 1.2 * zeros[0]
+    windows = torch.randint(300, (4, 32), generator=torch.Generator().manual_seed(0))
+    ours, uniform = (divergence(load(wide), load(tmp_path / name), windows) for name in ("knapsack", "uniform"))
+    assert ours < 0.8 * uniform
+
+
 def test_prune_says_when_rounding_alone_is_better(trained, data, tmp_path):
     flags = ["--sparsity", 0.7, "--pack", "--weights", "bfloat16", "--method", "wanda"]
     found = result("prune", trained, "-o", tmp_path / "out", *flags, *data)
@@ -156,7 +185,8 @@ def test_the_documented_reader_and_the_stored_sample_of_version_2(tmp_path):
     with safe_open(sample / "packed.safetensors", "pt") as file:
         assert file.metadata()["format_version"] == "2"
         coded = {key.removesuffix(".levels") for key in file.keys() if key.endswith(".levels")}  # noqa: SIM118
-        assert len({file.get_tensor(name + ".values").shape[2] for name in coded}) >= 3
+        assert len({file.get_tensor(name + ".values").shape[-1] for name in coded}) >= 3
+        assert 0 < sum(key.endswith(".masks") for key in file.keys()) < len(coded)  # noqa: SIM118
     for name in coded:
         weight = tensors(tmp_path / "plain")[name]
         found = scope["read_codes"](sample / "packed.safetensors", name)
@@ -216,10 +246,10 @@ def test_a_gguf_file_replaces_only_its_like(wide, data, tmp_path):
         ("out", ["--type", "Q4_0"], "Name the output FILE.gguf"),
         ("out.gguf", ["--type", "P4"], "belongs to the format packed"),
         ("out", ["--bits", 4, "--format", "gguf"], "writes a file that ends in .gguf"),
-        ("out", ["--bits", 4, "--sparsity", 0.5], "needs a --type that holds exact zeros"),
+        ("out", ["--type", "P4", "--sparsity", 0.5], "a --type that holds exact zeros: M2 to M6"),
         ("out", ["--type", "P4", "--method", "nearest", "--recover"], "--recover needs a method"),
         ("out", ["--type", "INT4"], "needs a multiple of 32 inputs"),
-        ("out", ["--type", "P8", "--pattern", "2:4"], "a type that holds zeros needs a multiple of 32"),
+        ("out", ["--type", "P8", "--pattern", "2:4"], "this type needs a multiple of 32"),
         ("out", ["--type", "P4", "--samples", 1, "--window", 3], "too few tokens"),
     ],
 )

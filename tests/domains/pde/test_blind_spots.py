@@ -234,6 +234,36 @@ def test_a_source_on_an_axis_is_refused(source, tmp_path):
         train(tmp_path, task)
 
 
+DISC = {
+    "domain": {"r": [0, 1], "theta": [0, 6.283185307179586]},
+    "periodic": ["theta"],
+    "equation": "u_rr + u_r/r + d(u_theta, theta)/r^2",
+}
+
+
+@pytest.mark.parametrize(
+    ("centre", "solved"),
+    [("u = 300", True), *(pytest.param(c, False, marks=pytest.mark.slow) for c in ("u = 301", "u_r = -5"))],
+)
+def test_the_centre_of_a_disc_takes_only_what_the_rim_gives_it(centre, solved, tmp_path):
+    task = DISC | {"boundary": [f"{centre} on r = 0", "u = 300 + cos(theta) on r = 1"]}
+    assert train(tmp_path, task, train={"seconds": 5})["solved"] is solved
+
+
+@pytest.mark.parametrize(
+    ("terms", "boundary", "solved"),
+    [
+        ("u - u/r^2", ["u = 0 on r = 0", "u_r = 0.5 on r = 0"], True),
+        ("-0.25*u/r^2", ["u = 0 on r = 0", "u = 1 on r = 1"], True),
+        ("-9*u/r^2", ["u = 1 on r = 0", "u = 1 on r = 1"], False),
+    ],
+    ids=["J1", "a square root", "a value that the order forbids"],
+)
+def test_the_axis_of_a_bessel_equation(terms, boundary, solved, tmp_path):
+    task = {"domain": {"r": [0, 1]}, "equation": f"u_rr + u_r/r + ({terms})", "boundary": boundary}
+    assert train(tmp_path, task, train={} if solved else {"seconds": 3})["solved"] is solved
+
+
 def test_the_insulated_tip_of_a_tapering_fin_is_solved(tmp_path):
     task = {"domain": {"x": [0, 0.1]}, "equation": "d((0.1 - x)*T_x, x) = 25*(T - 293)"}
     assert train(tmp_path, task | {"boundary": ["T = 400 on x = 0", "T_x = 0 on x = 0.1"]})["solved"]

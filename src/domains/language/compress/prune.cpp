@@ -10,12 +10,12 @@
 #include "core/text.h"
 #include "domains/language/compress/block_pruner.h"
 #include "domains/language/compress/given_texts.h"
+#include "domains/language/compress/model_matrices.h"
 #include "domains/language/compress/narrowing.h"
 #include "domains/language/compress/packing.h"
 #include "domains/language/compress/prune_report.h"
 #include "domains/language/inference/generation.h"
 #include "domains/language/inference/perplexity.h"
-#include "domains/language/rounding/rounded_store.h"
 #include "domains/language/text/windows.h"
 #include "io/tensors/window_file.h"
 #include "ops/device.h"
@@ -127,7 +127,7 @@ class PruneRun {
     state_.tokens_sha256 = hash_of(tokens);
     pruner_.embed(tokens);
     charge("calibration");
-    state_.block_sparsities = pruner_.allocate();
+    pruner_.allocate(tokens);
     charge("statistics");
     checkpoint();
   }

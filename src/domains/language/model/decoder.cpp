@@ -29,6 +29,9 @@ Decoder::Decoder(const LanguageModel& model, int64_t resident_bytes, const Event
     resident_bytes -= model.block_bytes(i);
     progress.advance();
   }
+  for (const Block& block : blocks_) {
+    if (TokenPass::takes(block)) token_passes_.emplace_back(block);
+  }
   if (resident_bytes < model.head_bytes()) return;
   head_ = model.load_head();
   const bool whole =
@@ -67,7 +70,9 @@ at::Tensor Decoder::logits_of(const at::Tensor& embedded, std::span<const TokenP
   const auto use =
       ops::traits_of(model_.device()).main_memory ? LanguageModel::Use::kAnything : LanguageModel::Use::kOneStep;
   ResidualStream stream{embedded};
-  for (int64_t i = 0; i < c.layers; ++i) {
+  const int64_t passes = embedded.numel() == c.hidden ? std::ssize(token_passes_) : 0;
+  for (int64_t i = 0; i < passes; ++i) stream.x = token_passes_[i].forward(stream.x, placements[0]);
+  for (int64_t i = passes; i < c.layers; ++i) {
     stream = i < std::ssize(blocks_) ? blocks_[i].forward(stream, placements)
                                      : model_.load_block(i, use).forward(stream, placements);
   }

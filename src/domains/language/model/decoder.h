@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "domains/language/model/language_model.h"
+#include "domains/language/model/token_pass.h"
 #include "ops/replayed.h"
 
 namespace palmette::language {
@@ -37,7 +38,8 @@ class Decoder {
   [[nodiscard]] at::Tensor logits_of(const at::Tensor& embedded, std::span<const TokenPositions> placements) const;
 
   const LanguageModel& model_;
-  std::vector<Block> blocks_;  // The first ones, as many as fit.
+  std::vector<Block> blocks_;            // The first ones, as many as fit.
+  std::vector<TokenPass> token_passes_;  // Of those, unless it is empty.
   LanguageModel::Ending ending_;
   std::optional<nn::Linear> head_;
   std::optional<LanguageModel::Tables> tables_;  // On a GPU that holds the whole model.

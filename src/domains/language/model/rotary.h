@@ -26,6 +26,9 @@ class Rotation {
   /// Rotates x [batch, positions, heads, width].
   at::Tensor operator()(const at::Tensor& x) const;
 
+  [[nodiscard]] const at::Tensor& cosine() const { return cosine_; }
+  [[nodiscard]] const at::Tensor& signed_sine() const { return signed_sine_; }
+
  private:
   at::Tensor cosine_;
   at::Tensor signed_sine_;

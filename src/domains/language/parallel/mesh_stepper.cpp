@@ -42,7 +42,7 @@ class MeshStepper final : public training::Stepper, public distributed::Worker {
     masks_ = std::make_unique<PartMasks>(setup_, placement_, part(), *replica_groups_[0].group, trained);
     setup.group.together([&] { make_syncs(); });
     masks_->begin(*replica_groups_[0].sync, parameter_shards_, optimizer_->own());
-    if (ops::traits_of(setup.device).queued && plan_.sync_traits().every_step && !versions_) queue = setup.device;
+    if (ops::traits_of(setup.device).queued && plan_.sync_traits().every_step) queue = setup.device;
     if (!plan_.memory().empty()) choose_recompute_plans();
     for (size_t replica = 0; replica < (placement_.mesh->listed() ? placement_.cuts.size() : 1); ++replica)
       setup_.announce(placement_.mesh->listed() ? fmt::format("replica {} runs", replica) : "the model runs",
@@ -343,14 +343,15 @@ class MeshStepper final : public training::Stepper, public distributed::Worker {
     all = (versions_ ? placement_.slices : placement_.replica)->all_gather(all).sum();
     if (!versions_) return finish_step(earlier_ + step, terms, all);
     executor_->give_sums(static_cast<int>(earlier_ + step),
-                         {all.item<double>(), placement_.pipeline->leads() ? static_cast<double>(terms) : 0});
+                         {all, at::scalar_tensor(placement_.pipeline->leads() ? terms : 0, at::kLong)});
     versions_->put_aside();
   }
 
   void delayed_update(int batch) {
-    const std::vector<double> sums = executor_->take_sums(batch);
+    const Tensors sums = executor_->take_sums(batch);
+    const auto terms = sums[1].item<int64_t>();
     versions_->update([&] {
-      if (sums[1] > 0) finish_step(batch, std::llround(sums[1]), at::scalar_tensor(sums[0], at::kDouble));
+      if (terms > 0) finish_step(batch, terms, ops::upload(sums[0], queue.value_or(at::kCPU)));
     });
   }
 

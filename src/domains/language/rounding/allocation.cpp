@@ -8,7 +8,7 @@ Allocation::Allocation(const CompressPlan& plan, const ModelFormat& format, cons
     : format_(format), most_bytes_(plan.most_bytes(model.parameters())), other_bytes_(format.other_bytes()) {
   int64_t least = other_bytes_;
   for (const ModelMatrix& matrix : matrices_of(model)) {
-    const std::vector<compress::Grid>& grids = grids_[matrix.name] = plan.grids_for(format, matrix);
+    const std::vector<compress::Grid>& grids = grids_[matrix.name] = plan.grids_for(format, model, matrix);
     if (grids.empty()) continue;
     matrices_.push_back(matrix);
     const auto bytes = [&](const compress::Grid& grid) { return format.bytes_of(matrix, grid); };

@@ -220,6 +220,7 @@ class CompressRun {
                      {"kind", matrix.kind},
                      {"block", matrix.block},
                      {"type", grid.name},
+                     {"masked", grid.sparsity},
                      {"weights", matrix.outputs * matrix.inputs},
                      {"bytes", format_->bytes_of(matrix, grid)},
                      {"estimated_kl", state_.losses.at(matrix.name).at(state_.choices.at(matrix.name))}});

@@ -4,6 +4,7 @@
 
 #include <regex>
 
+#include "compress/rounding/packed_grids.h"
 #include "core/text.h"
 #include "domains/language/compress/given_texts.h"
 #include "domains/language/model/memory_use.h"
@@ -46,7 +47,9 @@ Grid::Home home_of(const CompressOptions& o, const Grid* type) {
           is_file ? "folder" : "file that ends in .gguf", o.output.string());
   if (type == nullptr || type->home == home) return home;
   std::vector<std::string> names;
-  for (const Grid& grid : fitting_grids(home, 256)) names.push_back(grid.name);
+  for (const Grid& grid : compress::all_grids()) {
+    if (grid.home == home) names.push_back(grid.name);
+  }
   refuse("--type {} belongs to the format {}, and this output is {}, whose types are {}.{}", type->name,
          name_of(type->home), name_of(home), fmt::join(names, ", "),
          type->home == Grid::Home::kGguf ? " Name the output FILE.gguf, or take one of those." : "");
@@ -73,8 +76,10 @@ CompressPlan::CompressPlan(const CompressOptions& o)
   require(samples >= 1 && samples <= kMostWindows, "--samples is {}, outside [1, {}]", samples, kMostWindows);
   require(held_out >= 1 && held_out <= kMostWindows, "--held-out is {}, outside [1, {}]", held_out, kMostWindows);
   require(!o.eval_windows || !o.eval.empty(), "--eval-windows would have no effect without --eval");
-  require(!chain.pattern() || (type != nullptr && type->holds_zeros()),
-          "pruning needs a --type that holds exact zeros: INT4, INT8, P8, Q3_K, Q4_0, Q5_0, Q6_K or Q8_0");
+  require(!chain.pattern() || (type != nullptr ? type->holds_zeros() : home == Grid::Home::kPacked),
+          "pruning needs a budget for a packed folder, or a --type that holds exact zeros: M2 to M6, P8, INT4, INT8, "
+          "Q3_K, Q4_0, Q5_0, Q6_K or Q8_0");
+  require(!chain.pattern() || chain.pattern()->sparsity > 0, "the sparsity is 0. Leave it out to prune nothing.");
   memory_bytes = memory_bytes_of(o.memory);
 }
 
@@ -103,14 +108,22 @@ std::unique_ptr<ModelFormat> CompressPlan::format_for(io::ModelSource& source, c
 
 // As in llama.cpp, the output layer keeps six bits under one type, and a matrix that the type does not fit takes the
 // next.
-std::vector<Grid> CompressPlan::grids_for(const ModelFormat& format, const ModelMatrix& matrix) const {
+std::vector<Grid> CompressPlan::grids_for(const ModelFormat& format, const LanguageModel& model,
+                                          const ModelMatrix& matrix) const {
   std::vector<Grid> grids = format.grids_for(matrix);
+  const bool is_table = matrix.block == ModelMatrix::kTable;
+  if (home == Grid::Home::kPacked && !is_table && (type == nullptr || type->is_masked())) {
+    std::vector<Grid> masked = masked_grids(model.weights().view(matrix.stored.name), chain, type);
+    if (type != nullptr) return {*std::ranges::find(masked, type->name, &Grid::name)};
+    if (chain.pattern()) return masked;
+    std::ranges::move(masked, std::back_inserter(grids));
+  }
   const auto next = std::ranges::find_if(grids, [&](const Grid& grid) {
     return type != nullptr && &compress::grid_named(grid.name) >= type && (!matrix.is_head() || grid.bits() >= 6) &&
-           (grid.holds_zeros() || !type->holds_zeros());
+           (is_table || grid.holds_zeros() || !type->holds_zeros());
   });
-  require(!chain.pattern() || next != grids.end() || matrix.block == ModelMatrix::kTable,
-          "{} has {} inputs, and a type that holds zeros needs a multiple of 32", matrix.name, matrix.inputs);
+  require(!chain.pattern() || next != grids.end() || is_table, "{} has {} inputs, and this type needs a multiple of 32",
+          matrix.name, matrix.inputs);
   if (type == nullptr || grids.empty()) return grids;
   return {next != grids.end() ? *next : grids.back()};
 }

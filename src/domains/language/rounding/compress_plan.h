@@ -15,7 +15,8 @@ struct CompressPlan : compress::RoundingRecipe {
   void fit_to(const DecoderConfig& config, const CompressOptions& options, at::Device device);
   [[nodiscard]] std::unique_ptr<ModelFormat> format_for(io::ModelSource& source, const LanguageModel& model) const;
   /// The grids among which a matrix may choose.
-  [[nodiscard]] std::vector<compress::Grid> grids_for(const ModelFormat& format, const ModelMatrix& matrix) const;
+  [[nodiscard]] std::vector<compress::Grid> grids_for(const ModelFormat& format, const LanguageModel& model,
+                                                      const ModelMatrix& matrix) const;
   /// The most that the weights' file may take, if that is the budget.
   [[nodiscard]] std::optional<int64_t> most_bytes(int64_t parameters) const;
   /// Everything here that affects the result.

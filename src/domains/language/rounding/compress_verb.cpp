@@ -56,8 +56,8 @@ bool register_compress() {
              {"method", "--method", "NAME", "A method, or a chain such as wanda+gptq [feedback+grid-search]"})
       .field(&O::recover,
              {"recover", "--recover", "", "Let each layer make up for the errors before it [on, but for nearest]"})
-      .field(&O::sparsity, {"sparsity", "--sparsity", "S", "With --type, first remove this share of the weights"})
-      .field(&O::pattern, {"pattern", "--pattern", "P", "With --type, first prune to row, matrix or N:M"})
+      .field(&O::sparsity, {"sparsity", "--sparsity", "S", "First remove this share of the weights"})
+      .field(&O::pattern, {"pattern", "--pattern", "P", "First prune to row, matrix or N:M"})
       .field(&O::settings,
              {"settings", "--set", "KEY=VALUE", "A method's option, such as feedback.trials=16; may be repeated"});
   return with_text_fields(table, 8)

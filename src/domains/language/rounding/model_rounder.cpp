@@ -2,18 +2,12 @@
 
 #include <ATen/ATen.h>
 
+#include "compress/blocks/grid_losses.h"
 #include "domains/language/compress/decoder_block.h"
-#include "domains/language/rounding/sensitivities.h"
+#include "domains/language/compress/sensitivities.h"
 #include "io/tensors/checkpoint.h"
 
 namespace palmette::language {
-namespace {
-
-/// The windows that hold about 4096 tokens.
-int64_t measured_windows(const CompressPlan& plan) { return std::clamp<int64_t>(4096 / plan.window, 1, plan.samples); }
-
-}  // namespace
-
 ModelRounder::ModelRounder(const CompressPlan& plan, const LanguageModel& model, const Allocation& allocation,
                            fs::path scratch, EventSink sink)
     : plan_(plan),
@@ -26,7 +20,7 @@ ModelRounder::ModelRounder(const CompressPlan& plan, const LanguageModel& model,
 
 int64_t ModelRounder::scratch_bytes() const {
   const DecoderConfig& c = model_.config();
-  const int64_t windows = std::max(4 * plan_.samples, (c.layers + 1) * measured_windows(plan_));
+  const int64_t windows = std::max(4 * plan_.samples, (c.layers + 1) * measured_windows(plan_.samples, plan_.window));
   return windows * plan_.window * c.hidden * int64_t{sizeof(float)} + model_.parameters() * 3 / 2;
 }
 
@@ -38,7 +32,7 @@ Allocation::Losses ModelRounder::measure(const at::Tensor& tokens, uint64_t seed
   Allocation::Losses losses;
   NamedState grams;
   visit_sensitivities(
-      model_, tokens.slice(0, 0, measured_windows(plan_)), seed, scratch_, sink_,
+      model_, tokens.slice(0, 0, measured_windows(plan_.samples, plan_.window)), seed, scratch_, sink_,
       [&](const ModelMatrix& matrix, const compress::Sensitivity& found) {
         if (allocation_.grids_of(matrix).empty()) return;
         if (!(found.inputs.square().sum() + found.influence.sum()).isfinite().item<bool>())

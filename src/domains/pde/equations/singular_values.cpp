@@ -1,7 +1,8 @@
 // Near r = 0, a u_rr + b u_r with p = r b / a >= 1 has the solutions 1 and r^(1 - p) or log r. The second is unbounded,
-// so a value at r = 0 selects nothing. A fit meets it all the same, with a small residual R. By Green's
-// function, that residual has moved u(0) by the integral of (R / a) r (1 - (r / L)^(p - 1)) / (p - 1) up to L. The
-// slope at r = 0 is not free either, since the equation there is b u_r + ... = 0.
+// so a value at r = 0 selects nothing. A fit meets it all the same, with a small residual R. By Green's function, that
+// residual has moved u(0) by the integral of (R / a) r (1 - (r / L)^(p - 1)) / (p - 1) up to L. The slope at r = 0 is
+// not free either, since the equation there is b u_r + ... = 0. With an angle, all this holds of the mean around the
+// axis. A term a q u / r^2 fixes u(0) itself, and leaves the slope free only if r is a solution, as for Bessel's J1.
 #include "domains/pde/equations/singular_values.h"
 
 #include <ATen/ATen.h>
@@ -35,8 +36,9 @@ struct Ray {
 
 /// What an equation says of a field at such a point.
 struct SingularPoint {
-  double forced_change;  ///< How far the residuals have moved its value.
-  double slope;          ///< The only one that it allows.
+  double forced_change;    ///< How far the residuals have moved its value.
+  double slope;            ///< The only one that it allows.
+  bool has_angle = false;  ///< The change is then overstated in a wedge, whose sides take up much of it.
 };
 
 Symbol derived(Symbol field, int64_t axis, int order) {
@@ -53,19 +55,26 @@ std::optional<SingularPoint> singular_point(const Term& equations, const Solutio
   const auto nearest = ray.distances[0].item<double>();
   for (const Term::Partial& a : equations.slopes) {
     if (a.by != derived(field, ray.axis, 2)) continue;
-    double first = 0, rest = 0;  // Other terms that are as singular change the exponents.
+    double first = 0, q = 0, angular = 0;
     for (const Term::Partial& b : equations.slopes) {
       if (b.residual != a.residual || b.by.kind != field.kind || b.by.index != field.index) continue;
       if (b.by == derived(field, ray.axis, 1)) first = at_start(b.value);
-      if (b.by.derivative[ray.axis] == 0) rest += std::abs(at_start(b.value) / at_start(a.value)) * nearest * nearest;
+      if (b.by.derivative[ray.axis] != 0) continue;
+      (b.by == field ? q : angular) += at_start(b.value) / at_start(a.value) * nearest * nearest;
     }
     const double p = first / at_start(a.value) * nearest * ray.inward, excess = std::max(p - 1, 1e-9);
-    if (!(p > 0.999 && p < 1e3 && rest < 1e-6)) continue;
-    const at::Tensor green = -ray.distances * (-excess * (ray.distances[-1] / ray.distances).log()).expm1() / excess;
+    if (!(p > 0.999 && p < 1e3)) continue;
     const Expression& residual = equations.residuals[a.residual];
+    const double slope = at_start(symbol(derived(field, ray.axis, 1)));
+    if (std::abs(q) > 1e-6) {
+      return SingularPoint{std::abs(at_start(residual) / at_start(a.value) * nearest * nearest / q),
+                           std::abs(p + q) < 1e-3 ? slope : 0};
+    }
+    const at::Tensor green = -ray.distances * (-excess * (ray.distances[-1] / ray.distances).log()).expm1() / excess;
+    const bool has_angle = std::abs(angular) > 1e-6;
     const at::Tensor both = solution.values({residual, a.value}, ray.set);
     return SingularPoint{std::abs(at::trapezoid(both[0] / both[1] * green, ray.distances).item<double>()),
-                         at_start(symbol(derived(field, ray.axis, 1))) - at_start(residual) / first};
+                         has_angle ? 0 : slope - at_start(residual) / first, has_angle};
   }
   return std::nullopt;
 }
@@ -86,7 +95,7 @@ bool contradicts(const Term& condition, const PointSet& start, const Ray& ray, c
   if (factors[slope] == 0) {
     return !condition.has_derivatives() && factors[field] != 0 &&
            point->forced_change + std::abs(miss / factors[field]) >
-               std::clamp(0.1 * range, 1e-6 * size, std::max(accuracy, 1e-6) * size);
+               std::clamp(0.1 * range, 1e-6 * size, (point->has_angle ? 1 : std::max(accuracy, 1e-6)) * size);
   }
   // No flux passes such a point, so a slope of 0 is true in effect, as at the tip of a tapering fin.
   const double wanted = at_start(symbol(slope)) - miss / factors[slope];
@@ -116,8 +125,7 @@ std::string unreachable_condition(const FieldProblem& problem, const Solution& s
         if (ray.set.size() < 2 || !contradicts(term, start, ray, problem, solution, accuracy)) continue;
         return fmt::format(
             "{} cannot hold at {}. The equation is singular there, so its other conditions already fix the value and "
-            "the "
-            "slope. Give a slope of 0 there, or for a wire or a small source, begin the domain at its radius",
+            "the slope. Give a slope of 0 there, or for a wire or a small source, begin the domain at its radius",
             condition.text, problem.space.describe(start.points.select(1, 0)));
       }
     }
