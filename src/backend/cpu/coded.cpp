@@ -120,7 +120,11 @@ HWY_INLINE hn::Vec<Words> add_products(hn::Vec<Words> sum, hn::Vec<Bytes> w0, hn
 template <int kRows>
 using Sums = std::array<std::array<hn::Vec<Words>, kVectors>, kRows>;
 
-/// Adds two lines from kLine on, or of packed codes all the rest. `tile` may begin after some `skipped` lines.
+/// With fewer than 32 registers, an unrolled loop over expanded levels would spill its sums.
+template <int kBits>
+constexpr bool kUnrolled = kBits < 8 || kLanes == 16;
+
+/// Adds two lines from kLine on, or if kUnrolled all the rest. `tile` may begin after some `skipped` lines.
 template <int kBits, int kRows, int kLine = 0>
 HWY_INLINE void add_lines(const uint8_t* tile, hn::Vec<Bytes> table, const CodedInputs* x, int64_t groups,
                           Sums<kRows>& sums, int64_t skipped = 0) {
@@ -136,7 +140,8 @@ HWY_INLINE void add_lines(const uint8_t* tile, hn::Vec<Bytes> table, const Coded
     HWY_UNROLL(4)
     for (int j = 0; j < kVectors; ++j) sums[i][j] = add_products(sums[i][j], first[j], x0, second[j], x1);
   }
-  if constexpr (kBits < 8 && kLine + 2 < kLines) add_lines<kBits, kRows, kLine + 2>(tile, table, x, groups, sums);
+  if constexpr (kUnrolled<kBits> && kLine + 2 < kLines)
+    add_lines<kBits, kRows, kLine + 2>(tile, table, x, groups, sums);
 }
 
 template <int kBits, int kRows>
@@ -151,12 +156,12 @@ HWY_NOINLINE void multiply_rows(const CodedStrip& strip, const CodedInputs* x, f
     HWY_UNROLL(8)
     for (int i = 0; i < kRows; ++i)
       sums[i].fill(hn::Set(Words(), x[i * strip.groups + g].start / (kBits == 5 ? 2 : 1)));
-    if constexpr (kBits == 8) {
+    if constexpr (!kUnrolled<kBits>) {
       HWY_UNROLL(1)
       for (int64_t line = 0; line < kLines; line += 2)
         add_lines<kBits, kRows>(tile + line * kLineBytes, table, x + g, strip.groups, sums, line);
     } else {
-      for (int i = 0; i < 2 * kBits; ++i) __builtin_prefetch(tile + kAhead + i * kLineBytes);
+      for (int i = 0; kBits < 8 && i < 2 * kBits; ++i) __builtin_prefetch(tile + kAhead + i * kLineBytes);
       add_lines<kBits, kRows>(tile, table, x + g, strip.groups, sums);
     }
     HWY_UNROLL(4)

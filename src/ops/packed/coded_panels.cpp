@@ -224,24 +224,29 @@ void code_rows(const Parts& p, const float* x, int64_t rows, std::vector<kernels
 
 void multiply_codes(const Parts& p, int64_t panel, const kernels::CodedInputs* x, int64_t rows, const float* bias,
                     float* out) {
-  constexpr int64_t kFewestExpanded = 4;
+  constexpr int64_t kFewestExpanded = 4, kRows = 8;
   const Strips strips(p);
   const auto* all_scales = p.scales.const_data_ptr<at::BFloat16>();
-  std::array<float, kMostCodedRows * kCodedStrip> sums;
   const int64_t end = std::min(p.outputs, (panel + 1) * kernels::kPanelWidth);
   for (int64_t first = panel * kernels::kPanelWidth; first < end; first += kCodedStrip) {
     const int64_t index = first / kCodedStrip, width = std::min(kCodedStrip, end - first);
-    kernels::multiply_strip(rows >= kFewestExpanded ? strips.expanded(index) : strips[index], x, rows, sums.data());
+    const kernels::CodedStrip strip = rows >= kFewestExpanded ? strips.expanded(index) : strips[index];
     std::array<float, kCodedStrip> scales{}, shifts{};
     std::copy_n(all_scales + first, kCodedStrip, scales.begin());
     if (bias != nullptr) std::copy_n(bias + first, width, shifts.begin());
-    for (int64_t i = 0; i < rows; ++i) {
-      std::array<float, kCodedStrip> line;
-      for (int64_t j = 0; j < kCodedStrip; ++j) line[j] = sums[i * kCodedStrip + j] * scales[j] + shifts[j];
-      float* target = out + i * p.outputs + first;
-      // The first has a fixed size, and so is no call.
-      width == kCodedStrip ? void(std::memcpy(target, line.data(), sizeof(line)))
-                           : void(std::copy_n(line.begin(), width, target));
+    for (int64_t row = 0; row < rows; row += kRows) {
+      const int64_t own = std::min(kRows, rows - row);
+      float* target = out + row * p.outputs + first;
+      for (int64_t i = 0; i < own; ++i) __builtin_prefetch(target + i * p.outputs, 1);
+      std::array<float, kRows * kCodedStrip> sums;
+      kernels::multiply_strip(strip, x + row * strip.groups, own, sums.data());
+      for (int64_t i = 0; i < own; ++i, target += p.outputs) {
+        std::array<float, kCodedStrip> line;
+        for (int64_t j = 0; j < kCodedStrip; ++j) line[j] = sums[i * kCodedStrip + j] * scales[j] + shifts[j];
+        // The first has a fixed size, and so is no call.
+        width == kCodedStrip ? void(std::memcpy(target, line.data(), sizeof(line)))
+                             : void(std::copy_n(line.begin(), width, target));
+      }
     }
   }
 }
