@@ -76,6 +76,13 @@ class Suite:
     def as_large_as(self, kind: str, suffix: str, share: float = 1) -> Measurement:
         return self.ours(f"ours-{kind}-{share}{suffix}", "--size", int(share * self.peer_file(kind).stat().st_size))
 
+    def pruned(self, sparsity: float) -> Measurement:
+        """Pruning alone, packed in int8."""
+        data = ["--calibration", shared("data/text/c4_sample.jsonl"), "--samples", 32]
+        command("prune", self.model, "-o", pruned := self.folder / "pruned", "--force", "--sparsity", sparsity, *data)
+        record = command("pack", pruned, "-o", packed := self.folder / "pruned-int8", "--force", "--weights", "int8")
+        return {"megabytes": record["bytes"] / 1e6} | self.score(packed)
+
     def speed(self) -> Measurement:
         """The packed model of four fifths of IQ4_XS's size, beside the peer's two types of 4 bits."""
         words = ["generate", self.folder / "ours-IQ4_XS-0.8", "--ignore-eos", "--prompt"]
@@ -108,6 +115,9 @@ def cases(folder: Path, arguments: argparse.Namespace) -> Iterator[Case]:
             yield f"{name}/{kind}/gguf", partial(suite.as_large_as, kind, ".gguf")
         yield f"{name}/Q4_0/same-type", partial(suite.ours, "ours-Q4_0.gguf", "--type", "Q4_0")
         yield f"{name}/IQ4_XS/four-fifths", partial(suite.as_large_as, "IQ4_XS", "", 0.8)
+        yield f"{name}/IQ4_XS/three-fifths", partial(suite.as_large_as, "IQ4_XS", "", 0.6)
+        for sparsity in (0.4, 0.6):
+            yield f"{name}/pruned-{sparsity}", partial(suite.pruned, sparsity)
         yield f"{name}/speed", suite.speed
     yield "memory", partial(memory, folder)
 

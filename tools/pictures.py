@@ -58,7 +58,7 @@ def label(x: float, y: float, text: str, anchor: str = "middle") -> str:
     return f'<text x="{x:.0f}" y="{y:.0f}" text-anchor="{anchor}">{text}</text>'
 
 
-def line_chart(across: Axis, up: Axis, lines: dict[str, Points]) -> tuple[str, str]:
+def line_chart(across: Axis, up: Axis, lines: dict[str, Points], marked: bool = False) -> tuple[str, str]:
     """The title and the drawing of a panel. Lines are cut off where they leave the axes."""
     left, top, width, height = 52, 34, 410, 208
     drawing = label(left + width / 2, 277, across.title)
@@ -72,6 +72,8 @@ def line_chart(across: Axis, up: Axis, lines: dict[str, Points]) -> tuple[str, s
     for (name, points), colour in zip(lines.items(), COLOURS, strict=False):
         path = " ".join(f"{width * across.share(a):.1f},{height * (1 - up.share(b)):.1f}" for a, b in points)
         curves += f'<polyline points="{path}" fill="none" stroke="{colour}" stroke-width="2.2"/>'
+        for a, b in (place.split(",") for place in path.split() if marked):
+            curves += f'<circle cx="{a}" cy="{b}" r="3.5" fill="{colour}"/>'
         drawing += f'<rect x="{x:.0f}" y="6" width="10" height="10" fill="{colour}"/>' + label(
             x + 14, 16, name, "start"
         )
@@ -158,7 +160,21 @@ def draw_pde(runs: Path) -> None:
         save(name, report_panels(runs / name)[:2])
 
 
+def draw_compression() -> None:
+    """Draws the rows of SmolLM2-135M in the benchmark's table."""
+    page = (ROOT / "docs" / "benchmarks" / "compression.md").read_text()
+    lines: dict[str, Points] = {"packed": [], "llama.cpp": [], "GGUF": [], "pruned": []}
+    model = ""
+    for name, maker, size, kl in re.findall(r"^\|(.*?)\| (.*?) \| ([\d.]+) \| ([\d.]+) \|", page, re.MULTILINE):
+        if (model := name.strip() or model) == "SmolLM2-135M":
+            next(points for kind, points in lines.items() if kind in maker).append((float(size), float(kl)))
+    across = Axis("megabytes", [50, 60, 70, 80, 90, 100, 110, 120])
+    up = Axis("KL divergence from SmolLM2-135M", [0.01, 0.03, 0.1, 0.3, 1, 3], logarithmic=True)
+    save("compression", [line_chart(across, up, {kind: sorted(points) for kind, points in lines.items()}, marked=True)])
+
+
 def main() -> None:
+    draw_compression()
     for tutorial, draw in (("training", draw_training), ("pruning", draw_pruning), ("pde", draw_pde)):
         with tempfile.TemporaryDirectory() as folder:
             run_in(Path(folder), script_of(tutorial))

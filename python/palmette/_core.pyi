@@ -42,6 +42,7 @@ class PanelMatrix:
     def multiply(self, x: Tensor, bias: Tensor | None, /) -> Tensor: ...
     def unpack(self) -> Tensor: ...
     def bytes(self) -> int: ...
+    def for_decoding(self) -> PanelMatrix: ...
     def is_rounded(self) -> bool: ...
 
 class Observations:
@@ -55,10 +56,10 @@ class Rounding:
     def __init__(
         self, bits: float | None, type: str, method: str, recover: bool | None, settings: dict[str, str], /
     ) -> None: ...
+    def shrinks(self, weight: Tensor, /) -> bool: ...
     def run(
         self,
-        seen: list[Observations],
-        blocks: list[list[tuple[str, Tensor, Tensor | None, int, bool]]],
+        blocks: list[list[tuple[object, ...]]],
         replay: object,
         review: Callable[[], None],
         listener: _Listener,
@@ -66,6 +67,9 @@ class Rounding:
         /,
     ) -> list[RoundedLayer]: ...
 
+def sampled_patches(
+    x: Tensor, kernel: Sequence[int], stride: Sequence[int], dilation: Sequence[int], step: int, /
+) -> Tensor: ...
 def probing_gradient(output: Tensor, logits: bool, seed: int, /) -> Tensor: ...
 def save_packed(
     path: str, tensors: dict[str, Tensor], matrices: dict[str, bool], type: str, ready: dict[str, PanelMatrix], /
@@ -241,7 +245,7 @@ def check_recipe(options: PruneOptions, /) -> None: ...
 def chosen_layers(options: PruneOptions, names: list[str], usual: list[bool], /) -> list[bool]: ...
 def prune_network(
     options: PruneOptions,
-    blocks: list[list[tuple[str, Tensor, Tensor | None, int, bool]]],
+    blocks: list[list[tuple[object, ...]]],
     replay: object,
     review: Callable[[], None],
     listener: _Listener,

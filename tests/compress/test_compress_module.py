@@ -146,3 +146,27 @@ def test_the_knapsack_allocates_sparsity_in_a_module():
     palmette.prune(uniform, batches, sparsity=0.6)
     assert record["sparsity"] == pytest.approx(0.6, abs=1e-3) and model.quiet.weight.eq(0).float().mean() > 0.8
     assert error(model, dense, x) < 0.7 * error(uniform, dense, x)
+
+
+def test_layers_that_codes_would_not_shrink_stay_as_they_are():
+    model = nn.Sequential(nn.Conv2d(128, 128, 3, groups=32), nn.Conv2d(128, 128, 1))
+    before = model[0].weight.clone()
+    record = palmette.compress(model, list(torch.randn(3, 4, 128, 9, 9)), bits=5, include=["0", "1"])
+    assert record["dense_layers"] == ["0"] and model[0].weight.equal(before)
+
+
+def test_a_layer_without_gradients_is_rounded_too():
+    model = nn.Sequential(nn.Linear(128, 128), nn.Linear(128, 128))
+    batches = list(torch.randn(3, 256, 128))
+    record = palmette.compress(model, batches, bits=5, forward=lambda m, x: m[1](torch.no_grad()(m[0].__call__)(x)))
+    assert len(record["layers"]) == 2 and record["passed"]
+
+
+@pytest.mark.parametrize("rounded", [False, True])
+def test_a_file_does_not_load_into_a_convolution_of_another_shape(rounded, tmp_path):
+    model = nn.Sequential(nn.Conv2d(16, 32, 3, bias=False))
+    if rounded:
+        palmette.compress(model, list(torch.randn(3, 8, 16, 9, 9)), type="P4", include="0")
+    palmette.save_packed(model, tmp_path / "m")
+    with pytest.raises(RuntimeError, match="shape"):
+        palmette.load_packed(tmp_path / "m", nn.Sequential(nn.Conv2d(32, 16, 3, bias=False)))

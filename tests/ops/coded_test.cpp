@@ -121,6 +121,7 @@ TEST(CodedMatrix, RefusesPartsThatDisagree) {
   EXPECT_THAT(with(&Parts::values, good.values.flatten()), refused_with("2 to 6 bits"));
   EXPECT_THAT(with(&Parts::levels, good.levels * 2), refused_with("from -32 to 31"));
   EXPECT_THAT(with(&Parts::input_scales, good.input_scales / 0), refused_with("NaN or infinity"));
+  EXPECT_THAT(with(&Parts::scales, good.scales / 0), refused_with("its scales hold NaN"));
   ops::CodedWeights masked = random_codes(5, 20, 100);
   masked.room = masked.codes.numel();
   good = ops::pack_codes(masked).parts();

@@ -166,6 +166,7 @@ void bind_rounding(py::module_& module) {
   py::class_<Rounding>(module, "Rounding")
       .def(py::init<std::optional<double>, const std::string&, const std::string&, std::optional<bool>,
                     const Settings&>())
+      .def("shrinks", [](const Rounding& self, const at::Tensor& weight) { return self.budget.shrinks(weight); })
       .def(
           "run",
           [](const Rounding& self, Blocks blocks, py::handle runner, py::handle review, py::handle listener,

@@ -29,7 +29,7 @@ struct PackedModel {
   [[nodiscard]] std::optional<ops::PanelMatrix> matrix(const std::string& name) const {
     const auto& matrices = model.weights().packed()->matrices();
     const auto found = matrices.find(model.stored_name(name));
-    return found == matrices.end() ? std::nullopt : std::optional(found->second.panels.for_decoding());
+    return found == matrices.end() ? std::nullopt : std::optional(found->second.panels);
   }
 
   /// A tensor as transformers has it in memory, where the experts are stacked.

@@ -21,7 +21,7 @@ PanelMatrix pack(const at::Tensor& weight, const std::string& type) {
   require(weight.dim() == 2 && weight.numel() > 0 && weight.is_cpu() && weight.is_floating_point() &&
               weight.scalar_type() != at::kDouble && weight.isfinite().all().item<bool>(),
           "only a finite float32, float16 or bfloat16 matrix on the CPU can be packed");
-  return PanelMatrix::pack(weight.detach(), ops::weight_type(type).value_or(weight.scalar_type())).for_decoding();
+  return PanelMatrix::pack(weight.detach(), ops::weight_type(type).value_or(weight.scalar_type()));
 }
 
 at::Tensor multiply(const PanelMatrix& weight, const at::Tensor& x, const Optional& bias) {
@@ -60,6 +60,7 @@ void bind_panels(py::module_& module) {
       .def("multiply", multiply, without_gil)
       .def(
           "unpack", [](const PanelMatrix& self) { return self.unpack(); }, without_gil)
+      .def("for_decoding", &PanelMatrix::for_decoding, without_gil)
       .def("is_rounded", [](const PanelMatrix& self) { return self.parts().scales.defined(); })
       .def("bytes", [](const PanelMatrix& self) { return self.size().bytes; });
 }

@@ -55,7 +55,7 @@ std::pair<NamedState, std::map<std::string, std::pair<ops::PanelMatrix, bool>>> 
   }
   std::map<std::string, std::pair<ops::PanelMatrix, bool>> matrices;
   for (const auto& [name, matrix] : packed.matrices())
-    matrices.emplace(name, std::pair(matrix.panels.for_decoding(), matrix.transposed));
+    matrices.emplace(name, std::pair(matrix.panels, matrix.transposed));
   return {plain, matrices};
 }
 

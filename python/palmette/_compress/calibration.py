@@ -1,6 +1,6 @@
 """What pruning and rounding a module share: which layers are taken, and the batches that run through them."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -45,15 +45,22 @@ class Calibration:
 
 
 class Choice:
-    """The matrices of a model that `verb` changes."""
+    """The matrices of a model that `verb` changes. It leaves out the layers that do not `gain` by that."""
 
     def __init__(
-        self, model: nn.Module, blocks: Iterable[nn.Module] | None, options: _core.PruneOptions, verb: str
+        self,
+        model: nn.Module,
+        blocks: Iterable[nn.Module] | None,
+        options: _core.PruneOptions,
+        verb: str,
+        gain: Callable[[Matrix], bool] = lambda _: True,
     ) -> None:
         self.model = model = _unwrapped(model, verb)
         self._blocks = _given_blocks(model, blocks) if blocks is not None else set(blocks_in(model))
         self._layers = layers_in(model)
-        self.matrices = _matrices(model, _chosen(model, self._layers, self._blocks, options))
+        self.matrices = list(filter(gain, _matrices(model, _chosen(model, self._layers, self._blocks, options))))
+        if not self.matrices:
+            raise ValueError(f"the layers of this {type(model).__name__} are too small to {verb}")
         _warn_of_unknown_weights(model, self._blocks, self._layers, verb)
         self.names = {module: name for name, module in model.named_modules()}
 

@@ -46,7 +46,7 @@ def compress(
     start = time.perf_counter()
     rounding = _core.Rounding(bits, type or "", method or "", recover, as_text(settings))
     options = filled(_core.PruneOptions(), {"include": listed(include), "skip": listed(skip)})
-    choice = Choice(model, blocks, options, "compress")
+    choice = Choice(model, blocks, options, "compress", lambda matrix: rounding.shrinks(matrix.weight))
     if not choice.matrices[0].weight.is_cpu:
         raise ValueError("packed layers run on the CPU. Move the model there, and give device= to solve elsewhere.")
     if is_plain_linear(choice.model):

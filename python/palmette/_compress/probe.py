@@ -70,4 +70,5 @@ class Probe(Products):
             self.seen[self.matrices[number]].add(taken, rows_of(gradient)[::step] * step**0.5)
             self._rows[number] += len(taken)
 
-        y.register_hook(note)
+        if y.requires_grad:
+            y.register_hook(note)

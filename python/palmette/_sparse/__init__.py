@@ -108,6 +108,8 @@ class PackedLinear(Substitute):
     it, but its weight has none.
     """
 
+    _decoding: _core.PanelMatrix | None = None  # The matrix, without its masks where that is faster.
+
     def __init__(
         self, dense: torch.nn.Module, weights: str | None = None, *, _matrix: _core.PanelMatrix | None = None
     ) -> None:
@@ -119,10 +121,8 @@ class PackedLinear(Substitute):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         self._check(x)
         rows, bias = x.reshape(-1, x.shape[-1]).float(), None if self.bias is None else self.bias.float()
-        if torch.is_grad_enabled():
-            y = _PackedProduct.apply(rows, bias, self._matrix)
-        else:
-            y = self._matrix.multiply(rows, bias)
+        self._decoding = matrix = self._decoding or self._matrix.for_decoding()
+        y = _PackedProduct.apply(rows, bias, matrix) if torch.is_grad_enabled() else matrix.multiply(rows, bias)
         return y.view(*x.shape[:-1], self.out_features).to(x.dtype)
 
     def dense_weight(self) -> torch.Tensor:
@@ -143,8 +143,11 @@ class PackedLinear(Substitute):
         elif weight.shape != self._shape:
             raise RuntimeError(f"the saved {prefix}weight has the shape {list(weight.shape)}, not {list(self._shape)}")
         else:
-            self._matrix = self._packed(weight.to("cpu", self._like.dtype))
+            self._matrix, self._decoding = self._packed(weight.to("cpu", self._like.dtype)), None
         super()._load_from_state_dict(others, prefix, metadata, strict, missing, *rest)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_decoding": None}
 
 
 class _SparseLayer(Substitute):

@@ -25,8 +25,7 @@ def save_packed(model: nn.Module, path: str | os.PathLike[str], *, weights: str 
     tied = _tied_names(model)
     tensors = {name: value.cpu().contiguous() for name, value in model.state_dict().items() if name not in tied}
     packed = {name: turned for name, turned in layers.items() if tensors[name].dtype != torch.float64}
-    for name in packed:  # A stack of experts goes as one tall matrix, and a convolution has a row for each output.
-        tensors[name] = tensors[name].flatten(0, 1) if tensors[name].dim() == 3 else tensors[name].flatten(1)
+    tensors |= {name: _as_matrix(tensors[name]) for name in packed}
     own = {f"{name}.weight": m._matrix for name, m in model.named_modules() if isinstance(m, PackedLinear)}
     ready = {name: matrix for name, matrix in own.items() if matrix.is_rounded() and not weights}
     for layer in (x for x in layers_in(model) if not weights and x.parameter is not None):
@@ -59,7 +58,7 @@ def load_packed(
             state[names[layer.parameter]] = layer.parameter
     for name, (matrix, transposed) in matrices.items():
         value = matrix.unpack().t() if transposed else matrix.unpack()
-        is_flattened = name in shapes and len(shapes[name]) > 2 and shapes[name].numel() == value.numel()
+        is_flattened = name in shapes and _as_matrix(torch.empty(shapes[name], device="meta")).shape == value.shape
         state[name] = value.reshape(shapes[name]) if is_flattened else value
     state |= {name: state[first] for name, first in _tied_names(model).items() if first in state and name not in state}
     model.load_state_dict(state)
@@ -71,6 +70,11 @@ def load_packed(
             swaps[module] = PackedLinear(module, _matrix=matrices[f"{name}.weight"][0])
     swap_layers(model, swaps)
     return model
+
+
+def _as_matrix(weight: torch.Tensor) -> torch.Tensor:
+    """A stack of experts goes as one tall matrix, and a convolution has a row for each output."""
+    return weight.flatten(0, 1) if weight.dim() == 3 else weight.flatten(1)
 
 
 def _tied_names(model: nn.Module) -> dict[str, str]:

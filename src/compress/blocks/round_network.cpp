@@ -86,6 +86,13 @@ NetworkBudget::NetworkBudget(std::optional<double> own_bits, const std::string& 
       name);
 }
 
+bool NetworkBudget::shrinks(const at::Tensor& weight) const {
+  constexpr int64_t kHeader = 800;  // About what a matrix adds to a file's header.
+  return std::cmp_less(
+      packed_bytes(type != nullptr ? *type : grid_named("P4"), weight.size(0), weight[0].numel()) + kHeader,
+      weight.nbytes());
+}
+
 std::vector<RoundedLayer> round_network(const ForeignNetwork& network, const RoundingRecipe& recipe,
                                         const NetworkBudget& budget, const EventSink& sink) {
   std::vector<RoundedLayer> all;

@@ -11,6 +11,9 @@ namespace palmette::compress {
 struct NetworkBudget {
   NetworkBudget(std::optional<double> bits, const std::string& type);
 
+  /// Whether a weight [outputs, ...] would take less room as codes, which are padded to whole tiles.
+  [[nodiscard]] bool shrinks(const at::Tensor& weight) const;
+
   std::optional<double> bits;
   const Grid* type;
 };

@@ -11,7 +11,8 @@ namespace {
 void round_to_nearest(const RoundingProblem& problem, const Options& /*options*/, RoundedMatrix& matrix) {
   const Grid& grid = problem.grid;
   matrix = blank_matrix(grid, problem.weight);
-  const at::Tensor weights = problem.weight.view({problem.weight.size(0), matrix.scales.size(1), -1, grid.group});
+  const at::Tensor weights = (problem.kept.defined() ? problem.weight * problem.kept : problem.weight)
+                                 .view({problem.weight.size(0), matrix.scales.size(1), -1, grid.group});
   const auto unit = [](const at::Tensor& x) { return x.defined() ? x.unsqueeze(2).unsqueeze(3) : x; };
   const StoredScaling stored(grid, covering(grid, weights, 3), {unit(matrix.scales), unit(matrix.offsets)});
   (grid.has_steps() ? matrix.steps : matrix.scales).copy_(stored.numbers.scales.flatten(1));

@@ -159,6 +159,7 @@ void check_codes(const Parts& p) {
   } else {
     require_part("values", p.values, at::kByte, {strips, groups, code_bits(p) * kPlaneBytes});
   }
+  require(all_finite(p.scales), "its scales hold NaN or infinity");
   if (!p.input_scales.defined()) return;
   require_part("input_scales", p.input_scales, at::kFloat, {groups * kCodedGroup});
   require(all_finite(p.input_scales), "its input_scales hold NaN or infinity");

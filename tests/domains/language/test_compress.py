@@ -149,6 +149,14 @@ def test_masks_are_chosen_where_they_pay(wide, data, tmp_path):
     assert divergence(load(tmp_path / "plain"), palmette.load_packed(tmp_path / "out"), windows) < 0.2 * found["kl"]
 
 
+def test_plain_rounding_after_aiming_keeps_the_zeros(wide, data, tmp_path):
+    result("prune", wide, "-o", tmp_path / "pruned", "--method", "wanda", "--sparsity", 0.6, *data)
+    result("compress", tmp_path / "pruned", "-o", tmp_path / "out", "--type", "M3", "--method", "grid-search", *data)
+    result("unpack", tmp_path / "out", "-o", tmp_path / "plain")
+    before, after = tensors(tmp_path / "pruned"), tensors(tmp_path / "plain")
+    assert not any(after[name][before[name] == 0].any() for name in before if name.endswith("_proj.weight"))
+
+
 def test_masks_go_below_two_bits(wide, data, tmp_path):
     found = result("compress", wide, "-o", tmp_path / "out", "--bits", 2.4, *data)
     least = [layer for layer in found["layers"] if layer["block"] == 1]

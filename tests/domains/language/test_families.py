@@ -60,9 +60,10 @@ def folder(request, tmp_path_factory):
 @torch.no_grad()
 def assert_decodes_as(model, folder):
     ids = torch.randint(320, (2, 30), generator=torch.Generator().manual_seed(0))
-    for chunk, resident_bytes in ((1, 1 << 30), (10, 0)):
-        found = palmette_hooks.decode_logits(str(folder), ids, chunk, resident_bytes, "cpu")
-        torch.testing.assert_close(found, eager(model)(ids).logits[:, chunk - 1 :: chunk], atol=2e-4, rtol=1e-4)
+    expected = eager(model)(ids).logits
+    for rows, chunk, resident_bytes in ((1, 1, 1 << 30), (2, 1, 1 << 30), (2, 10, 0)):  # One token has its own pass.
+        found = palmette_hooks.decode_logits(str(folder), ids[:rows], chunk, resident_bytes, "cpu")
+        torch.testing.assert_close(found, expected[:rows, chunk - 1 :: chunk], atol=2e-4, rtol=1e-4)
 
 
 def test_logits(folder):

@@ -67,7 +67,8 @@ class MeshStepper final : public training::Stepper, public distributed::Worker {
     const bool reports = placement_.reports_loss();
     Step done{norm,        reports ? seen.loss : 0, reports ? seen.terms : 0, "", steps, std::exchange(fault, ""),
               state_bytes_};
-    if (queue) done.unread = at::stack({reports ? seen.unread : at::zeros_like(unread_norm), unread_norm});
+    if (queue && unread_norm.defined())
+      done.unread = at::stack({reports ? seen.unread : at::zeros_like(unread_norm), unread_norm});
     return done;
   }
 
