@@ -203,6 +203,22 @@ at::Tensor reaction_rates(const FieldProblem& problem, const Solution& solution,
   return -at::linalg_pinv(both[0]).bmm(both[1]).nan_to_num_(0, 0, 0);
 }
 
+/// Whether a denominator becomes a small difference, and Newton's steps are not far shorter than the way to its zero.
+/// Both are taken as shares of the fields.
+bool nears_a_pole(const Solution& solution, const Collocation::Site& site, const Expression& denominator) {
+  const at::Tensor sizes = term_sizes(Term({"denominator"}, {denominator}, 1), solution, site.set);
+  const auto way = (solution.values({denominator}, site.set).abs_() / sizes).nan_to_num_(1).min().item<double>();
+  if (way > 0.05) return false;
+  const at::Tensor steps = solution.values(site.term->residuals, site.set) / term_sizes(*site.term, solution, site.set);
+  for (int64_t i = 0; const Expression& residual : site.term->residuals) {
+    bool has_it = false;
+    visit_parts({residual}, [&](const Expression& e) { return !(has_it |= e == denominator); });
+    if (has_it && steps[i].abs().nanmedian().item<double>() > 0.01 * std::max(way, 1e-3)) return true;
+    ++i;
+  }
+  return false;
+}
+
 }  // namespace
 
 bool skips_a_peak(const FieldProblem& problem, const Solution& solution, const Geometry& window,
@@ -228,6 +244,7 @@ bool crosses_a_pole(const Solution& solution, const Collocation::Site& site) {
   const at::Tensor values = solution.values(denominators, site.set).nan_to_num_();
   for (int64_t i = 0; const Expression& denominator : denominators) {
     const at::Tensor own = values[i++];
+    if (nears_a_pole(solution, site, denominator)) return true;
     // A field that only touches zero, as the depth at a front does, may pass it by the error of its fit.
     if (!(own.min() < -1e-3 * own.max()).item<bool>() || !(own.max() > -1e-3 * own.min()).item<bool>()) continue;
     const PointSet ends = site.set.chosen(at::stack({own.argmin(), own.argmax()}));
@@ -244,6 +261,10 @@ bool crosses_a_pole(const Solution& solution, const Collocation::Site& site) {
     if ((solution.values(site.term->residuals, around).abs_().amin(1) > 100 * usual).any().item<bool>()) return true;
   }
   return false;
+}
+
+at::Tensor growth_rates(const FieldProblem& problem, const Solution& solution, const PointSet& set) {
+  return at::real(at::linalg_eigvals(reaction_rates(problem, solution, set))).amax(1);
 }
 
 double growth_at_rest(const FieldProblem& problem, const Solution& solution, double from, double to, int64_t samples) {

@@ -13,7 +13,11 @@ bool skips_a_peak(const FieldProblem& problem, const Solution& solution, const G
 
 /// Whether a denominator changes its sign between points of a site, and the residual is unbounded there. Beyond such a
 /// pole lies another branch, as c < -K is of c / (K + c), on which the equation may hold at every point that is read.
+/// A rough solution that nears a pole counts too, since the true one may end there.
 bool crosses_a_pole(const Solution& solution, const Collocation::Site& site);
+
+/// The rate at which a small change of the state would grow at each point, by the reactions alone.
+at::Tensor growth_rates(const FieldProblem& problem, const Solution& solution, const PointSet& set);
 
 /// The logarithm of the factor by which a small change would grow while fields rest between two times. It is the
 /// largest integral of the growth rate of their reactions. Least squares drops a change that grows by more than its

@@ -2,6 +2,7 @@
 
 #include <ATen/ATen.h>
 
+#include "core/require.h"
 #include "domains/pde/series/series.h"
 
 namespace palmette::pde {
@@ -23,6 +24,25 @@ double estimated_noise(const Space& space, const at::Tensor& points, const at::T
     least = std::min(least, (y - q.mv(q.t().mv(y))).square().mean().sqrt().item<double>() / unfitted);
   }
   return std::isfinite(least) ? least : 0;
+}
+
+std::string contradicting_measurements(const FieldProblem& problem, const Solution& solution, double accuracy) {
+  for (size_t i = 0; const Collocation::Site& site : problem.measured) {
+    const double given = problem.noise[i++];
+    if (!are_many(site)) continue;
+    const int64_t field = site.term->slopes[0].by.index;
+    const at::Tensor values = site.set.given[field];
+    const auto misfit = solution.values(site.term->residuals, site.set).square().mean().sqrt().item<double>();
+    if (misfit <= accuracy * values.std().item<double>()) continue;
+    const double noise = std::max(given, estimated_noise(problem.space, site.set.points, values));
+    if (noise > 0 && misfit > (1.5 + 6 / std::sqrt(site.set.size())) * noise) {
+      return fmt::format(
+          "this fit misses the measurements of {} by {:.2g}, and their noise is about {:.2g}. Either the "
+          "equations do not describe them, or the first guesses are too far off, or task.noise should be higher",
+          problem.space.fields[field], misfit, noise);
+    }
+  }
+  return "";
 }
 
 std::vector<int64_t> coefficient_fields(const FieldProblem& problem) {

@@ -8,6 +8,7 @@
 #include "domains/pde/equations/blind_spots.h"
 #include "domains/pde/equations/field_kind.h"
 #include "domains/pde/equations/noise.h"
+#include "domains/pde/equations/other_solutions.h"
 #include "domains/pde/equations/singular_values.h"
 #include "domains/pde/equations/well_posed.h"
 #include "domains/pde/series/nearest_mode.h"
@@ -199,7 +200,7 @@ void FittedFields::require_determined() const {
           "the equations and conditions do not determine {}, so there are many solutions, or none. A condition may be "
           "missing: an equation of second order in time also needs an initial rate, and conditions on derivatives "
           "alone need one value, in task.measurements. A coordinate that only labels the problem belongs in "
-          "task.parameters.",
+          "task.parameters. Or else the problem is at a resonance or a critical load, or diffuses backwards.",
           free);
 }
 
@@ -233,20 +234,25 @@ double FittedFields::aim() const {
   return accuracy_ * std::max(share, 1e-3);
 }
 
-// A series finds the smooth modes of a region with corners more readily than the rough ones. Only the lowest has one
-// sign.
+// Only the lowest mode has one sign.
+bool FittedFields::is_higher_mode() const {
+  if (!up_to_a_factor_) return false;
+  const at::Tensor found = values({symbol({Symbol::Kind::kField, 0})}, space().geometry().interior(512, 0), held_out_);
+  return (found.min() < -0.05 * found.max()).item<bool>();
+}
+
+// A series finds the smooth modes of a region with corners more readily than the rough ones.
 bool FittedFields::may_have_skipped_a_mode() const {
   if (!up_to_a_factor_) return false;
-  const at::Tensor found = values({symbol({Symbol::Kind::kField, 0}), symbol({Symbol::Kind::kUnknown, 0})},
-                                  space().geometry().interior(512, 0), held_out_);
-  const auto eigenvalue = found[1].mean().item<double>();
+  const auto eigenvalue =
+      values({symbol({Symbol::Kind::kUnknown, 0})}, space().geometry().interior(1, 0), held_out_).item<double>();
   const double distance = std::abs(eigenvalue - space().guesses[0]);
   if (nearest_eigenvalue_ &&
       std::abs(*nearest_eigenvalue_ - space().guesses[0]) <
           distance - 0.3 * std::min(distance, std::abs(eigenvalue)) - 0.02 * std::abs(eigenvalue))
     return true;
   if (nearest_eigenvalue_ && space().geometry().is_box()) return false;
-  return (found[0].min() < -0.05 * found[0].max()).item<bool>() && distance > 0.25 * std::abs(eigenvalue);
+  return is_higher_mode() && distance > 0.25 * std::abs(eigenvalue);
 }
 
 double FittedFields::variation_of(const std::string& name) const {
@@ -257,31 +263,36 @@ double FittedFields::variation_of(const std::string& name) const {
   return (found.max() - found.min() < 0.35 * size).item<bool>() ? (found.std() / size).item<double>() : 1;
 }
 
+std::string FittedFields::objection() const {
+  const NetworkSolution network = precise_network();
+  const Solution& solution = expansion_ ? static_cast<const Solution&>(*expansion_) : network;
+  for (const std::string& text :
+       {unreachable_condition(posed(), solution, accuracy_), contradicting_measurements(posed(), solution, accuracy_),
+        likelier_solution(posed(), solution)}) {
+    if (!text.empty()) return text;
+  }
+  if (const std::string beyond = beyond_tables(); !beyond.empty())
+    return beyond + ". This solution takes the table's nearest value there. If that is right, add a row that says so";
+  if (!may_have_skipped_a_mode()) return "";
+  return fmt::format(
+      "this mode is far from the first guess of {0}, and a nearer one may have been missed. If it is the one "
+      "that you want, take its {0} as the guess",
+      space().unknowns[0]);
+}
+
 Verdict FittedFields::verdict_of(const ErrorEstimate& found, const std::string& advice) const {
   Verdict verdict{.solved = found.determined && found.error <= accuracy_, .error_estimate = found.reported()};
   for (size_t i = 0; i < found.error_bars.size() && found.determined; ++i)
     verdict.metrics["error_bars." + space().unknowns[i]] = found.error_bars[i];
   const std::string size = fmt::format("the relative error of {} is about {:.2g}", found.worst, found.error);
-  const NetworkSolution network = precise_network();
-  const Solution& solution = expansion_ ? static_cast<const Solution&>(*expansion_) : network;
-  if (const std::string value = verdict.solved ? unreachable_condition(posed(), solution, accuracy_) : "";
-      !value.empty()) {
+  if (const std::string doubt = verdict.solved ? objection() : ""; !doubt.empty()) {
     verdict.solved = false;
-    verdict.text = fmt::format("Not solved: {}.", value);
-  } else if (const std::string beyond = verdict.solved ? beyond_tables() : ""; !beyond.empty()) {
-    verdict.solved = false;
-    verdict.text = fmt::format(
-        "Not solved: {}. This solution takes the table's nearest value there. If that is right, add a row that says "
-        "so.",
-        beyond);
-  } else if (verdict.solved && may_have_skipped_a_mode()) {
-    verdict.solved = false;
-    verdict.text = fmt::format(
-        "Not solved: this mode is far from the first guess of {0}, and a nearer one may have been missed. If "
-        "it is the one that you want, take its {0} as the guess.",
-        space().unknowns[0]);
+    verdict.text = fmt::format("Not solved: {}.", doubt);
   } else if (verdict.solved) {
     verdict.text = fmt::format("Solved: {}.", size);
+    if (is_higher_mode())
+      verdict.text +=
+          " This mode is the nearest to the first guess. It changes sign, so it may not be the fundamental.";
     if (const double share = found.error / variation_of(found.worst); share > accuracy_ && found.error > 1e-9) {
       verdict.text += fmt::format(
           " Since {} varies little beside its size, that is {:.2g} of its variation. To have that "

@@ -46,7 +46,10 @@ class FittedFields final : public FieldTask {
   void choose_sizes(const Options& task);
   void add_measurements(const Options& task, PointSet all);
   void normalise_eigenfunction(const Options& task);
+  [[nodiscard]] bool is_higher_mode() const;
   [[nodiscard]] bool may_have_skipped_a_mode() const;
+  /// Why a solution with a low estimate is not to be trusted, or an empty text.
+  [[nodiscard]] std::string objection() const;
   /// A field's standard deviation as a share of its size, if that is small. Otherwise 1.
   [[nodiscard]] double variation_of(const std::string& name) const;
 

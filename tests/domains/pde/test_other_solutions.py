@@ -1,0 +1,68 @@
+"""Problems that have another solution than the one found, or none at all."""
+
+import re
+
+import numpy as np
+import pytest
+from equations import train
+
+TITRATION = {
+    "fields": ["Na", "H"],
+    "equation": ["30*Na_t = 0.08 - Na", "H + Na = 1e-14/H + 0.1*1.8e-5/(1.8e-5 + H)"],
+    "initial": "Na = 0",
+}
+CRANK = {"fields": ["a", "x"], "equation": ["a_t = 1", "x^2 - 0.1*x*cos(a) + 0.05^2 = 0.2^2"], "initial": "a = 0"}
+
+
+@pytest.mark.parametrize(
+    ("task", "reason"),
+    [
+        ({"equation": "y_t = sqrt(2*9.81*y)", "initial": "y = 0"}, "lets it leave at any time"),
+        ({"equation": "W_t = 0.3*W^(2/3) - 0.1*W", "initial": "W = 0"}, "lets it leave at any time"),
+        (CRANK, "also has the root 0.[12]"),
+        pytest.param(TITRATION, "H is negative", marks=pytest.mark.slow),
+    ],
+    ids=["a fall", "growth", "a crank", "a titration"],
+)
+def test_a_solution_that_is_unlikely_to_be_meant_is_not_solved(task, reason, tmp_path):
+    done = train(tmp_path, {"domain": {"t": [0, 100]}} | task)
+    assert done["solved"] is False and re.search(reason, done["verdict"])
+
+
+@pytest.mark.parametrize(
+    ("task", "exact"),
+    [
+        ({"equation": "y_t = y*(1 - y)/50", "initial": "y = 0"}, None),
+        ({"equation": "y_t = -y^2", "initial": "y = -0.001"}, "1/(t - 1000)"),
+        ({"equation": "y_t = sqrt(y)", "initial": "y = 1"}, "(1 + t/2)^2"),
+        (CRANK | {"initial": ["a = 0", "x = -0.15"]}, None),
+        (CRANK | {"equation": ["a_t = 0.01", "sin(x) = -0.1 - 0.2*a"]}, None),
+    ],
+    ids=["no seed", "negative by its start", "a root away from zero", "a chosen root", "an angle"],
+)
+def test_a_solution_that_the_problem_singles_out_is_solved(task, exact, tmp_path):
+    done = train(tmp_path, {"domain": {"t": [0, 100]}} | task | ({"exact": exact} if exact else {}))
+    assert done["solved"] and (not exact or done["error"] < 1e-6)
+
+
+def test_the_straight_shape_of_a_buckled_column_is_not_solved(tmp_path):
+    task = {"domain": {"s": [0, 1]}, "equation": "2*a_ss + 10*sin(a)"}
+    done = train(tmp_path, task | {"boundary": ["a = 0 on s = 0", "a_s = 0 on s = 1"]})
+    assert done["solved"] is False and "zero solves this" in done["verdict"]
+
+
+@pytest.mark.slow
+def test_a_backwater_curve_past_its_critical_depth_is_not_solved(tmp_path):
+    task = {"equation": "h_x = (0.001 - 0.013^2*4/h^(10/3))/(1 - 4/(9.81*h^3))", "boundary": "h = 0.5 on x = 0"}
+    assert train(tmp_path, task | {"domain": {"x": [0, 70]}})["solved"] is False
+
+
+@pytest.mark.parametrize("noise", [{}, {"noise": 0.002}], ids=["estimated", "given"])
+@pytest.mark.parametrize("order", [1, 2])
+def test_measurements_must_agree_with_the_equations(order, noise, tmp_path):
+    t = np.linspace(0, 3600, 2000)
+    c = 1 / (1 + t / 600) + np.random.default_rng(0).normal(0, 0.002, t.shape)
+    np.savetxt(table := tmp_path / "c.csv", np.c_[t, c], delimiter=",", header="t,c", comments="")
+    task = {"domain": {"t": [0, 3600]}, "unknowns": {"k": 1e-3}, "equation": f"c_t = -k*c^{order}", "initial": "c = 1"}
+    done = train(tmp_path, task | {"measurements": str(table)} | noise)
+    assert done["solved"] is (order == 2) and ("misses the measurements" in done["verdict"]) is (order == 1)
