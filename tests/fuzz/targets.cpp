@@ -166,15 +166,18 @@ void packed(const std::string& bytes) {
     }
     const ops::PanelMatrix panels(parts);
     std::ignore = panels.unpack(parts.outputs / 2, parts.outputs / 2 + 1);
+    if (panels.is_coded() && parts.masks.defined()) std::ignore = ops::spread_codes(parts);
     for (const auto kernel : {ops::Kernel::kFused, ops::Kernel::kDense, ops::Kernel::kSparse}) {
       ops::multiply(at::ones({2, panels.unpack().size(1)}), panels, {}, kernel);
     }
   }
 }
 
-ops::PanelMatrix as_codes(const io::MatrixName& /*name*/, const at::Tensor& w) {
-  return ops::pack_codes({w.size(1), at::ones({w.size(0), 64}, at::kByte), at::arange(4),
-                          at::ones({w.size(0), 1}, at::kChar), at::ones({w.size(0), 1}), at::ones({64})});
+/// The transposed matrix gets masks.
+ops::PanelMatrix as_codes(const io::MatrixName& name, const at::Tensor& w) {
+  return ops::pack_codes({w.size(1), at::eye(w.size(0), 64, at::kByte), at::arange(4),
+                          at::ones({w.size(0), 1}, at::kChar), at::ones({w.size(0), 1}), at::ones({64}),
+                          name.transposed ? 64 : 0});
 }
 
 /// A sparse matrix of two panels, a dense one, and a vector. Bytes stand for codes.
