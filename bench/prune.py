@@ -120,7 +120,7 @@ def cases(folder: Path, arguments: argparse.Namespace) -> Iterator[Case]:
             if method != "owl" or ":" not in pattern:
                 yield f"gpt2/{method}-{pattern}", partial(suite.method, method, pattern)
     yield "gpt2/knapsack-0.6", partial(suite.method, "knapsack", "0.6")
-    yield "gpt2/knapsack-0.6-distilled", partial(suite.distilled, "knapsack-0.6")
+    yield "gpt2/default-0.6-distilled", partial(suite.distilled, "default-0.6")
     yield "distilgpt2/dense", partial(suite.score, DISTILGPT2)
     yield "distilgpt2/own-text", partial(suite.prune, DISTILGPT2, "own-text", ["--sparsity", 0.6], keep=True)
     yield "distilgpt2/c4", partial(suite.prune, DISTILGPT2, "c4", ["--sparsity", 0.6, *suite.c4])

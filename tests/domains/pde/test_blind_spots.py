@@ -117,10 +117,10 @@ def test_a_ridge_between_fields_is_not_overlooked_in_five_coordinates(place, tmp
     assert train(tmp_path, task, train={"steps": 1})["solved"] == (place > 1)
 
 
-def test_the_verdict_gives_the_error_of_a_small_variation(tmp_path):
+def test_an_offset_does_not_hide_an_error(tmp_path):
     task = {"domain": LINE, "equation": "u_xx = -900*sin(30*x)", "boundary": "u = 293 + sin(30*x)", "scale": False}
     done = train(tmp_path, task | {"accuracy": 0.05}, train={"steps": 30})
-    assert done["solved"] and "of its variation" in done["verdict"]
+    assert done["solved"] is False and done["error_estimate"] < 0.05 and "of its variation" in done["verdict"]
 
 
 def test_a_seed_on_an_offset_grows(tmp_path):

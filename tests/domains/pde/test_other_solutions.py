@@ -3,6 +3,7 @@
 import re
 
 import numpy as np
+import palmette
 import pytest
 from equations import train
 
@@ -66,3 +67,42 @@ def test_measurements_must_agree_with_the_equations(order, noise, tmp_path):
     task = {"domain": {"t": [0, 3600]}, "unknowns": {"k": 1e-3}, "equation": f"c_t = -k*c^{order}", "initial": "c = 1"}
     done = train(tmp_path, task | {"measurements": str(table)} | noise)
     assert done["solved"] is (order == 2) and ("misses the measurements" in done["verdict"]) is (order == 1)
+
+
+def test_a_flux_on_the_whole_boundary_beside_values_is_refused(tmp_path):
+    task = {"domain": {"x": [0, 0.2], "y": [0, 0.1]}, "equation": "laplace(T)"}
+    with pytest.raises(ValueError, match=r"'T_n = 0' both hold at x = 0, .* takes one condition"):
+        train(tmp_path, task | {"boundary": ["T = 293 on x = 0", "T = 313 on x = 0.2", "T_n = 0"]})
+
+
+def test_the_critical_load_of_a_plate_is_found_among_its_close_neighbours(tmp_path):
+    task = {"domain": {"x": [0, 1.5], "y": [0, 0.5]}, "unknowns": {"N": 1e5}, "boundary": ["w = 0", "laplace(w) = 0"]}
+    done = train(tmp_path, task | {"equation": "2400*laplace(laplace(w)) + N*w_xx"})
+    assert done["solved"] and done["metrics"]["unknowns.N"] == pytest.approx(4 * np.pi**2 * 2400 / 0.25, rel=1e-6)
+
+
+@pytest.mark.slow
+def test_a_beam_that_sheds_its_load_is_not_solved(tmp_path):
+    stresses = {"sx": "(u_x + 0.3*v_y)/0.91", "sy": "(v_y + 0.3*u_x)/0.91", "txy": "(u_y + v_x)/2.6"}
+    task = {
+        "domain": {"x": [0, 1], "y": [-0.05, 0.05]},
+        "fields": ["u", "v"],
+        "constants": stresses,
+        "equation": ["d(sx, x) + d(txy, y)", "d(txy, x) + d(sy, y) = 1"],
+        "boundary": [
+            "u = 0 on x = 0",
+            "v = 0 on x = 0",
+            "sx = 0 on x = 1",
+            "txy = 0 on not x = 0",
+            "sy = 0 on y = -0.05 or y = 0.05",
+        ],
+    }
+    done = train(tmp_path, task | {"search": True}, train={"steps": 12})
+    tip = palmette.predict(tmp_path / "run", [[1.0, 0.0]])["v"].item()
+    assert abs(tip / -150 - 1) < 5 * done["error_estimate"] + 0.02  # Euler and Bernoulli's q L^4 / (8 E I).
+
+
+def test_a_conductivity_that_jumps_outside_its_flux_gets_a_warning(tmp_path):
+    task = {"domain": {"x": [0, 1]}, "equation": "where(x < 0.5, 1.4, 0.04)*T_xx", "boundary": "T = x"}
+    with pytest.warns(UserWarning, match="keeps the slope continuous"):
+        train(tmp_path, task)

@@ -331,4 +331,30 @@ double leak_of_slender_parts(const FieldProblem& problem, const Solution& soluti
   return std::min(sum, 1.0);
 }
 
+// Over its factor of the highest derivatives, each residual integrates to a gradient times an area.
+double unbalanced_load(const FieldProblem& problem, const Solution& solution, const Solution& zero) {
+  constexpr int64_t kPoints = 4096;
+  const Geometry& geometry = problem.space.geometry();
+  const std::vector<double> halves = geometry.lengths();
+  if (!geometry.is_box() || problem.space.has_time() || problem.space.fields.size() < 2 ||
+      std::ranges::max(halves) < 3 * std::ranges::min(halves) || !problem.is_linear())
+    return 0;
+  const at::Tensor area_by_volume = geometry.half_sides().reciprocal().sum();
+  at::Tensor lost = at::zeros({}, at::kDouble), loads = at::zeros({}, at::kDouble);
+  for (const Collocation::Site& site : problem.equations.sites(geometry.interior(kPoints, 0), kPoints, 0)) {
+    const bool is_inside = site.term == problem.equations.interior();
+    const at::Tensor sources = zero.values(site.term->residuals, site.set), factors = at::zeros_like(sources);
+    for (const Term::Partial& p : site.term->slopes) {
+      if (ops::order_of(p.by.derivative) == (is_inside ? 2 : 1))
+        factors[static_cast<int64_t>(p.residual)].clamp_min_(zero.values({p.value}, site.set)[0].abs() *
+                                                             problem.scales.sizes[p.by.index]);
+    }
+    if (is_inside && factors.eq(0).any().item<bool>()) return 0;
+    const at::Tensor measure = (is_inside ? 1 / area_by_volume : at::ones({})).div(factors).nan_to_num_(0, 0, 0);
+    lost += (solution.values(site.term->residuals, site.set).abs() * measure).sum();
+    loads += (sources.abs() * measure).sum();
+  }
+  return (lost / loads).nan_to_num(0, 0).clamp_max(1).item<double>();
+}
+
 }  // namespace palmette::pde

@@ -28,4 +28,8 @@ double growth_at_rest(const FieldProblem& problem, const Solution& solution, dou
 /// their small volume, and their residuals are few among all.
 double leak_of_slender_parts(const FieldProblem& problem, const Solution& solution);
 
+/// For several steady fields in a long box, the share of the loads that their residuals take up. Least squares lets a
+/// beam shed its load in that way, and the estimate, which is by least squares too, would not see it.
+double unbalanced_load(const FieldProblem& problem, const Solution& solution, const Solution& zero);
+
 }  // namespace palmette::pde

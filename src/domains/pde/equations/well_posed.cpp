@@ -147,4 +147,31 @@ void refuse_open_boundary(const Space& space, const Equations& equations) {
   }
 }
 
+void refuse_crowded_boundary(const Space& space, const Equations& equations) {
+  if (space.fields.size() > 1 || !space.unknowns.empty() || space.dimensions() == 1 || equations.order() != 2) return;
+  const Geometry& geometry = space.geometry();
+  const PointSet edge = geometry.boundary(1024, 0, nullptr), inside = geometry.interior(256, 0);
+  if (edge.size() == 0) return;
+  const at::Tensor diffuses = needs_condition(space, equations.interior()->slopes, edge, inside);
+  const std::vector<Equations::Condition>& all = equations.conditions();
+  for (size_t i = 0; i < all.size(); ++i) {
+    for (size_t j = 0; j < i; ++j) {
+      const at::Tensor both = diffuses & geometry.selects(all[i].place, edge) & geometry.selects(all[j].place, edge);
+      if (all[i].term->has_derivatives() == all[j].term->has_derivatives() ||
+          both.mean(at::kDouble).item<double>() < 0.02)
+        continue;
+      refuse("{} and {} both hold at {}, where this equation takes one condition. Give each its own place, after 'on'.",
+             all[j].text, all[i].text, space.describe(edge.points.select(1, both.nonzero()[0].item<int64_t>())));
+    }
+  }
+}
+
+bool has_a_jump_outside_its_flux(const Space& space, const Equations& equations) {
+  return std::ranges::any_of(equations.interior()->slopes, [&](const Term::Partial& p) {
+    const int64_t axis = std::ranges::find(p.by.derivative, 2) - p.by.derivative.begin();
+    return ops::order_of(p.by.derivative) == 2 && axis < space.scope.space() &&
+           symbols_in_jumps(p.value).contains({Symbol::Kind::kCoordinate, axis});
+  });
+}
+
 }  // namespace palmette::pde

@@ -1,4 +1,4 @@
-// Faults in the statement of a problem that can be found before any training. Each function refuses one kind.
+// Faults in the statement of a problem that can be found before any training.
 #pragma once
 
 #include "domains/pde/equations/equations.h"
@@ -16,5 +16,11 @@ void refuse_empty_conditions(const Space& space, const Equations& equations);
 
 /// A part of the boundary that has no condition, although a field diffuses or flows in through it.
 void refuse_open_boundary(const Space& space, const Equations& equations);
+
+/// A part of the boundary with two conditions, where a single field diffuses and so takes one.
+void refuse_crowded_boundary(const Space& space, const Equations& equations);
+
+/// Whether a second derivative has a factor that jumps along its coordinate, which is seldom what is meant.
+bool has_a_jump_outside_its_flux(const Space& space, const Equations& equations);
 
 }  // namespace palmette::pde

@@ -190,10 +190,17 @@ void FittedFields::normalise_eigenfunction(const Options& task) {
 
 void FittedFields::require_determined() const {
   if (accuracy_ == 0 || setup_.resumes) return;
+  if (has_a_jump_outside_its_flux(space(), equations())) {
+    emit(setup_.sink, Event::Kind::kWarning,
+         "a factor of a second derivative jumps, as k does in k*T_xx. This keeps the slope continuous, and not the "
+         "flux. "
+         "For layers of materials, write q = k*T_x, and the equation with q_x.");
+  }
   refuse_empty_conditions(space(), equations());
   if (!measured_.empty()) return;
   const FieldProblem problem = posed();
   refuse_open_boundary(space(), equations());
+  refuse_crowded_boundary(space(), equations());
   if (!problem.is_linear()) return;
   const std::string free = undetermined_in(problem, zero_solution(space()), /*is_solved=*/false);
   require(free.empty(),
@@ -216,6 +223,7 @@ ErrorEstimate FittedFields::estimate(const std::function<void()>& heartbeat) con
   ErrorEstimate found =
       known_ ? unless_undetermined(posed(), solution, *known_) : estimate_error(posed(), solution, heartbeat);
   if (!known_) found.error = std::max(found.error, leak_of_slender_parts(posed(), solution));
+  found.error = std::max(found.error, unbalanced_load(posed(), solution, zero_solution(space())));
   if (crosses_a_pole(solution, {posed().equations.interior(), space().geometry().interior(4096, 0)}))
     found.error = std::max(found.error, 1.0);
   // Only a series goes in windows so short that it follows such growth.
@@ -231,7 +239,7 @@ double FittedFields::aim() const {
   double share = 1;
   for (size_t i = 0; i < scales_.centres.size(); ++i)
     share = std::min(share, scales_.sizes[i] / std::hypot(scales_.centres[i], scales_.sizes[i]));
-  return accuracy_ * std::max(share, 1e-3);
+  return accuracy_ * std::max(share, 1e-6);
 }
 
 // Only the lowest mode has one sign.
@@ -263,6 +271,11 @@ double FittedFields::variation_of(const std::string& name) const {
   return (found.max() - found.min() < 0.35 * size).item<bool>() ? (found.std() / size).item<double>() : 1;
 }
 
+bool FittedFields::accepts(const ErrorEstimate& found) const {
+  return found.determined && found.error <= accuracy_ &&
+         found.error <= std::max(1e-9, 3 * accuracy_ * variation_of(found.worst));
+}
+
 std::string FittedFields::objection() const {
   const NetworkSolution network = precise_network();
   const Solution& solution = expansion_ ? static_cast<const Solution&>(*expansion_) : network;
@@ -281,7 +294,7 @@ std::string FittedFields::objection() const {
 }
 
 Verdict FittedFields::verdict_of(const ErrorEstimate& found, const std::string& advice) const {
-  Verdict verdict{.solved = found.determined && found.error <= accuracy_, .error_estimate = found.reported()};
+  Verdict verdict{.solved = accepts(found), .error_estimate = found.reported()};
   for (size_t i = 0; i < found.error_bars.size() && found.determined; ++i)
     verdict.metrics["error_bars." + space().unknowns[i]] = found.error_bars[i];
   const std::string size = fmt::format("the relative error of {} is about {:.2g}", found.worst, found.error);
@@ -293,17 +306,14 @@ Verdict FittedFields::verdict_of(const ErrorEstimate& found, const std::string& 
     if (is_higher_mode())
       verdict.text +=
           " This mode is the nearest to the first guess. It changes sign, so it may not be the fundamental.";
-    if (const double share = found.error / variation_of(found.worst); share > accuracy_ && found.error > 1e-9) {
-      verdict.text += fmt::format(
-          " Since {} varies little beside its size, that is {:.2g} of its variation. To have that "
-          "judged, solve for its difference from a constant.",
-          found.worst, std::min(share, 1.0));
-    }
   } else if (!found.determined) {
     verdict.text = fmt::format(
         "Not solved: near this solution, the equations and conditions do not determine {}. Add "
         "a condition or a measurement.",
         found.worst);
+  } else if (found.error <= accuracy_) {
+    verdict.text = fmt::format("Not solved: {}, but that is {:.2g} of its variation, and task.accuracy is {}. {}", size,
+                               std::min(found.error / variation_of(found.worst), 1.0), accuracy_, advice);
   } else {
     verdict.text = fmt::format(
         "Not solved: {}, and task.accuracy is {}. {}", size, accuracy_,

@@ -32,6 +32,8 @@ class FittedFields final : public FieldTask {
   [[nodiscard]] const Expansion* expansion() const { return expansion_.get(); }
   [[nodiscard]] const std::optional<ErrorEstimate>& known_error() const { return known_; }
   [[nodiscard]] ErrorEstimate estimate(const std::function<void()>& heartbeat) const;
+  /// Whether an error is within the accuracy, and not far above it as a share of its field's variation.
+  [[nodiscard]] bool accepts(const ErrorEstimate& found) const;
   /// Returns the verdict for an error estimate. `advice` ends the text if the problem is not solved, and nothing else
   /// is known to be the cause.
   [[nodiscard]] Verdict verdict_of(const ErrorEstimate& found, const std::string& advice) const;

@@ -82,9 +82,7 @@ class Search final : public Task {
     return bounded(own.expansion() != nullptr ? own.fresh_terms() : own.problem({})->terms(own.weights()));
   }
 
-  [[nodiscard]] bool is_solved() const {
-    return best_.fields && best_.estimate.determined && best_.estimate.error <= first_->accuracy();
-  }
+  [[nodiscard]] bool is_solved() const { return best_.fields && best_.fields->accepts(best_.estimate); }
   [[nodiscard]] int64_t weights() const { return numbers_of(shown()).numel(); }
 
   /// Of the attempt in hand it holds only the solution so far, so a resumed run that goes on begins that attempt again.

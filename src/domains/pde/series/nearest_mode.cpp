@@ -8,7 +8,7 @@
 namespace palmette::pde {
 
 // Inverse iteration on (A - guess B) v = B u, each turn by least squares. Then u = (eigenvalue - guess) v.
-// From far away many modes are about equally near, so the guess then moves most of the way to them.
+// It converges slowly if several modes are about equally near, as from far away. The guess then moves most of the way.
 std::optional<NearestMode> nearest_mode(const Space& space, const Equations& equations) {
   constexpr int kTurns = 60, kMostMoves = 6;
   constexpr double kSettled = 0.03;
@@ -30,7 +30,8 @@ std::optional<NearestMode> nearest_mode(const Space& space, const Equations& equ
   for (int moves = 0;; ++moves) {
     const Linearized system = rows.linearize(series_of(at::zeros_like(u), guess), scales);
     double offset = 0, change = INFINITY;
-    for (int turn = 0; turn < kTurns && !(change < 1e-6); ++turn) {
+    int turn = 0;
+    for (; turn < kTurns && !(change < 1e-6); ++turn) {
       const at::Tensor slope =
           (rows.residuals(series_of(u, guess + step)) - rows.residuals(series_of(u, guess))) / step;
       const at::Tensor v = system.steps((slope * system.row_weights).unsqueeze(0))[0].slice(0, 0, -1);
@@ -40,7 +41,8 @@ std::optional<NearestMode> nearest_mode(const Space& space, const Equations& equ
     }
     if (!(change < kSettled)) return std::nullopt;
     const bool is_far = change > 1e-4 && std::abs(offset) > std::abs(guess + offset);
-    if (!is_far || moves == kMostMoves)
+    const bool has_rivals = moves == 0 && turn > kTurns / 2 && space.geometry().is_box();
+    if (!(is_far || has_rivals) || moves == kMostMoves)
       return NearestMode{series_of(u, guess + offset), moves > 0 ? guess : space.guesses[0]};
     guess += 0.9 * offset;
   }

@@ -240,7 +240,7 @@ class SplineSolver final : public MeshSolver {
         fit = there;
         break;
       }
-      fit.unsettled = std::max(length, lost);
+      fit.unsettled = length;  // These steps also recover what was lost.
       if (length < std::min(1e-3, levels.estimate().error / 100) || (fresh && tried == tries)) break;
       fresh = tried > 0 || length > 0.6 * std::exchange(previous, length);
       if (!fresh) continue;
