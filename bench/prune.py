@@ -59,16 +59,14 @@ class Suite:
     def method(self, method: str, pattern: str) -> Measurement:
         special = {
             "default": [],
-            "knapsack": ["--allocation", "knapsack"],
             "owl": ["--method", "wanda", "--allocation", "owl"],
             "magnitude": ["--method", "magnitude", "--samples", "1"],  # Its mask needs no data.
         }
         choice = special.get(method, ["--method", method, "--no-recover"])
         # Without recovery, held-out windows only measure the layers' errors, which are published at 60%.
-        recovers = method in ("default", "knapsack")
-        held_out = [] if recovers or pattern == "0.6" else ["--held-out", 1]
+        held_out = [] if method == "default" or pattern == "0.6" else ["--held-out", 1]
         options = ["--pattern" if ":" in pattern else "--sparsity", pattern, *choice, *held_out, *self.c4]
-        return self.prune(GPT2, f"{method}-{pattern}", list(options), keep=recovers and pattern in HEADLINES)
+        return self.prune(GPT2, f"{method}-{pattern}", list(options), keep=method == "default" and pattern in HEADLINES)
 
     def distilled(self, student: str) -> Measurement:
         """Trains a pruned model on the dense one's predictions, and keeps its zeros."""
@@ -119,7 +117,6 @@ def cases(folder: Path, arguments: argparse.Namespace) -> Iterator[Case]:
         for method in METHODS:
             if method != "owl" or ":" not in pattern:
                 yield f"gpt2/{method}-{pattern}", partial(suite.method, method, pattern)
-    yield "gpt2/knapsack-0.6", partial(suite.method, "knapsack", "0.6")
     yield "gpt2/default-0.6-distilled", partial(suite.distilled, "default-0.6")
     yield "distilgpt2/dense", partial(suite.score, DISTILGPT2)
     yield "distilgpt2/own-text", partial(suite.prune, DISTILGPT2, "own-text", ["--sparsity", 0.6], keep=True)

@@ -163,12 +163,12 @@ def draw_pde(runs: Path) -> None:
 def draw_compression() -> None:
     """Draws the rows of SmolLM2-135M in the benchmark's table."""
     page = (ROOT / "docs" / "benchmarks" / "compression.md").read_text()
-    lines: dict[str, Points] = {"packed": [], "llama.cpp": [], "GGUF": [], "pruned": []}
+    lines: dict[str, Points] = {"packed": [], "llama.cpp": [], "Palmette, GGUF": [], "pruned": []}
     model = ""
     for name, maker, size, kl in re.findall(r"^\|(.*?)\| (.*?) \| ([\d.]+) \| ([\d.]+) \|", page, re.MULTILINE):
         if (model := name.strip() or model) == "SmolLM2-135M":
             next(points for kind, points in lines.items() if kind in maker).append((float(size), float(kl)))
-    across = Axis("megabytes", [50, 60, 70, 80, 90, 100, 110, 120])
+    across = Axis("megabytes", [50, 60, 70, 80, 90, 100, 110])
     up = Axis("KL divergence from SmolLM2-135M", [0.01, 0.03, 0.1, 0.3, 1, 3], logarithmic=True)
     save("compression", [line_chart(across, up, {kind: sorted(points) for kind, points in lines.items()}, marked=True)])
 

@@ -139,15 +139,6 @@ def test_a_rounded_layer_that_has_changed_is_saved_as_it_is(tmp_path):
     assert all(again[i].weight.equal(model[i].weight) for i in (0, 2))
 
 
-def test_the_knapsack_allocates_sparsity_in_a_module():
-    dense, (*batches, x) = network()
-    model, uniform = copy.deepcopy(dense), copy.deepcopy(dense)
-    record = palmette.prune(model, batches, sparsity=0.6, allocation="knapsack")
-    palmette.prune(uniform, batches, sparsity=0.6)
-    assert record["sparsity"] == pytest.approx(0.6, abs=1e-3) and model.quiet.weight.eq(0).float().mean() > 0.8
-    assert error(model, dense, x) < 0.7 * error(uniform, dense, x)
-
-
 def test_layers_that_codes_would_not_shrink_stay_as_they_are():
     model = nn.Sequential(nn.Conv2d(128, 128, 3, groups=32), nn.Conv2d(128, 128, 1))
     before = model[0].weight.clone()

@@ -97,7 +97,7 @@ class PythonBlock : public CalibratedBlock {
   std::shared_ptr<Layers> layers_;
 };
 
-using LayerParts = std::tuple<std::string, at::Tensor, std::optional<at::Tensor>, size_t, bool, std::string,
+using LayerParts = std::tuple<std::string, at::Tensor, std::optional<at::Tensor>, size_t, bool, bool,
                               std::shared_ptr<compress::Observations>>;
 
 using Blocks = const std::vector<std::vector<LayerParts>>&;
@@ -116,8 +116,8 @@ compress::ForeignNetwork network_of(Blocks blocks, py::handle runner, py::handle
   if (!device.empty()) network.device = usable_device(device);
   for (const std::vector<LayerParts>& block : blocks) {
     std::vector<compress::NetworkLayer>& layers = network.blocks.emplace_back();
-    for (const auto& [name, weight, bias, input, feeds_attention, expert_kind, seen] : block)
-      layers.push_back({name, weight, bias.value_or(at::Tensor()), input, feeds_attention, expert_kind, seen});
+    for (const auto& [name, weight, bias, input, feeds_attention, routed, seen] : block)
+      layers.push_back({name, weight, bias.value_or(at::Tensor()), input, feeds_attention, routed, seen});
   }
   return network;
 }

@@ -31,13 +31,13 @@ class Calibration:
     samples: int
     held_out: int
 
-    def described(self, probed: bool) -> list[list[tuple[object, ...]]]:
+    def described(self, probed: bool = False) -> list[list[tuple[object, ...]]]:
         """Each unit's layers, as the engine takes them. If `probed`, it first measures how much each matters."""
         probe = Probe([matrix for unit in self.units for matrix in unit.matrices])
         probe.observe(self.fitted if probed else [])
         return [
             [
-                (m.name, m.weight, m.bias, i, m.layer.feeds_attention, m.layer.expert_kind or "", probe.seen[m])
+                (m.name, m.weight, m.bias, i, m.layer.feeds_attention, bool(m.layer.expert_kind), probe.seen[m])
                 for m, i in zip(unit.matrices, unit.inputs, strict=True)
             ]
             for unit in self.units

@@ -36,9 +36,7 @@ class Probe(Products):
                     try:
                         torch.autograd.grad(output, self._zero, gradient, allow_unused=True)
                     except RuntimeError as error:
-                        error.add_note(
-                            "A knapsack needs the model's gradient. One type= or sparsity= for all does not."
-                        )
+                        error.add_note("bits= measures each layer by the model's gradient. type= needs none.")
                         raise
             if sorted(self._rows)[len(self._rows) // 2] >= _PROBED_ROWS:
                 return

@@ -66,8 +66,7 @@ def prune(
             if verdict["passed"] is False:
                 warn(verdict["verdict"])
 
-        described = run.described(probed=allocation == "knapsack")
-        text = _core.prune_network(options, described, run.replay, review, listener, str(device or ""))
+        text = _core.prune_network(options, run.described(), run.replay, review, listener, str(device or ""))
         record: dict[str, Any] = json.loads(text)
 
     for entry in record["layers"]:

@@ -48,7 +48,7 @@ std::shared_ptr<CalibratedBlock> ForeignNetwork::open_block(int64_t index, bool 
                              .feeds_attention = layer.feeds_attention,
                              .weight_type = layer.weight.scalar_type(),
                              .bias_type = layer.bias.defined() ? layer.bias.scalar_type() : at::kFloat,
-                             .routed = !layer.expert_kind.empty()});
+                             .routed = layer.routed});
   }
   return block;
 }

@@ -16,7 +16,7 @@ struct NetworkLayer {
   at::Tensor bias;    ///< May be undefined.
   size_t input;       ///< As in BlockLayer.
   bool feeds_attention;
-  std::string expert_kind;  ///< For an expert's layer, a name that it shares with the same layer of those beside it.
+  bool routed;  ///< As in BlockLayer.
   /// For a knapsack, what the layer has observed under the gradients of probing_gradient.
   std::shared_ptr<Observations> seen;
 

@@ -94,12 +94,10 @@ class BlockRun {
     });
     charge("statistics");
     Pattern pattern = recipe_.pattern;
-
+    pattern.sparsity = state_.block_sparsities[block_.index];
     const size_t count = block_.layers.size();
     const size_t first = recipe_.removes_channels() ? count - 1 : 0;
     for (size_t i = first; i < count; ++i) {
-      const auto own = state_.layer_sparsities.find(block_.layers[i].name);
-      pattern.sparsity = own != state_.layer_sparsities.end() ? own->second : state_.block_sparsities[block_.index];
       const InputStatistics& input = statistics.at(block_.layers[i].input);
       const at::Tensor& weight = block_.layers[i].linear->weight();
       const LayerProblem problem{

@@ -3,11 +3,8 @@
 #include <ATen/ATen.h>
 #include <fmt/ranges.h>
 
-#include <ranges>
-
 #include "compress/blocks/block_statistics.h"
 #include "compress/blocks/prune_block.h"
-#include "compress/blocks/sparsity_knapsack.h"
 #include "core/require.h"
 
 namespace palmette::compress {
@@ -46,13 +43,6 @@ io::Json prune_blocks(const ForeignNetwork& network, const PruneRecipe& recipe, 
   PruneState state;
   state.block_sparsities = recipe.owl ? owl_sparsities(blocks, open, recipe.pattern.sparsity, *recipe.owl, sink)
                                       : std::vector(blocks, recipe.pattern.sparsity);
-  if (recipe.knapsack) {
-    SparsityKnapsack knapsack(recipe.pattern, *recipe.knapsack);
-    for (const NetworkLayer& layer : network.blocks | std::views::join)
-      knapsack.add(layer.name, layer.expert_kind.empty() ? layer.name : layer.expert_kind, layer.weight.numel(),
-                   layer.sensitivity());
-    state.layer_sparsities = knapsack.sparsities();
-  }
   Progress progress(sink, fmt::format("pruning {} blocks", blocks), static_cast<double>(blocks));
   for (int64_t index = 0; index < blocks; ++index) {
     const std::shared_ptr<CalibratedBlock> block = network.open_block(index, recipe.recovery.has_value());

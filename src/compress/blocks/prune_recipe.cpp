@@ -32,12 +32,14 @@ PruneRecipe::PruneRecipe(const PruneOptions& options)
       pattern(chain.pattern(options.pattern, options.sparsity)),
       seed(options.seed) {
   if (options.recover.value_or(chain.changes_weights())) recovery.emplace("recover", options.settings);
-  if (options.allocation == "owl") owl.emplace("owl", options.settings);
-  if (options.allocation == "knapsack") knapsack.emplace("knapsack", options.settings);
-  require(owl || knapsack || options.allocation == "uniform", "unknown allocation '{}'.{}", options.allocation,
-          suggestion(options.allocation, {"uniform", "owl", "knapsack"}, " There are uniform, owl and knapsack."));
-  require(options.allocation == "uniform" || pattern.scope != Scope::kGroups,
-          "--allocation {} cannot vary the sparsity that the pattern {} fixes", options.allocation, pattern.name());
+  if (options.allocation == "owl") {
+    require(pattern.scope != Scope::kGroups, "--allocation owl cannot vary the sparsity that the pattern {} fixes",
+            pattern.name());
+    owl.emplace("owl", options.settings);
+  } else {
+    require(options.allocation == "uniform", "unknown allocation '{}'.{}", options.allocation,
+            suggestion(options.allocation, {"uniform", "owl"}, " There are uniform and owl."));
+  }
   require_settings_apply(options.settings, active_methods());
 }
 
@@ -45,7 +47,6 @@ std::vector<std::string> PruneRecipe::active_methods() const {
   std::vector<std::string> names = chain.names();
   if (recovery) names.emplace_back("recover");
   if (owl) names.emplace_back("owl");
-  if (knapsack) names.emplace_back("knapsack");
   return names;
 }
 

@@ -22,7 +22,7 @@ struct PruneRecipe {
   SolverChain chain;
   Pattern pattern;
   std::optional<Options> recovery;
-  std::optional<Options> owl, knapsack;
+  std::optional<Options> owl;
   uint64_t seed;
 };
 

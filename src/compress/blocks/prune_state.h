@@ -55,19 +55,11 @@ struct PruneState {
   int64_t blocks_done = 0;
   std::string tokens_sha256;
   std::vector<double> block_sparsities;
-  std::map<std::string, double> layer_sparsities;  ///< A layer that has one takes it in place of its block's.
   std::vector<LayerRecord> layers;
   std::vector<RecoveryRecord> recovery;
   std::map<std::string, double> stage_seconds;
 };
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_ONLY_SERIALIZE(PruneState, blocks_done, tokens_sha256, block_sparsities,
-                                                  layer_sparsities, layers, recovery, stage_seconds)
-
-inline void from_json(const nlohmann::json& json, PruneState& state) {
-  state = {json.at("blocks_done"),      json.at("tokens_sha256"),
-           json.at("block_sparsities"), json.value("layer_sparsities", state.layer_sparsities),
-           json.at("layers"),           json.at("recovery"),
-           json.at("stage_seconds")};
-}
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(PruneState, blocks_done, tokens_sha256, block_sparsities, layers, recovery,
+                                   stage_seconds)
 
 }  // namespace palmette::compress

@@ -164,17 +164,6 @@ def test_masks_go_below_two_bits(wide, data, tmp_path):
     assert found["bits_per_weight"] <= 2.4 and found["kl"] < found["plain_kl"]
 
 
-def test_the_knapsack_prunes_most_where_it_matters_least(wide, data, tmp_path):
-    words = ["prune", wide, "--sparsity", 0.6, "--method", "sparsegpt", "--no-recover", "--skip", "k_proj", *data]
-    found = result(*words, "-o", tmp_path / "knapsack", "--allocation", "knapsack")
-    result(*words, "-o", tmp_path / "uniform")
-    zeros = [sum(layer["zeros"] for layer in found["layers"] if layer["block"] == block) for block in range(3)]
-    assert found["sparsity"] == pytest.approx(0.6, abs=1e-3) and zeros[1] > 1.2 * zeros[0]
-    windows = torch.randint(300, (4, 32), generator=torch.Generator().manual_seed(0))
-    ours, uniform = (divergence(load(wide), load(tmp_path / name), windows) for name in ("knapsack", "uniform"))
-    assert ours < 0.8 * uniform
-
-
 def test_prune_says_when_rounding_alone_is_better(trained, data, tmp_path):
     flags = ["--sparsity", 0.7, "--pack", "--weights", "bfloat16", "--method", "wanda"]
     found = result("prune", trained, "-o", tmp_path / "out", *flags, *data)

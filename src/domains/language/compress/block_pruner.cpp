@@ -4,9 +4,7 @@
 
 #include "compress/blocks/block_statistics.h"
 #include "compress/blocks/prune_block.h"
-#include "compress/blocks/sparsity_knapsack.h"
 #include "domains/language/compress/decoder_block.h"
-#include "domains/language/compress/sensitivities.h"
 
 namespace palmette::language {
 namespace {
@@ -28,40 +26,15 @@ BlockPruner::BlockPruner(const PrunePlan& plan, const LanguageModel& model, fs::
       streams_(plan.windows(), {1, plan.window, model.config().hidden}, model.device()) {}
 
 int64_t BlockPruner::scratch_bytes() const {
-  const int64_t measured =
-      plan_.knapsack ? (model_.config().layers + 1) * measured_windows(plan_.samples, plan_.window) : 0;
-  return ((plan_.recovery ? 4 : 2 + (plan_.owl ? 1 : 0)) * plan_.windows() + measured) * plan_.window *
-         model_.config().hidden * int64_t{sizeof(float)};
+  return (plan_.recovery ? 4 : 2 + (plan_.owl ? 1 : 0)) * plan_.windows() * plan_.window * model_.config().hidden *
+         int64_t{sizeof(float)};
 }
 
 void BlockPruner::embed(const at::Tensor& tokens) {
   streams_.write(stream_path(scratch_, 0, false), [&](int64_t i) { return model_.embed(tokens.narrow(0, i, 1)); });
 }
 
-void BlockPruner::allocate(const at::Tensor& tokens) {
-  state_.block_sparsities = block_sparsities();
-  if (plan_.knapsack) state_.layer_sparsities = layer_sparsities(tokens, *plan_.knapsack);
-}
-
-std::map<std::string, double> BlockPruner::layer_sparsities(const at::Tensor& tokens, const Options& options) const {
-  std::map<std::string, std::string> chosen;  // The layers, by the names of their weights.
-  for (int64_t block = 0; block < std::ssize(plan_.layers); ++block) {
-    for (const size_t i : plan_.layers[block]) {
-      const std::string name = module_name(model_.config(), block, plan_.specs[block][i].name);
-      chosen[name + ".weight"] = name;
-    }
-  }
-  compress::SparsityKnapsack knapsack(plan_.pattern, options);
-  visit_sensitivities(model_, tokens.slice(0, 0, measured_windows(plan_.samples, plan_.window)), plan_.seed, scratch_,
-                      sink_, [&](const ModelMatrix& m, const compress::Sensitivity& found) {
-                        if (chosen.contains(m.name))
-                          knapsack.add(chosen.at(m.name), fmt::format("{}.{}", m.block, m.kind), m.outputs * m.inputs,
-                                       found);
-                      });
-  return knapsack.sparsities();
-}
-
-std::vector<double> BlockPruner::block_sparsities() {
+std::vector<double> BlockPruner::allocate() {
   const int64_t blocks = std::ssize(plan_.layers);
   std::vector<double> uniform(blocks, plan_.pattern.sparsity);
   if (!plan_.owl) return uniform;

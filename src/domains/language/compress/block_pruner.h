@@ -27,8 +27,8 @@ class BlockPruner {
   /// Writes the inputs of the first block.
   void embed(const at::Tensor& tokens);
 
-  /// Puts the sparsities in the state. Unless they are uniform, this takes a pass through the dense model.
-  void allocate(const at::Tensor& tokens);
+  /// Each block's sparsity. For OWL this takes a pass through the dense model.
+  [[nodiscard]] std::vector<double> allocate();
 
   /// Prunes a block, adds to the state's records, and writes the next block's inputs. Returns the tensors that changed,
   /// named and shaped as in the model's files. Calls `report` with the share of the block that is done.
@@ -38,8 +38,6 @@ class BlockPruner {
   void discard_inputs(int64_t index);
 
  private:
-  [[nodiscard]] std::vector<double> block_sparsities();
-  [[nodiscard]] std::map<std::string, double> layer_sparsities(const at::Tensor& tokens, const Options& options) const;
   const PrunePlan& plan_;
   const LanguageModel& model_;
   fs::path scratch_;

@@ -127,7 +127,7 @@ class PruneRun {
     state_.tokens_sha256 = hash_of(tokens);
     pruner_.embed(tokens);
     charge("calibration");
-    pruner_.allocate(tokens);
+    state_.block_sparsities = pruner_.allocate();
     charge("statistics");
     checkpoint();
   }

@@ -31,7 +31,7 @@ PrunePlan::PrunePlan(const PruneOptions& options)
       memory_bytes(memory_for_writing(options)),
       packed_type(ops::weight_type(options.weights)) {
   require(options.pack || !packed_type, "--weights would have no effect without --pack");
-  require(!removes_channels() || (options.include.empty() && options.skip.empty() && options.allocation == "uniform"),
+  require(!removes_channels() || (options.include.empty() && options.skip.empty() && options.allocation != "owl"),
           "--pattern channels gives every block the same width, so it takes no --include, --skip or --allocation");
   require(samples >= 1 && samples <= kMostWindows, "--samples is {}, outside [1, {}]", samples, kMostWindows);
   require(held_out >= 1 && held_out <= kMostWindows, "--held-out is {}, outside [1, {}]", held_out, kMostWindows);

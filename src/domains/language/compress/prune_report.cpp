@@ -173,12 +173,10 @@ std::string method_text(const Json& record) {
   const std::string pattern = settings["pattern"];
   const std::string weights = io::text_of(record, "weights");
   const std::string packed = weights.empty() ? ", packed" : ", packed in " + weights;
-  return fmt::format(
-      "{}{}, {}{}{}{}", settings["method"].get<std::string>(), settings["recover"] ? " with block recovery" : "",
-      pattern == "row" || pattern == "matrix" ? "per " : "", pattern,
-      settings["allocation"] == "owl" ? ", OWL allocation"
-                                      : (settings["allocation"] == "knapsack" ? ", allocated by a knapsack" : ""),
-      record["packed"] ? packed : "");
+  return fmt::format("{}{}, {}{}{}{}", settings["method"].get<std::string>(),
+                     settings["recover"] ? " with block recovery" : "",
+                     pattern == "row" || pattern == "matrix" ? "per " : "", pattern,
+                     settings["allocation"] == "owl" ? ", OWL allocation" : "", record["packed"] ? packed : "");
 }
 
 std::string prune_report(const Json& record) {

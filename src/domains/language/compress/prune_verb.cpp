@@ -91,8 +91,8 @@ bool register_prune() {
              {"method", "--method", "NAME", "A method, or a chain such as wanda+sparseswaps [alps; obs for channels]"})
       .field(&O::recover,
              {"recover", "--recover", "", "Fit each block to the dense model [if the method changes weights]"})
-      .field(&O::allocation, {"allocation", "--allocation", "NAME",
-                              "uniform, knapsack to vary the sparsity by layer, or owl by block [uniform]"})
+      .field(&O::allocation,
+             {"allocation", "--allocation", "NAME", "uniform, or owl to vary the sparsity by block [uniform]"})
       .field(&O::include, {"include", "--include", "GLOB", "Prune only the layers that match; may be repeated"})
       .field(&O::skip, {"skip", "--skip", "GLOB", "Leave the layers that match dense; may be repeated"})
       .field(&O::settings,

@@ -4,7 +4,7 @@
 
 #include "compress/blocks/grid_losses.h"
 #include "domains/language/compress/decoder_block.h"
-#include "domains/language/compress/sensitivities.h"
+#include "domains/language/rounding/sensitivities.h"
 #include "io/tensors/checkpoint.h"
 
 namespace palmette::language {

@@ -306,6 +306,11 @@ Verdict FittedFields::verdict_of(const ErrorEstimate& found, const std::string& 
     if (is_higher_mode())
       verdict.text +=
           " This mode is the nearest to the first guess. It changes sign, so it may not be the fundamental.";
+  } else if (!found.determined && up_to_a_factor_) {
+    verdict.text = fmt::format(
+        "Not solved: several modes share this {}, so {} may be any mix of them. A condition of symmetry would choose "
+        "one.",
+        space().unknowns[0], space().fields[0]);
   } else if (!found.determined) {
     verdict.text = fmt::format(
         "Not solved: near this solution, the equations and conditions do not determine {}. Add "

@@ -1,7 +1,7 @@
 // For next tokens that are drawn from the model itself, the gradients g of their loss have the Fisher matrix as their
 // covariance. So errors e in a layer's outputs add (g . e)^2 / 2 to the divergence, on average. Of that, this keeps the
 // squares of g, as the product of a factor for each token and one for each output.
-#include "domains/language/compress/sensitivities.h"
+#include "domains/language/rounding/sensitivities.h"
 
 #include <ATen/ATen.h>
 #include <c10/core/GradMode.h>
