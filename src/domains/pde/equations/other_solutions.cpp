@@ -95,7 +95,6 @@ std::optional<double> positive_root(const FieldProblem& problem, const Solution&
 std::string likelier_solution(const FieldProblem& problem, const Solution& solution) {
   if (problem.is_linear()) return "";
   const PointSet set = problem.space.geometry().interior(64, 0);
-  const bool evolves = problem.space.scope.space() < problem.space.dimensions();
   bool is_zero = true;
   for (int64_t field = 0; const std::string& name : problem.space.fields) {
     const at::Tensor values = solution.values({symbol({Symbol::Kind::kField, field})}, set)[0];
@@ -116,7 +115,7 @@ std::string likelier_solution(const FieldProblem& problem, const Solution& solut
     }
     ++field;
   }
-  if (!is_zero || evolves || !problem.measured.empty()) return "";
+  if (!is_zero || problem.space.has_time() || !problem.measured.empty()) return "";
   return "zero solves this whatever else does, as it does a column past buckling. To find the stable state, add a "
          "derivative by time, and start a little away from zero";
 }

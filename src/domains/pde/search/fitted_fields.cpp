@@ -193,8 +193,7 @@ void FittedFields::require_determined() const {
   if (has_a_jump_outside_its_flux(space(), equations())) {
     emit(setup_.sink, Event::Kind::kWarning,
          "a factor of a second derivative jumps, as k does in k*T_xx. This keeps the slope continuous, and not the "
-         "flux. "
-         "For layers of materials, write q = k*T_x, and the equation with q_x.");
+         "flux. For layers of materials, write q = k*T_x, and the equation with q_x.");
   }
   refuse_empty_conditions(space(), equations());
   if (!measured_.empty()) return;
@@ -252,8 +251,9 @@ bool FittedFields::is_higher_mode() const {
 // A series finds the smooth modes of a region with corners more readily than the rough ones.
 bool FittedFields::may_have_skipped_a_mode() const {
   if (!up_to_a_factor_) return false;
-  const auto eigenvalue =
-      values({symbol({Symbol::Kind::kUnknown, 0})}, space().geometry().interior(1, 0), held_out_).item<double>();
+  const auto eigenvalue = values({symbol({Symbol::Kind::kUnknown, 0})}, space().geometry().interior(512, 0), held_out_)
+                              .mean()
+                              .item<double>();
   const double distance = std::abs(eigenvalue - space().guesses[0]);
   if (nearest_eigenvalue_ &&
       std::abs(*nearest_eigenvalue_ - space().guesses[0]) <
