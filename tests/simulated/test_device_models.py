@@ -181,9 +181,10 @@ def test_codes_stay_packed_on_the_device(kind, data, tmp_path):
     model = save(random_model("llama", hidden_size=128, intermediate_size=136), tmp_path / "model")
     result("compress", model, "-o", tmp_path / "out", "--type", kind, "--method", "nearest", *data)
     words = ["generate", tmp_path / "out", "--prompt", "The pear trains a wall. The old pear", "--ignore-eos"]
-    (found, longer), shorter = counted(*words, "--tokens", 5), counted(*words, "--tokens", 3)[1]
-    assert ((longer - shorter)["waits"], (longer - shorter)["replays"]) == (2, 2)
+    (found, longer), shorter = counted(*words, "--tokens", 9), counted(*words, "--tokens", 5)[1]
+    assert ((longer - shorter)["waits"], (longer - shorter)["replays"]) == (4, 4)
     assert ids_of(found)[0][:1] == ids_of(result(*words, "--tokens", 1))[0]
     result("unpack", tmp_path / "out", "-o", tmp_path / "plain")
-    dense = counted("generate", tmp_path / "plain", *words[2:], "--tokens", 3, env=TWINS)[1]
-    assert longer["own_kernels"] > 0 and dense["uploaded"] > (tmp_path / "out/packed.safetensors").stat().st_size
+    dense = counted("generate", tmp_path / "plain", *words[2:], "--tokens", 9)[1]
+    blocks = sum(x.nbytes for name, x in tensors(tmp_path / "plain").items() if name.endswith("_proj.weight"))
+    assert dense["uploaded"] - longer["uploaded"] > blocks / 2

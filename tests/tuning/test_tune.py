@@ -79,7 +79,8 @@ def test_it_stores_what_it_reports_and_jobs_find_it(tuned, text, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_run_resumes_with_the_choices_that_it_began_with(unusual, text, tmp_path, ranks):
-    command = ["train", config_file(tmp_path, text, train__checkpoint_every=10, model__width=128), "--ranks", ranks]
+    """Over shorter sums, MKL on an Intel processor gives the same bits as the usual kernel."""
+    command = ["train", config_file(tmp_path, text, train__checkpoint_every=10, model__width=256), "--ranks", ranks]
     for name, first, then in (("tuned", unusual, "off"), ("plain", "off", unusual)):
         result(*command, "-o", tmp_path / name, **using(first))
         result(*command, "-o", rewound(tmp_path / name, tmp_path / f"{name}-again"), "--resume", **using(then))
