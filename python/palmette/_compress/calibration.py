@@ -1,6 +1,6 @@
 """What pruning and rounding a module share: which layers are taken, and the batches that run through them."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +12,6 @@ from .. import _core
 from .._progress import warn
 from .._structure import Layer, Matrix, blocks_in, layers_in, shared_elsewhere, units_in, usual_layers
 from .padding import unpadded
-from .probe import Probe
 from .products import place_of
 from .replay import Replay
 from .running import Forward, Run, calibrating, read_batches, telling_first, usual_forward
@@ -31,13 +30,12 @@ class Calibration:
     samples: int
     held_out: int
 
-    def described(self, probed: bool = False) -> list[list[tuple[object, ...]]]:
-        """Each unit's layers, as the engine takes them. If `probed`, it first measures how much each matters."""
-        probe = Probe([matrix for unit in self.units for matrix in unit.matrices])
-        probe.observe(self.fitted if probed else [])
+    def described(self, seen: Mapping[Matrix, _core.Observations] | None = None) -> list[list[tuple[object, ...]]]:
+        """Each unit's layers, as the engine takes them, with what a probe has `seen` of each."""
+        seen = seen or {}
         return [
             [
-                (m.name, m.weight, m.bias, i, m.layer.feeds_attention, bool(m.layer.expert_kind), probe.seen[m])
+                (m.name, m.weight, m.bias, i, m.layer.feeds_attention, bool(m.layer.expert_kind), seen.get(m))
                 for m, i in zip(unit.matrices, unit.inputs, strict=True)
             ]
             for unit in self.units

@@ -15,6 +15,7 @@ from .._sparse.codes import keep_codes
 from .._sparse.swap import swap_layers
 from .._structure import is_plain_linear, layers_in
 from .calibration import Choice
+from .probe import Probe
 from .running import Forward
 
 
@@ -53,6 +54,8 @@ def compress(
         raise ValueError("a lone layer cannot be swapped in place. Put it in a torch.nn.Sequential.")
     with choice.calibrated(batches, samples, held_out, forward) as run, Listener(progress) as listener:
         matrices = [matrix for unit in run.units for matrix in unit.matrices]
+        probe = Probe(matrices)
+        probe.observe(run.fitted if bits is not None else [])
         verdict: dict[str, Any] = {}
 
         def review() -> None:
@@ -60,17 +63,18 @@ def compress(
             if verdict["passed"] is False:
                 warn(verdict["verdict"])
 
-        rounded = rounding.run(run.described(probed=bits is not None), run.replay, review, listener, str(device or ""))
+        rounded = rounding.run(run.described(probe.seen), run.replay, review, listener, str(device or ""))
 
-    pairs = list(zip(matrices, rounded, strict=True))
+    results = dict(zip(matrices, rounded, strict=True))
     layers = [
-        {"name": m.name, "type": own.type, "weights": m.weight.numel(), "bytes": own.matrix.bytes()} for m, own in pairs
+        {"name": m.name, "type": own.type, "weights": m.weight.numel(), "bytes": own.matrix.bytes()}
+        for m, own in results.items()
     ]
     size, weights = sum(own.matrix.bytes() for own in rounded), sum(m.weight.numel() for m in matrices)
     record = {**verdict, "bytes": size, "bits_per_weight": 8 * size / weights, "layers": layers, **choice.record(run)}
     codes: dict[torch.Tensor | None, list[_core.PanelMatrix]] = {}
-    for matrix, own in sorted(pairs, key=lambda pair: choice.matrices.index(pair[0])):
-        codes.setdefault(matrix.layer.parameter, []).append(own.matrix)
+    for matrix in choice.matrices:  # A layer's matrices in its own order, and not in that of their use.
+        codes.setdefault(matrix.layer.parameter, []).append(results[matrix].matrix)
     swaps: dict[nn.Module, nn.Module] = {}
     for layer in (layer for layer in layers_in(choice.model) if layer.parameter in codes):
         if is_plain_linear(layer.module):
