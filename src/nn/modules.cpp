@@ -23,13 +23,13 @@ at::Tensor Linear::with_bias(const at::Tensor& x, const at::Tensor& bias) const 
       ops::linear(ops::linear(input, adapter_.down, {}, type) * adapter_.scale, adapter_.up, {}, type));
 }
 
-bool Linear::can_group(std::span<const Linear* const> layers, const at::Tensor& x) {
+bool Linear::can_group(std::span<const Linear* const> layers, c10::Device device) {
   const Adapter& first = layers[0]->adapter_;
-  return std::ranges::all_of(layers, [&](const Linear* layer) {
-    const Adapter& own = layer->adapter_;
-    return layer->weight_.defined() && !layer->bias_.defined() && !layer->pattern_ && own.masked == first.masked &&
-           own.down.defined() == first.down.defined() && ops::has_grouped_linear(x, layer->weight_.sizes());
-  });
+  return ops::has_grouped_linear(device) && std::ranges::all_of(layers, [&](const Linear* layer) {
+           const Adapter& own = layer->adapter_;
+           return layer->weight_.defined() && !layer->bias_.defined() && !layer->pattern_ &&
+                  own.masked == first.masked && own.down.defined() == first.down.defined();
+         });
 }
 
 at::Tensor Linear::grouped(std::span<const Linear* const> layers, const at::Tensor& x, const at::Tensor& ends) {

@@ -66,8 +66,8 @@ class Linear {
   /// The tensor that is trained: the vector given to keep_only, or else the weight.
   [[nodiscard]] const at::Tensor& trained() const { return values_.defined() ? values_ : weight_; }
 
-  /// Whether `grouped` can take these layers of one shape, with inputs of the type and on the device of x.
-  static bool can_group(std::span<const Linear* const> layers, const at::Tensor& x);
+  /// Whether `grouped` can take these layers of one shape, on a device.
+  static bool can_group(std::span<const Linear* const> layers, c10::Device device);
   /// Applies each layer to its own run of rows, as ops::grouped_linear does.
   static at::Tensor grouped(std::span<const Linear* const> layers, const at::Tensor& x, const at::Tensor& ends);
 

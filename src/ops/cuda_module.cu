@@ -62,6 +62,12 @@ std::string bus_id(c10::Device device) {
   return id.data();
 }
 
+bool groups_products(c10::Device device) {
+  int generation = 0;
+  C10_CUDA_CHECK(cudaDeviceGetAttribute(&generation, cudaDevAttrComputeCapabilityMajor, device.index()));
+  return generation == 9 || generation == 10;
+}
+
 #ifdef USE_C10D_NCCL
 c10::intrusive_ptr<c10d::Backend> make_nccl(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
                                             double timeout) {
@@ -77,4 +83,5 @@ constexpr decltype(DeviceModule::make_backend) make_nccl = nullptr;
 }  // namespace palmette::ops
 
 extern "C" const palmette::ops::DeviceModule palmette_device_cuda_module = {
-    palmette::gpu::kernels, palmette::ops::capture_graph, palmette::ops::bus_id, palmette::ops::make_nccl};
+    palmette::gpu::kernels, palmette::ops::capture_graph, palmette::ops::bus_id, palmette::ops::groups_products,
+    palmette::ops::make_nccl};

@@ -33,6 +33,8 @@ struct DeviceModule {
   std::unique_ptr<Graph> (*capture)(c10::Device device, const std::function<void()>& work);
   /// Tells a machine's devices apart, even where a launcher shows each process one, which all of them call 0.
   std::string (*identity)(c10::Device device);
+  /// Whether torch's grouped product has a kernel there. Without one it reads where the groups end.
+  bool (*groups_products)(c10::Device device);
   /// Makes c10d's collectives for the device's tensors, with a timeout in seconds. It may be null.
   c10::intrusive_ptr<c10d::Backend> (*make_backend)(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
                                                     double timeout);

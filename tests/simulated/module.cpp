@@ -151,4 +151,4 @@ void wait_for_device(const std::string& reason) {
 
 extern "C" const palmette::ops::DeviceModule palmette_device_simulated_module = {
     palmette::gpu::kernels, palmette::simulated::capture, [](c10::Device device) { return device.str(); },
-    palmette::simulated::make_backend};
+    [](c10::Device) { return true; }, palmette::simulated::make_backend};

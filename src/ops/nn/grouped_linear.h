@@ -5,14 +5,14 @@
 
 namespace palmette::ops {
 
-/// Both sides of a weight must be multiples of this.
+/// Torch's grouped product, which wastes no work, needs bfloat16 and weights whose sides are multiples of this.
 inline constexpr int64_t kGroupedAlignment = 8;
 
-/// Whether the device of x multiplies all the groups in one launch, in its type and for weights of this shape.
-bool has_grouped_linear(const at::Tensor& x, at::IntArrayRef shape);
+/// Whether a device multiplies all the groups at once.
+bool has_grouped_linear(c10::Device device);
 
 /// Multiplies the rows of x from ends[i - 1] to ends[i] by the transpose of weights[i]. `weights` is [groups, out, in],
-/// and `ends` int32. It is differentiable. From the Hopper generation on, a GPU does it without a wait.
+/// and `ends` int32. It is differentiable, and does not wait for the device.
 at::Tensor grouped_linear(const at::Tensor& x, const at::Tensor& weights, const at::Tensor& ends);
 at::Tensor grouped_linear_reference(const at::Tensor& x, const at::Tensor& weights, const at::Tensor& ends);
 

@@ -97,7 +97,7 @@ Routing route(const Mixture& mixture, int64_t layers, const at::Tensor& router, 
 
 at::Tensor run_experts(std::span<const nn::Linear> layers, ops::Activation activation, const at::Tensor& x,
                        const Routing& routing, const Block::Observer& observer) {
-  const auto groups = [&](size_t which) { return nn::Linear::can_group(alike(layers, which), x); };
+  const auto groups = [&](size_t which) { return nn::Linear::can_group(alike(layers, which), x.device()); };
   if (c10::GradMode::is_enabled() && !observer && groups(0) && groups(1) && groups(2))
     return run_in_groups(layers, activation, x, routing);
   const Assignments sorted = assignments_of(routing, layers.size() / 3);

@@ -42,7 +42,7 @@ class MeshStepper final : public training::Stepper, public distributed::Worker {
     masks_ = std::make_unique<PartMasks>(setup_, placement_, part(), *replica_groups_[0].group, trained);
     setup.group.together([&] { make_syncs(); });
     masks_->begin(*replica_groups_[0].sync, parameter_shards_, optimizer_->own());
-    if (ops::traits_of(setup.device).queued && plan_.sync_traits().every_step) queue = setup.device;
+    if (ops::traits_of(setup.device).queued && plan_.sync_traits().queues()) queue = setup.device;
     if (!plan_.memory().empty()) choose_recompute_plans();
     for (size_t replica = 0; replica < (placement_.mesh->listed() ? placement_.cuts.size() : 1); ++replica)
       setup_.announce(placement_.mesh->listed() ? fmt::format("replica {} runs", replica) : "the model runs",
