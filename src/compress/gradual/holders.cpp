@@ -2,7 +2,7 @@
 
 #include <ATen/ATen.h>
 
-#include "compress/gradual/inverse_fisher.h"
+#include "ops/sparse/masks.h"
 
 namespace palmette::compress {
 
@@ -11,20 +11,21 @@ int64_t Holders::sum(int64_t own) const { return sum(at::scalar_tensor(own, at::
 // A radix selection. The bits of floats that are not negative sort as they do, so each byte of the least that is kept
 // follows from a histogram of those that share the bytes before it.
 at::Tensor Holders::largest(const at::Tensor& magnitudes, int64_t keep) const {
-  if (!all_gather) return largest_entries(magnitudes, keep);
-  const at::Tensor bits = magnitudes.to(at::kFloat).view(at::kInt);
-  at::Tensor open = bits;
-  int64_t least = 0;
+  if (!all_gather) return ops::largest_magnitudes(magnitudes, magnitudes.numel(), keep);
+  constexpr int64_t kLanes = 256;  // Copies of each bin, so that a GPU's threads do not all add to one number.
+  const at::Tensor bits = magnitudes.view(at::kInt), lanes = at::arange(bits.numel(), bits.options()) % kLanes;
+  const at::Tensor is_tied = at::ones_like(bits, at::kBool), is_larger = at::zeros_like(is_tied);
+  const at::Tensor left = bits.new_full({1}, keep, at::kLong);
   for (int shift = 24; shift >= 0; shift -= 8) {
-    const at::Tensor bytes = open.bitwise_right_shift(shift).bitwise_and(0xFF);
-    const at::Tensor counts = sum(bytes.cpu().bincount({}, 256));
-    int64_t byte = 255;
-    for (; counts.const_data_ptr<int64_t>()[byte] < keep; --byte) keep -= counts.const_data_ptr<int64_t>()[byte];
-    least |= byte << shift;
-    open = open.masked_select(bytes == byte);
+    const at::Tensor bytes = bits.bitwise_right_shift(shift).bitwise_and(0xFF);
+    const at::Tensor bins = bits.new_zeros({256 * kLanes}).index_add_(0, bytes * kLanes + lanes, is_tied.to(at::kInt));
+    const at::Tensor counts = sum(bins.view({256, kLanes}).sum(1)), above = counts.sum() - counts.cumsum(0);
+    const at::Tensor byte = (above >= left).sum();
+    left.sub_(above.index_select(0, byte));
+    is_larger.logical_or_(is_tied & (bytes > byte));
+    is_tied.logical_and_(bytes == byte);
   }
-  const at::Tensor ties = all_gather(at::scalar_tensor(open.numel(), at::kLong)), is_tied = bits == least;
-  return (bits > least) | (is_tied & (is_tied.cumsum(0) <= keep - ties.narrow(0, 0, rank).sum().item<int64_t>()));
+  return is_larger | (is_tied & (is_tied.cumsum(0) <= left - all_gather(is_tied.sum()).narrow(0, 0, rank).sum()));
 }
 
 }  // namespace palmette::compress

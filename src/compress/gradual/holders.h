@@ -13,7 +13,8 @@ struct Holders {
   /// The sum of a tensor over the ranks.
   [[nodiscard]] at::Tensor sum(const at::Tensor& own) const { return all_gather ? all_gather(own).sum(0) : own; }
   [[nodiscard]] int64_t sum(int64_t own) const;
-  /// Marks those of this rank's magnitudes that are among the `keep` largest of all. On ties the first wins.
+  /// Marks those of this rank's float32 magnitudes that are among the `keep` largest of all, without a wait for their
+  /// device. On ties the first wins.
   [[nodiscard]] at::Tensor largest(const at::Tensor& magnitudes, int64_t keep) const;
 
   int rank = 0;

@@ -25,6 +25,12 @@ at::Tensor entries_at(std::span<const at::Tensor> tensors, const Tensors& places
   return at::cat(parts);
 }
 
+/// The masks lose those of their kept entries where `stay` is false.
+void narrow_masks(std::span<const at::Tensor> masks, const Tensors& places, const at::Tensor& stay) {
+  for (int64_t i = 0, first = 0; i < std::ssize(masks); first += places[i++].numel())
+    masks[i].view({-1}).index_copy_(0, places[i], stay.narrow(0, first, places[i].numel()));
+}
+
 const bool kFisher = register_method(
     {.name = "mfac-prune",
      .family = kGradualFamily,
@@ -56,22 +62,6 @@ at::Tensor InverseFisher::diagonal() const { return (1 - whitened_.square().sum(
 
 at::Tensor InverseFisher::times(const at::Tensor& x) const {
   return (x - whitened_.mT().bmm(whitened_.bmm(x.unsqueeze(2))).squeeze(2)) / damp_;
-}
-
-at::Tensor kept_entries(std::span<const at::Tensor> tensors, std::span<const at::Tensor> masks) {
-  return entries_at(tensors, places_in(masks));
-}
-
-void narrow_masks(std::span<const at::Tensor> masks, const at::Tensor& stay) {
-  int64_t first = 0;
-  for (const at::Tensor& mask : masks) {
-    const auto count = mask.count_nonzero().item<int64_t>();
-    mask.masked_scatter_(mask.clone(), stay.narrow(0, std::exchange(first, first + count), count));
-  }
-}
-
-at::Tensor largest_entries(const at::Tensor& scores, int64_t keep) {
-  return ops::largest_magnitudes(scores.to(at::kFloat).view({1, -1}), scores.numel(), keep).flatten();
 }
 
 void require_memory_for_gradients(const Options& o, int64_t weights) {
@@ -106,7 +96,8 @@ void prune_by_fisher(const Options& o, std::span<const at::Tensor> weights, std:
   };
   const at::Tensor w = in_blocks(kept.to(at::kDouble)), diagonal = at::empty_like(w);
   for_blocks([&](const InverseFisher& inverse, const auto& own) { own(diagonal).copy_(inverse.diagonal()); });
-  const at::Tensor stay = largest_entries((w / diagonal.sqrt()).flatten().narrow(0, 0, count), keep);
+  const at::Tensor stay =
+      ops::largest_magnitudes((w / diagonal.sqrt()).flatten().narrow(0, 0, count).to(at::kFloat), count, keep);
   const at::Tensor pull = (w / diagonal).masked_fill_(in_blocks(stay), 0);
   for_blocks([&](const InverseFisher& inverse, const auto& own) { own(w).sub_(inverse.times(own(pull))); });
   for (int64_t i = 0, first = 0; i < std::ssize(weights); first += places[i++].numel())
@@ -115,7 +106,7 @@ void prune_by_fisher(const Options& o, std::span<const at::Tensor> weights, std:
             .flatten()
             .index_copy(0, places[i], w.flatten().narrow(0, first, places[i].numel()).to(weights[i].scalar_type()))
             .view_as(weights[i]));
-  narrow_masks(masks, stay);
+  narrow_masks(masks, places, stay);
 }
 
 }  // namespace palmette::compress

@@ -24,13 +24,6 @@ class InverseFisher {
   double damp_;
 };
 
-/// The entries that the masks keep, as one vector.
-at::Tensor kept_entries(std::span<const at::Tensor> tensors, std::span<const at::Tensor> masks);
-/// The masks lose those of their kept entries where `stay` is false.
-void narrow_masks(std::span<const at::Tensor> masks, const at::Tensor& stay);
-/// True at the `keep` largest of a vector. On ties the first wins.
-at::Tensor largest_entries(const at::Tensor& scores, int64_t keep);
-
 void require_memory_for_gradients(const Options& options, int64_t weights);
 /// One round of mfac-prune, after which the masks keep `keep` weights. The dropped ones are left for the caller to
 /// zero.

@@ -2,6 +2,7 @@
 
 #include <ATen/ATen.h>
 
+#include <cfloat>
 #include "compress/gradual/inverse_fisher.h"
 #include "core/require.h"
 #include "core/text.h"
@@ -11,11 +12,11 @@
 namespace palmette::compress {
 namespace {
 
-/// As a float64 number on the first tensor's device, for which nothing waits.
-at::Tensor unread_count(std::span<const at::Tensor> tensors) {
-  at::Tensor count = tensors[0].new_zeros({}, at::kDouble);
-  for (const at::Tensor& x : tensors) count += x.count_nonzero().to(count.options());
-  return count;
+/// The entries of each tensor that are not zero, on the first tensor's device, for which nothing waits.
+at::Tensor unread_counts(const Tensors& tensors) {
+  Tensors counts;
+  for (const at::Tensor& x : tensors) counts.push_back(x.count_nonzero().to(tensors[0].device()));
+  return at::stack(counts);
 }
 
 int64_t share_of(int64_t size, double density) {
@@ -75,14 +76,15 @@ Sparsifier::Sparsifier(Options options, std::vector<Parameter> weights, Holders 
     names_.push_back(std::move(p.name));
     size_ += sizes_.emplace_back(holders_.sum(w.numel()));
   }
-  const int64_t kept = count_true(masks_);
+  const int64_t kept = c10::sum_integers(counts_of(masks_));
   first_density_ = at::full({}, static_cast<double>(kept) / static_cast<double>(size_), at::kDouble);
   if (!is_gradual(o_)) return;
   const bool aims = o_.text("method") != "autosparse" || o_.real("decay") == 0;
   require(!aims || share_of(size_, 1 - o_.real("sparsity")) < kept,
           "sparse.sparsity is {}, and the model has {:.4f} already", o_.real("sparsity"), sparsity());
   // A model that waits for its checkpoint is all zeros.
-  if (o_.text("method") == "mfac-prune" && count_true(weights_) > 0) require_memory_for_gradients(o_, kept);
+  if (o_.text("method") == "mfac-prune" && c10::sum_integers(counts_of(weights_)) > 0)
+    require_memory_for_gradients(o_, kept);
   if (o_.text("method") == "autosparse") thresholds_.emplace(o_, weights_);
 }
 
@@ -100,15 +102,16 @@ double Sparsifier::density_at(double progress) const {
   return last + (first - last) * std::pow(1 - progress, 3);
 }
 
-int64_t Sparsifier::count_true(std::span<const at::Tensor> tensors) const {
-  return holders_.sum(unread_count(tensors).item<int64_t>());
+std::vector<int64_t> Sparsifier::counts_of(const Tensors& tensors) const {
+  const at::Tensor counts = holders_.sum(unread_counts(tensors).cpu());
+  return {counts.const_data_ptr<int64_t>(), counts.const_data_ptr<int64_t>() + counts.numel()};
 }
 
 double Sparsifier::common_density(double keep) const {
   std::multimap<double, double> sizes;  // By density.
   for (size_t i = 0; i < masks_.size(); ++i) {
     const auto size = static_cast<double>(sizes_[i]);
-    sizes.emplace(static_cast<double>(count_true({&masks_[i], 1})) / size, size);
+    sizes.emplace(static_cast<double>(kept_[i]) / size, size);
   }
   auto rest = static_cast<double>(size_);
   for (const auto& [density, size] : sizes) {
@@ -119,24 +122,39 @@ double Sparsifier::common_density(double keep) const {
   return 1;
 }
 
+void Sparsifier::narrow(size_t first, size_t count, int64_t keep) {
+  Tensors scores;  // A weight that is kept and happens to be 0 still comes before those that are masked.
+  for (size_t i = first; i < first + count; ++i) {
+    const at::Tensor magnitudes = weights_[i].abs().to(at::kFloat).clamp_min_(FLT_MIN).contiguous();
+    scores.push_back(ops::keep_masked(magnitudes, masks_[i], magnitudes).flatten());
+  }
+  const at::Tensor stay = holders_.largest(at::cat(std::exchange(scores, {})), keep);
+  for (int64_t offset = 0; const at::Tensor& mask : std::span(masks_).subspan(first, count))
+    mask.logical_and_(stay.narrow(0, std::exchange(offset, offset + mask.numel()), mask.numel()).view_as(mask));
+}
+
 void Sparsifier::keep_largest(double density) {
-  const bool apart = !thresholds_ && o_.text("scope") == "layer";
-  if (apart) density = common_density(density * static_cast<double>(size_));
-  for (size_t first = 0; first < weights_.size(); first += apart ? 1 : weights_.size()) {
-    const std::span own(masks_.data() + first, apart ? 1 : weights_.size());
-    const at::Tensor values = kept_entries({weights_.data() + first, own.size()}, own);
-    const int64_t keep = share_of(apart ? sizes_[first] : size_, density);
-    if (keep < holders_.sum(values.numel())) narrow_masks(own, holders_.largest(values.abs(), keep));
+  if (thresholds_ || o_.text("scope") == "model") return narrow(0, weights_.size(), share_of(size_, density));
+  if (std::exchange(kept_before_, rounds_done() + 1) != rounds_done()) kept_ = counts_of(masks_);
+  density = common_density(density * static_cast<double>(size_));
+  for (size_t i = 0; i < weights_.size(); ++i) {
+    if (const int64_t keep = share_of(sizes_[i], density); keep < kept_[i]) narrow(i, 1, kept_[i] = keep);
   }
 }
 
+std::string Sparsifier::first_empty(const Tensors& tensors) const {
+  const std::vector<int64_t> counts = counts_of(tensors);
+  const auto empty = std::ranges::find(counts, 0);
+  return empty == counts.end() ? "" : names_[empty - counts.begin()];
+}
+
 void Sparsifier::prune(double spent, const Sampler& sample) {
-  for (size_t i = 0; i < weights_.size() && due(spent) && rounds_done() == 0 && !thresholds_; ++i) {
-    if (count_true({&weights_[i], 1}) > 0) continue;
+  const bool begins = due(spent) && rounds_done() == 0 && !thresholds_;
+  if (const std::string name = begins ? first_empty(weights_) : ""; !name.empty()) {
     require(spent < o_.real("end"),
             "'{}' is still all zeros, so nothing tells which of its weights matter. Prune later, or set model.init = "
             "\"normal\".",
-            names_[i]);
+            name);
     return;  // The rounds wait until it has begun to learn.
   }
   for (; due(spent); ++rounds_done()) {
@@ -158,7 +176,8 @@ void Sparsifier::before_update(const Tensors& gradients, double spent) {
   }
   if (!learns_thresholds()) return;
   const double start = o_.real("start"), progress = std::clamp((spent - start) / (o_.real("end") - start), 0.0, 1.0);
-  if (thresholds_) thresholds_->open(gradients, spent, unread_count(weights_) / size_ / density_at(progress));
+  if (thresholds_)
+    thresholds_->open(gradients, spent, unread_counts(weights_).sum(at::kDouble) / size_ / density_at(progress));
 }
 
 void Sparsifier::after_update(const std::vector<bool>& resting) {
@@ -169,14 +188,14 @@ void Sparsifier::after_update(const std::vector<bool>& resting) {
 }
 
 double Sparsifier::sparsity() const {
-  return 1 - static_cast<double>(count_true(learns_thresholds() ? weights_ : masks_)) / static_cast<double>(size_);
+  return 1 - static_cast<double>(c10::sum_integers(counts_of(learns_thresholds() ? weights_ : masks_))) /
+                 static_cast<double>(size_);
 }
 
 std::string Sparsifier::warning() const {
-  const auto empty = std::ranges::find_if(masks_, [&](const at::Tensor& mask) { return count_true({&mask, 1}) == 0; });
-  if (!finished() || empty == masks_.end()) return "";
-  return fmt::format("pruning has left no weight in '{}'. Lower the sparsity, or prune each layer by magnitude.",
-                     names_[empty - masks_.begin()]);
+  const std::string name = finished() ? first_empty(masks_) : "";
+  if (name.empty()) return "";
+  return fmt::format("pruning has left no weight in '{}'. Lower the sparsity, or prune each layer by magnitude.", name);
 }
 
 NamedState Sparsifier::state() const {

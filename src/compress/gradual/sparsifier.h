@@ -4,7 +4,6 @@
 #include <functional>
 #include <optional>
 
-#include <span>
 #include "compress/gradual/autosparse.h"
 #include "compress/gradual/holders.h"
 #include "core/registry.h"
@@ -57,8 +56,12 @@ class Sparsifier {
   /// Returns the density to reach when this share of the pruning is done.
   [[nodiscard]] double density_at(double progress) const;
   void keep_largest(double density);
-  /// The entries of some tensors that are not zero, on all the holders.
-  [[nodiscard]] int64_t count_true(std::span<const at::Tensor> tensors) const;
+  /// Leaves the `keep` largest weights in some neighbouring masks, without a wait for their device.
+  void narrow(size_t first, size_t count, int64_t keep);
+  /// The entries of each weight or mask that are not zero, on all the holders.
+  [[nodiscard]] std::vector<int64_t> counts_of(const Tensors& tensors) const;
+  /// The name of the first weight or mask that is all zeros, or nothing.
+  [[nodiscard]] std::string first_empty(const Tensors& tensors) const;
   /// The density to which the denser masks must fall, for all of them to keep so many weights.
   [[nodiscard]] double common_density(double keep) const;
 
@@ -68,6 +71,10 @@ class Sparsifier {
   std::vector<int64_t> sizes_;  // Of the whole matrices.
   Tensors weights_, masks_;
   int64_t size_ = 0;
+  // What each mask keeps before the round `kept_before_`. It is counted again only if a state of another round is
+  // loaded.
+  std::vector<int64_t> kept_;
+  int64_t kept_before_ = -1;
   at::Tensor first_density_, rounds_done_;
   std::optional<Thresholds> thresholds_;
 };
