@@ -8,7 +8,7 @@ import numpy as np
 import palmette
 import pytest
 from devices import DEVICE, TWINS, counted, sets
-from support import ROOT, random_model, refusal, result, run, save, write_lines
+from support import MPIRUN, ROOT, random_model, refusal, result, run, save, write_lines
 from training import EXAMPLES, config_file, metrics, rewound, same_bits
 
 METHODS = {method["name"]: method["family"] for method in palmette.methods()}
@@ -180,15 +180,17 @@ def test_ranks_take_a_device_each_and_their_gradients_stay_there(settings, tmp_p
         {"stages": 2, "cuts": 3, "schedule": "2bw"},
         {"tensor": 2, "model.heads": 2},
         {"tensor": 2, "model.heads": 2, "optimizer.name": "normuon"},
+        {"sync": "gossip", "meet_every": 1},
+        {"sync": "gossip", "meet_every": 1, "codec": "bfloat16"},
     ],
     ids=str,
 )
-def test_stages_and_slices_do_not_wait_in_a_step(settings, tmp_path):
+def test_stages_slices_and_gossip_do_not_wait_in_a_step(settings, tmp_path):
     def waits(steps):
         own = on_ranks(settings | QUIET | {"train.steps": steps})
         return agree(tmp_path / str(steps), "lm", own, "--ranks", 2, device="simulated")["waits"]
 
-    assert waits(2) == waits(4)
+    assert waits(3) == waits(5)
 
 
 @pytest.mark.slow
@@ -313,16 +315,16 @@ def test_no_task_or_update_rule_waits_in_a_step(case, tmp_path):
     [{}, {"model.lora_rank": 3, "model.lora_targets": '["gate_proj","up_proj","down_proj"]'}],
     ids=["whole", "lora"],
 )
-def test_a_mixture_of_experts_trains_in_bfloat16_without_a_wait(lora, tmp_path):
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 5e-3)])
+def test_a_mixture_of_experts_trains_without_a_wait(lora, dtype, tolerance, tmp_path):
     model = save(random_model("granitemoe", num_local_experts=4), tmp_path / "model")
     data = write_lines(tmp_path / "chats.jsonl", [{"prompt": f"Say {i}", "completion": f"{i}."} for i in range(20)])
     config = tmp_path / "mixture.toml"
     config.write_text(f'task = {{kind = "chat", data = "{data}", template = "chatml"}}\nmodel.from = "{model}"')
-    settings = (
-        QUIET | lora | {"train.batch": 16, "train.dtype": "bfloat16", "optimizer.name": "sgd", "optimizer.lr": 0.01}
-    )
+    settings = QUIET | lora | {"train.batch": 16, "train.dtype": dtype, "optimizer.name": "sgd", "optimizer.lr": 0.01}
     waits = [
-        agree(tmp_path / str(n), config, settings | {"train.steps": n}, env={}, tolerance=5e-3)["waits"] for n in (2, 4)
+        agree(tmp_path / str(n), config, settings | {"train.steps": n}, env={}, tolerance=tolerance)["waits"]
+        for n in (2, 4)
     ]
     assert waits[0] == waits[1]
 
@@ -333,8 +335,41 @@ def test_a_step_under_a_memory_budget_does_not_wait(tmp_path):
     assert many["downloaded"] - few["downloaded"] == 3 * 2 * 8
 
 
+@pytest.mark.parametrize("scope", ["layer", "model"])
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_further_rounds_of_pruning_do_not_wait(scope, ranks, tmp_path):
+    """Two ranks each hold a slice of every matrix."""
+    settings = on_ranks(QUIET | {"model.heads": 2, "model.init": "normal", "train.steps": 8})
+    settings |= {"sparse.sparsity": 0.8, "sparse.scope": scope} | ({"parallel.tensor": 2} if ranks == 2 else {})
+    few, many = (
+        agree(
+            tmp_path / str(n),
+            "lm",
+            settings | {"sparse.rounds": n},
+            "--ranks",
+            ranks,
+            device="simulated" if ranks == 2 else DEVICE,
+        )
+        for n in (2, 5)
+    )
+    assert few["waits"] == many["waits"]
+
+
 @pytest.mark.slow
-def test_local_steps_wait_only_at_the_end_of_a_round(tmp_path):
+@pytest.mark.parametrize("method", ["diloco", "co2"])
+def test_rounds_that_need_not_survive_a_lost_rank_never_wait(method, tmp_path):
+    def waits(steps):
+        settings = on_ranks(QUIET | {"method": method, "period": 2, "train.steps": steps})
+        words = ["train", EXAMPLES / "lm.toml", "-o", tmp_path, "--force", *sets(settings)]
+        found, counts = counted(*words, device="simulated", env=TWINS, launcher=[*MPIRUN, "-n", "2"])
+        assert found["loss"] == pytest.approx(result(*words, "--ranks", 2)["loss"], rel=1e-3)
+        return counts["waits"]
+
+    assert waits(4) == waits(8)
+
+
+@pytest.mark.slow
+def test_rounds_that_survive_a_lost_rank_wait_only_at_their_ends(tmp_path):
     def waits(period):
         settings = on_ranks(QUIET | {"method": "diloco", "period": period, "train.steps": 2 * period})
         return agree(tmp_path / str(period), "lm", settings, "--ranks", 2, device="simulated")["waits"]

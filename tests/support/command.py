@@ -69,9 +69,9 @@ class ForkServer:
 server = ForkServer()
 
 
-def run(*words, env=None, new_process=False, **options):
+def run(*words, env=None, new_process=False, launcher=(), **options):
     """As subprocess.run, with `env` added to the environment. Any option but `cwd` also makes a new process."""
-    command, environment = ["palmette", *map(str, words)], {**os.environ, **(env or {})}
-    if new_process or options.keys() - {"cwd"} or not server.can_run(environment):
+    command, environment = [*launcher, "palmette", *map(str, words)], {**os.environ, **(env or {})}
+    if new_process or launcher or options.keys() - {"cwd"} or not server.can_run(environment):
         return subprocess.run(command, capture_output=True, text=True, env=environment, timeout=TIMEOUT, **options)
     return server.run(command, environment, **options)

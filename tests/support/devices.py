@@ -25,10 +25,12 @@ COUNTERS = [
 TWINS = {"PALMETTE_KERNELS": "off"}
 
 
-def counted(*words, device=DEVICE, env=None):
+def counted(*words, device=DEVICE, env=None, **options):
     """The command's result on the device, and its counts."""
     with tempfile.NamedTemporaryFile("rb") as file:
-        found = result(*words, "--device", device, env={"PALMETTE_SIMULATED_COUNTS": file.name, **(env or {})})
+        found = result(
+            *words, "--device", device, env={"PALMETTE_SIMULATED_COUNTS": file.name, **(env or {})}, **options
+        )
         counts = Counter(dict(zip(COUNTERS, struct.unpack(f"{len(COUNTERS)}q", file.read()), strict=True)))
     assert counts["on_second"] > 0 and (device != DEVICE or counts["on_first"] == 0)
     return found, counts

@@ -266,8 +266,8 @@ std::future<void> ProcessGroup::beside(std::function<void()> job) {
   });
 }
 
-std::future<void> ProcessGroup::later(std::function<void()> job, bool collective) {
-  const bool at_once = collective && is_connected();
+std::future<void> ProcessGroup::later(std::function<void()> job) {
+  const bool at_once = is_connected();
   if (!common_->comm_thread && !at_once) {
     common_->comm_thread = std::make_unique<c10::ThreadPool>(1, -1, [] {
       keep_to_one_thread();

@@ -109,9 +109,8 @@ class ProcessGroup {
   /// Repeats `work` among the survivors until it has ended on all of them. So it should change nothing that it reads.
   void surviving(const std::function<void()>& work);
 
-  /// Runs the job on the communication thread, after those given before. A job that is no `collective` only exchanges
-  /// messages, and so need not keep to the order of a device's library.
-  [[nodiscard]] std::future<void> later(std::function<void()> job, bool collective = true);
+  /// Runs the job on the communication thread, after those given before.
+  [[nodiscard]] std::future<void> later(std::function<void()> job);
   /// Runs the job on a thread of its own. It may only send and receive.
   [[nodiscard]] static std::future<void> beside(std::function<void()> job);
   /// Runs a blocking call, and counts its time as waiting.

@@ -25,7 +25,7 @@ class Gossip final : public Sync {
     const int64_t period = options_.integer("period");
     if (pending_.valid() || group_.size() == 1 || steps_ % period != 0) return;
     const at::Tensor own = options_.text("codec") == "none" ? joined(weights_) : joined(weights_).to(at::kBFloat16);
-    pending_ = group_.later([this, own, turn = steps_ / period] { pull_ = pull(own, turn); }, is_complete());
+    pending_ = group_.later([this, own, turn = steps_ / period] { pull_ = pull(own, turn); });
   }
 
   bool step(Worker& worker) override {
@@ -40,14 +40,12 @@ class Gossip final : public Sync {
   }
 
  private:
-  [[nodiscard]] bool is_complete() const { return options_.text("graph") == "complete" && group_.size() > 2; }
-
   /// The sum of W_ij (x_j - x_i). In this form, rounding what is sent changes neither the mean nor a common value.
   at::Tensor pull(const at::Tensor& own, int64_t turn) {
     const int n = group_.size(), rank = group_.rank();
     const at::Tensor wide = own.to(at::promote_types(weights_[0].scalar_type(), at::kFloat));
     const std::string& graph = options_.text("graph");
-    if (is_complete()) {
+    if (graph == "complete" && n > 2) {
       const at::Tensor sum = own.clone();
       group_.all_reduce(sum);
       return sum.to(wide) / n - wide;
@@ -59,7 +57,7 @@ class Gossip final : public Sync {
       to[(rank + hop) % n] = own;
       from[(rank + n - hop) % n] = at::empty_like(own);
     }
-    group_.exchange(to, from);
+    group_.all_to_all(to, from);
     at::Tensor sum = at::zeros_like(wide);
     for (const at::Tensor& other : from) {
       if (other.defined()) sum.add_(other - wide, 1 / static_cast<double>(hops.size() + 1));

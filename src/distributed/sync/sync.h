@@ -178,6 +178,9 @@ struct SyncTraits {
   bool chooses_samples = false;     ///< It says which samples each rank is to take.
   bool needs_gradients = false;     ///< It exchanges gradients, so its optimizer must be an update rule.
   bool replaces_optimizer = false;  ///< It takes its own steps, which hold for convex losses only.
+
+  /// Whether the host can queue its steps on a device without reading their results.
+  [[nodiscard]] bool queues() const { return !by_arrival && !replaces_optimizer; }
 };
 
 /// A sync policy's declaration.

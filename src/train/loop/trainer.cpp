@@ -115,7 +115,7 @@ void Trainer::take_step(Progress& progress) {
     catch_up();  // An earlier step may be the cause.
     diverge(state.step + done.steps, all.fault);
   }
-  if (done.unread.defined()) unread_.push_back(done.unread);
+  if (done.unread.defined()) unread_[state.step + done.steps] = done.unread;
   if (const int64_t left = plan_.schedule.warmup - state.step; left >= 0 && left < done.steps) {
     state.warm_tokens = state.tokens + all.terms * left / done.steps;
     state.warm_seconds = state.seconds + all.seconds * ratio(left, done.steps);
@@ -142,7 +142,9 @@ void Trainer::take_step(Progress& progress) {
 void Trainer::catch_up() {
   if (unread_.empty()) return;
   const Stopwatch clock;
-  const at::Tensor table = at::stack(std::exchange(unread_, {})).cpu();
+  const std::map<int64_t, at::Tensor> spans = std::exchange(unread_, {});
+  const auto results = spans | std::views::values;
+  const at::Tensor table = at::stack(std::vector(results.begin(), results.end())).cpu();
   const auto rows = table.accessor<double, 2>();
   Coordinator::Report own{.seconds = clock.seconds()};
   int64_t good = 0;
@@ -150,12 +152,13 @@ void Trainer::catch_up() {
     own.loss += rows[good][0];
     own.gradient_norm = rows[good][1];
   }
-  if (good < rows.size(0)) own.fault = std::isfinite(rows[good][0]) ? distributed::kBadNorm : "the loss";
+  int64_t first_bad = 0;  // A fault spreads, so only the ranks that had it first report it.
+  coordinator_.group.surviving(
+      [&] { first_bad = coordinator_.group.all_gather(at::tensor(good)).min().item<int64_t>(); });
+  if (good == first_bad && good < rows.size(0))
+    own.fault = std::isfinite(rows[good][0]) ? distributed::kBadNorm : "the loss";
   const Coordinator::Report all = coordinator_.synchronize(own, state.ranks);
-  if (!all.fault.empty()) {
-    state.step -= rows.size(0) - good;
-    diverge(state.step + 1, all.fault);
-  }
+  if (!all.fault.empty()) diverge(state.step = std::next(spans.begin(), first_bad)->first, all.fault);
   state.gradient_norm = all.gradient_norm;
   state.unlogged_loss += all.loss;
   state.seconds += all.seconds;

@@ -88,7 +88,7 @@ class Trainer {
   Stepper& stepper_;
   Coordinator& coordinator_;
 
-  std::vector<at::Tensor> unread_;  // Of the latest steps.
+  std::map<int64_t, at::Tensor> unread_;  // Of the latest spans, by their last steps.
   int64_t saved_step_ = 0;
   bool warned_of_drift_ = false;
   bool worth_saving_ = true;  // False while the state is half changed, or once it is known to be bad.

@@ -58,7 +58,7 @@ class GradientStepper final : public Stepper, public distributed::Worker {
     if (at_once && setup.sparse) plan.parallel.forbid("bucket_mb", "a sparse run sums its gradients at once");
     if (!plan.is_rule()) solver_ = make_solver_stepper(setup, nullptr);
     const bool queued = ops::traits_of(setup.device).queued;
-    context_.defers = queued && !solver_ && (at_once || plan.sync_traits().every_step || plan.sync_traits().rounds);
+    context_.defers = queued && !solver_ && (at_once || plan.sync_traits().queues());
     if (context_.defers) queue = setup.device;
     PassKind kind = at_once || solver_ ? PassKind::kPlain : PassKind::kStreamed;
     // Collectives on a device do not overlap its work, so a graph loses nothing by keeping the gradients to its end.
@@ -96,9 +96,8 @@ class GradientStepper final : public Stepper, public distributed::Worker {
               .steps = steps,
               .fault = std::exchange(fault, ""),
               .state_bytes = state_bytes_};
-    if (!seen.unread.defined()) return done;
-    done.unread = at::stack({seen.unread, unread_norm.defined() ? unread_norm : at::zeros_like(seen.unread)});
-    if (context_.plan.sync_traits().rounds) done.read();  // The end of a round has waited anyway.
+    if (seen.unread.defined())
+      done.unread = at::stack({seen.unread, unread_norm.defined() ? unread_norm : at::zeros_like(seen.unread)});
     return done;
   }
 

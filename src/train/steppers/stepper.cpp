@@ -19,14 +19,6 @@ Tensors values_in(const std::vector<Parameter>& parameters) {
 
 Stepper::Stepper(const std::vector<Parameter>& parameters) : parameters_(parameters), weights_(values_in(parameters)) {}
 
-void Stepper::Step::read() {
-  const at::Tensor both = std::exchange(unread, {}).cpu();
-  loss = both[0].item<double>();
-  gradient_norm = both[1].item<double>();
-  if (fault.empty() && !std::isfinite(loss + gradient_norm))
-    fault = std::isfinite(loss) ? distributed::kBadNorm : "the loss";
-}
-
 Stepper::Step Stepper::checked_step(const Request& request) {
   try {
     return step(request);

@@ -47,9 +47,6 @@ class Stepper {
     std::string fault;  ///< The thing that is not finite.
     int64_t state_bytes = 0;
     at::Tensor unread;  ///< If defined, the loss and the gradient's norm are these two numbers on the device instead.
-
-    /// Waits for `unread`, and puts its numbers in their places.
-    void read();
   };
 
   explicit Stepper(const std::vector<Parameter>& parameters);
