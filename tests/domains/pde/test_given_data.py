@@ -60,6 +60,17 @@ def test_a_first_state_on_a_grid_or_at_scattered_points(tmp_path):
         assert train(tmp_path, task | {"exact": "x^2*y + t"})["error"] < 1e-4
 
 
+def test_a_coarse_table_that_spans_decades_is_interpolated_by_its_logarithms(tmp_path):
+    def arrhenius(kelvin):
+        return 1e5 * np.exp(-8000 / kelvin)
+
+    nodes = np.array([400.0, 300, 500, 350, 450])
+    task = {"domain": {"x": [300, 500]}, "equation": "u_x = k", "boundary": "u = 0 on x = 300"}
+    train(tmp_path, task | {"tables": {"k": table(tmp_path / "k.csv", "x,k", nodes, arrhenius(nodes))}})
+    found = palmette.predict(tmp_path / "run", grid=41, evaluate="k")["k"].flatten().numpy()
+    assert found == pytest.approx(arrhenius(np.linspace(300, 500, 41)), rel=0.01)
+
+
 def test_a_table_with_a_step_does_not_overshoot(tmp_path):
     x = np.linspace(0, 1, 11)
     task = ROD | {"tables": {"k": table(tmp_path / "k.csv", "x,k", x, np.where(x < 0.45, 1, 100))}}

@@ -106,3 +106,32 @@ def test_a_conductivity_that_jumps_outside_its_flux_gets_a_warning(tmp_path):
     task = {"domain": {"x": [0, 1]}, "equation": "where(x < 0.5, 1.4, 0.04)*T_xx", "boundary": "T = x"}
     with pytest.warns(UserWarning, match="keeps the slope continuous"):
         train(tmp_path, task)
+
+
+@pytest.mark.parametrize("length", [8, 10, 14])
+def test_a_steady_flow_is_the_one_that_a_gradual_load_reaches(length, tmp_path):
+    """Free convection at a hot wall also has a solution with a reversed flow. Ostrach 1953 has these slopes."""
+    task = {
+        "domain": {"x": [0, length]},
+        "equation": ["f_xxx + 3*f*f_xx - 2*f_x^2 + T = 0", "T_xx + 3*0.72*f*T_x = 0"],
+        "boundary": ["f = 0 on x = 0", "f_x = 0", "T = 1 on x = 0", f"T = 0 on x = {length}"],
+    }
+    assert train(tmp_path, task)["solved"]
+    at_wall = palmette.predict(tmp_path / "run", [[0.0]], evaluate=["f_xx", "T_x"])
+    assert [at_wall["f_xx"].item(), at_wall["T_x"].item()] == pytest.approx([0.6760, -0.5046], abs=3e-4)
+
+
+@pytest.mark.parametrize(
+    ("switch", "ramp", "start", "end", "last"),
+    [
+        ("u_tt + 40*u + 2*sign(u_t) = 0", "u_tt + 40*u + 2*tanh(u_t/1e-4) = 0", ["u = 0.12", "u_t = 0"], 1, -0.02),
+        ("1e3*u_t = where(u < 37, 100, 20) - u", "1e3*u_t = 60 - 40*tanh((u - 37)/1e-4) - u", "u = 0", 3600, 37),
+    ],
+    ids=["dry friction", "a thermostat"],
+)
+def test_a_solution_that_sticks_at_a_switch_is_named_and_the_advice_works(switch, ramp, start, end, last, tmp_path):
+    task = {"domain": {"t": [0, end]}, "initial": start}
+    done = train(tmp_path, task | {"equation": switch})
+    assert not done["solved"] and "sticks at a switch" in done["verdict"]
+    assert train(tmp_path, task | {"equation": ramp})["solved"]
+    assert palmette.predict(tmp_path / "run", [[float(end)]])["u"].item() == pytest.approx(last, abs=1e-3)

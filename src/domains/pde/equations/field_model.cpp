@@ -87,7 +87,8 @@ Attachments stored_attachments(const training::StoredModel& stored) {
               [&](const std::string& name, const std::vector<std::string>& /*arguments*/) {
                 const auto own = io::reading(
                     "the model", [&] { return stored.facts().at("tables").at(name).get<std::vector<std::string>>(); });
-                return Tabulated{own, Spline::from_stored(stored.tensor("tables." + name), std::ssize(own), 1)};
+                return Tabulated{own, Spline::from_stored(stored.tensor("tables." + name), std::ssize(own), 1),
+                                 io::member(stored.facts(), "logarithmic").contains(name)};
               },
           .mesh =
               [&](const std::string& name) {

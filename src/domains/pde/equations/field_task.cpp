@@ -47,6 +47,7 @@ Attachments FieldTask::attachments(const Options& task) {
     io::Table own = open(task, "tables." + name, io::table_with(names)).table();
     own.reserved = names;
     facts_["tables"][name] = (tables_[name] = Tabulated::read(own, name, arguments)).arguments;
+    if (tables_[name].logarithmic) facts_["logarithmic"][name] = true;
     return tables_.at(name);
   };
   const auto mesh = [this, task](const std::string& name) {

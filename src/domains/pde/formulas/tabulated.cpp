@@ -13,13 +13,15 @@
 namespace palmette::pde {
 namespace {
 
-/// `places` has each value's node in the grid, whose last axis runs fastest.
-Spline on_grid(const std::vector<std::vector<double>>& nodes, const at::Tensor& places, const at::Tensor& values) {
+using Nodes = std::vector<std::vector<double>>;
+
+/// The grid's last axis runs fastest through the values.
+Spline on_grid(const Nodes& nodes, const at::Tensor& values) {
   const auto at_degree = [&](int degree) {
     std::vector<Knots> axes;
     axes.reserve(nodes.size());
     for (const std::vector<double>& own : nodes) axes.push_back(Knots::through(own, degree, false));
-    return Spline::through(nodes, axes, at::empty_like(values).index_copy_(0, places, values).unsqueeze(0));
+    return Spline::through(nodes, axes, values.reshape({1, -1}).clone());
   };
   std::vector<at::Tensor> middles;
   for (const std::vector<double>& own : nodes) {
@@ -31,6 +33,27 @@ Spline on_grid(const std::vector<std::vector<double>>& nodes, const at::Tensor& 
   const at::Tensor between = cubic.at(values_of_all(1), Geometry::grid(middles)), slack = 0.05 * (most - least);
   const at::Tensor floor = at::where(least > 0, (least - slack).maximum(least / 2), least - slack);
   return ((between < floor) | (between > most + slack)).any().item<bool>() ? at_degree(1) : cubic;
+}
+
+/// Whether values that span a wide range, as a viscosity or a rate of reaction does, are best interpolated by their
+/// logarithms. Those must foretell every other node from the rest twice as well.
+bool suits_logarithms(const Nodes& nodes, const at::Tensor& values) {
+  if (!((values.min() > 0) & (values.max() > 3 * values.min())).item<bool>()) return false;
+  Nodes fewer;
+  std::vector<at::Tensor> lines;
+  at::Tensor kept = values.unsqueeze(0);
+  for (const std::vector<double>& own : nodes) {
+    const at::Tensor picks = at::arange(0, std::ssize(own) + 1, 2).clamp_max_(std::ssize(own) - 1);
+    const at::Tensor line = lines.emplace_back(at::tensor(own, at::kDouble)).index_select(0, picks);
+    fewer.emplace_back(line.const_data_ptr<double>(), line.const_data_ptr<double>() + line.numel());
+    kept = kept.unflatten(1, {std::ssize(own), -1}).index_select(1, picks).flatten(0, 1);
+  }
+  const auto foretold = [&](const at::Tensor& known) {
+    return on_grid(fewer, known).at(values_of_all(1), Geometry::grid(lines))[0];
+  };
+  const at::Tensor plain_miss = (foretold(kept) - values).norm();
+  return ((plain_miss > 1e-9 * values.norm()) & (2 * (foretold(kept.log()).exp() - values).norm() < plain_miss))
+      .item<bool>();
 }
 
 Spline scattered(const at::Tensor& points, const at::Tensor& values, const std::string& origin) {
@@ -145,7 +168,7 @@ Expression derivative_of(const std::shared_ptr<const Spline>& spline, const ops:
 Tabulated Tabulated::read(const io::Table& table, const std::string& name, const std::vector<std::string>& candidates) {
   Tabulated found;
   std::vector<at::Tensor> columns, ranks;
-  std::vector<std::vector<double>> nodes;
+  Nodes nodes;
   double grid = 1;
   for (int64_t i = 0; i < std::ssize(candidates); ++i) {
     const std::optional<int64_t> column = table.is_unnamed() ? std::optional(i) : table.find(candidates[i]);
@@ -173,7 +196,9 @@ Tabulated Tabulated::read(const io::Table& table, const std::string& name, const
   const at::Tensor kept = (firsts == at::arange(firsts.numel())).nonzero().flatten(), places = at::zeros_like(firsts);
   if (grid == static_cast<double>(kept.numel())) {
     for (size_t a = 0; a < nodes.size(); ++a) places.mul_(std::ssize(nodes[a])).add_(ranks[a]);
-    found.spline = on_grid(nodes, places.index_select(0, kept), values.index_select(0, kept));
+    const at::Tensor ordered = values.index_select(0, kept).index_select(0, places.index_select(0, kept).argsort());
+    found.logarithmic = suits_logarithms(nodes, ordered);
+    found.spline = on_grid(nodes, found.logarithmic ? ordered.log() : ordered);
   } else {
     found.spline = scattered(points, values, table.origin);
   }
@@ -182,7 +207,7 @@ Tabulated Tabulated::read(const io::Table& table, const std::string& name, const
                      fmt::format("{}({}) is a {} spline{}", name, fmt::join(found.arguments, ", "),
                                  found.spline.axes[0].degree == 1 ? "linear" : "cubic",
                                  grid == static_cast<double>(kept.numel())
-                                     ? " through its grid"
+                                     ? (found.logarithmic ? " through the logarithms on its grid" : " through its grid")
                                      : fmt::format(", which misses its scattered values by at most {:.2g}", misfit)));
   table.note_unused();
   return found;
@@ -197,7 +222,8 @@ Expression Tabulated::formula(const Scope& scope) const {
     const std::vector<double>& breaks = spline.axes[a].breaks;
     all.push_back(own->fitted ? call("max", {call("min", {own, number(breaks.back())}), number(breaks.front())}) : own);
   }
-  return derivative_of(std::make_shared<Spline>(spline), {}, all);
+  const Expression value = derivative_of(std::make_shared<Spline>(spline), {}, all);
+  return logarithmic ? call("exp", {value}) : value;
 }
 
 }  // namespace palmette::pde

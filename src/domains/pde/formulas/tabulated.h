@@ -23,6 +23,7 @@ struct Tabulated {
 
   std::vector<std::string> arguments;
   Spline spline;
+  bool logarithmic = false;  ///< The spline is that of the logarithm of the values.
 };
 
 }  // namespace palmette::pde

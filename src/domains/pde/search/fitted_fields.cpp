@@ -210,15 +210,16 @@ void FittedFields::require_determined() const {
           free);
 }
 
-NetworkSolution FittedFields::precise_network() const {
+std::shared_ptr<const Solution> FittedFields::solution() const {
+  if (expansion_) return expansion_;
   FieldNetwork precise = network_;
   precise.like = at::TensorOptions(at::kDouble).device(at::kCPU);
-  return {precise, weights_.to(precise.like)};
+  return std::make_shared<NetworkSolution>(precise, weights_.to(precise.like));
 }
 
 ErrorEstimate FittedFields::estimate(const std::function<void()>& heartbeat) const {
-  const NetworkSolution network = precise_network();
-  const Solution& solution = expansion_ ? static_cast<const Solution&>(*expansion_) : network;
+  const std::shared_ptr<const Solution> held = solution();
+  const Solution& solution = *held;
   ErrorEstimate found =
       known_ ? unless_undetermined(posed(), solution, *known_) : estimate_error(posed(), solution, heartbeat);
   if (!known_) found.error = std::max(found.error, leak_of_slender_parts(posed(), solution));
@@ -277,8 +278,8 @@ bool FittedFields::accepts(const ErrorEstimate& found) const {
 }
 
 std::string FittedFields::objection() const {
-  const NetworkSolution network = precise_network();
-  const Solution& solution = expansion_ ? static_cast<const Solution&>(*expansion_) : network;
+  const std::shared_ptr<const Solution> held = solution();
+  const Solution& solution = *held;
   for (const std::string& text :
        {unreachable_condition(posed(), solution, accuracy_), contradicting_measurements(posed(), solution, accuracy_),
         likelier_solution(posed(), solution)}) {

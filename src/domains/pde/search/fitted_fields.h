@@ -43,8 +43,8 @@ class FittedFields final : public FieldTask {
   [[nodiscard]] at::Tensor values(const Expressions& formulas, const PointSet& set,
                                   const Functions& functions) const override;
   [[nodiscard]] NamedState stored_tensors() const override;
-  /// The network in float64, on the CPU.
-  [[nodiscard]] NetworkSolution precise_network() const;
+  /// The expansion, or else the network in float64 on the CPU.
+  [[nodiscard]] std::shared_ptr<const Solution> solution() const;
   void choose_sizes(const Options& task);
   void add_measurements(const Options& task, PointSet all);
   void normalise_eigenfunction(const Options& task);

@@ -2,6 +2,7 @@
 
 #include <ATen/ATen.h>
 #include "domains/pde/equations/blind_spots.h"
+#include "domains/pde/series/load_steps.h"
 
 namespace palmette::pde {
 namespace {
@@ -74,6 +75,13 @@ bool SeriesSolver::is_at_a_jump(const Series& series) const {
   const double share = length_of_window(series) / problem_.space.geometry().lengths().back();
   const bool has_stalled = halvings_ > 0 && latest_ && latest_->residual < 10 * kRounding;
   return marches_ && jumps_ && share < (has_stalled ? 1e4 : 1) * kShortest;
+}
+
+bool SeriesSolver::sticks() const {
+  constexpr int64_t kWindows = 200;  // One crossing takes some dozens.
+  if (!jumps_ || std::ssize(done_.windows) < kWindows) return false;
+  const double since = done_.windows.end()[-kWindows].basis.axes().back().low;
+  return trial_.basis.axes().back().low - since < 1e-4 * problem_.space.geometry().lengths().back();
 }
 
 SeriesSolver::Fit SeriesSolver::stepped_across(Series series) {
@@ -168,6 +176,25 @@ bool SeriesSolver::refine(const Fit& fit) {
   return false;
 }
 
+// From far off, Newton's method may end on any solution, such as one with a reversed flow.
+SeriesSolver::Fit SeriesSolver::on_the_loaded_branch(const Fit& fit) {
+  constexpr double kRough = 1e-3;  // A residual at which a series tells one solution from another.
+  const bool is_plain = problem_.measured.empty() && problem_.space.unknowns.empty();
+  const int64_t weights = fit.series.weights.numel();
+  if (linear_ || !is_plain || has_followed_load_ || weights > kCheapWeights || !(fit.residual < kRough)) return fit;
+  has_followed_load_ = true;
+  const std::optional<Series> loaded = by_load_steps(problem_, fit.series.basis, fit.scales, work_);
+  if (!loaded || ((loaded->coefficients() - fit.series.coefficients()).norm(2, {1}) <
+                  0.02 * at::tensor(fit.scales.sizes, at::kDouble))
+                     .all()
+                     .item<bool>())
+    return fit;
+  system_.reset();
+  Fit other = fitted(*loaded);
+  system_.reset();
+  return other.residual < 30 * kRough ? other : fit;
+}
+
 bool SeriesSolver::advance_steady(const Fit& fit) {
   const double total = std::hypot(fit.residual, fit.misfit);
   const double before = latest_ ? std::hypot(latest_->residual, latest_->misfit) : INFINITY;
@@ -260,11 +287,21 @@ bool SeriesSolver::advance() {
 }
 
 bool SeriesSolver::fit_next() {
-  if (!marches_) done_.windows.clear();
-
+  if (!marches_) {
+    done_.windows.clear();
+    const Fit fit = on_the_loaded_branch(fitted(trial_));
+    if (latest_) done_.windows = {latest_->series};
+    return advance_steady(fit);
+  }
+  if (sticks()) {
+    obstacle_ = fmt::format(
+        "Near t = {:.4g} the solution sticks at a switch, as under dry friction or a thermostat, and neither side of "
+        "that "
+        "holds. Make the switch a steep ramp, such as tanh(x_t/1e-4) for sign(x_t).",
+        trial_.basis.axes().back().low);
+    return false;
+  }
   const Fit fit = is_at_a_jump(trial_) ? stepped_across(trial_) : fitted(trial_);
-  if (!marches_ && latest_) done_.windows = {latest_->series};
-  if (!marches_) return advance_steady(fit);
   const Geometry& geometry = problem_.space.geometry();
   const double reached =
       (fit.series.basis.axes().back().high - geometry.lower.back()) / (geometry.upper.back() - geometry.lower.back());

@@ -39,12 +39,16 @@ class SeriesSolver {
   [[nodiscard]] Fit fitted(Series series);
   /// Whether a window has been halved to almost nothing at a jump of the formulas, which no fit gains by crossing.
   [[nodiscard]] bool is_at_a_jump(const Series& series) const;
+  /// Whether the windows have stayed so short that the solution must be crossing a jump back and forth.
+  [[nodiscard]] bool sticks() const;
   /// Takes one whole step of Gauss-Newton, which in so short a window crosses the jump harmlessly.
   [[nodiscard]] Fit stepped_across(Series series);
   [[nodiscard]] Scales scales_for(const Series& series) const;
   [[nodiscard]] bool is_good(const Fit& fit) const;
   /// Sets the next trial to higher degrees in space, if the limit allows that.
   [[nodiscard]] bool refine(const Fit& fit);
+  /// The fit, or once it is good enough to tell, the solution that a gradual load reaches if that is another.
+  [[nodiscard]] Fit on_the_loaded_branch(const Fit& fit);
   [[nodiscard]] bool advance_steady(const Fit& fit);
   [[nodiscard]] bool advance_in_time(const Fit& fit);
   [[nodiscard]] bool accept(const Fit& fit);
@@ -59,7 +63,7 @@ class SeriesSolver {
   std::optional<Fit> latest_;             // Of the trial before, in this window.
   int halvings_ = 0, idle_halvings_ = 0;  // Of this window; and the latest of them that gained nothing.
   int calm_ = 0, patience_ = 1;           // Windows since the last halving, and how many it takes to try a longer one.
-  bool doubled_ = false;
+  bool doubled_ = false, has_followed_load_ = false;
   std::vector<double> coarse_tails_;  // Of the latest windows, while those have all been too coarse in space.
   std::vector<double> largest_;       // Each field's size so far.
   // The latest system, which serves for as long as it converges: also in the next window, if that has the same shape.
