@@ -33,21 +33,21 @@ bool Linear::can_group(std::span<const Linear* const> layers, c10::Device device
 }
 
 at::Tensor Linear::grouped(std::span<const Linear* const> layers, const at::Tensor& x, const at::Tensor& ends) {
-  const auto stacked = [&](const auto& matrix_of) {
+  const auto each = [&](const auto& matrix_of) {
     std::vector<at::Tensor> matrices(layers.size());
     std::ranges::transform(layers, matrices.begin(), matrix_of);
-    return at::stack(matrices).to(x.scalar_type());
+    return matrices;
   };
   const Adapter& first = layers[0]->adapter_;
-  if (!first.down.defined() || first.masked) return ops::grouped_linear(x, stacked(&Linear::merged_weight), ends);
+  if (!first.down.defined() || first.masked) return ops::grouped_linear(x, each(&Linear::merged_weight), ends);
   const int64_t padding = -first.down.size(0) & (ops::kGroupedAlignment - 1);
-  const at::Tensor down = stacked([](const Linear* layer) { return layer->adapter_.down; }),
-                   up = stacked([](const Linear* layer) { return layer->adapter_.up; });
+  const at::Tensor down = at::stack(each([](const Linear* layer) { return layer->adapter_.down; })),
+                   up = at::stack(each([](const Linear* layer) { return layer->adapter_.up; }));
   const at::Tensor input = first.dropout > 0 ? ops::dropout(x, first.dropout, first.up.detach()[0].sum()) : x;
   const at::Tensor inner =
-      ops::grouped_linear(input, at::constant_pad_nd(down, {0, 0, 0, padding}), ends) * first.scale;
-  return ops::grouped_linear(x, stacked(&Linear::weight_), ends) +
-         ops::grouped_linear(inner, at::constant_pad_nd(up, {0, padding}), ends);
+      ops::grouped_linear(input, at::constant_pad_nd(down, {0, 0, 0, padding}).unbind(), ends) * first.scale;
+  return ops::grouped_linear(x, each(&Linear::weight_), ends) +
+         ops::grouped_linear(inner, at::constant_pad_nd(up, {0, padding}).unbind(), ends);
 }
 
 at::ScalarType Linear::input_type(const at::Tensor& x) const {

@@ -284,12 +284,12 @@ Twins routed_twins(Inputs& in) {
   });
 }
 
-Twins grouped_twins(Inputs& in, at::ScalarType type) {
-  const int64_t unit = in.length(3, 1021), width = in.length(24, 1024);
+Twins grouped_twins(Inputs& in, at::ScalarType type, int64_t misalignment) {
+  const int64_t unit = in.length(3, 1021), width = in.length(24, 1024) + misalignment;
   const at::Tensor ends = at::tensor({1, 1, 3, 4, 8, 8}, at::kInt).mul(unit).to(in.device);  // Two groups are empty.
   return differentiated({in.normal({8 * unit, width}, type), in.normal({6, 2 * width, width}, type)},
                         [=](const Tensors& x, bool tuned) -> Tensors {
-                          return {(tuned ? grouped_linear : grouped_linear_reference)(x[0], x[1], ends)};
+                          return {(tuned ? grouped_linear : grouped_linear_reference)(x[0], x[1].unbind(), ends)};
                         });
 }
 
@@ -425,8 +425,9 @@ std::span<const TunedOperation> tuned_operations() {
       {"packed product, 4 bits", kHalf, drawn(panels_twins, at::kByte, 0, 4), kPanels},
       {"packed product, 6 bits with 60% zeros", kHalf, drawn(panels_twins, at::kByte, 0.6, 6), kPanels},
       {"experts' products for a token", kHalf, drawn(routed_twins), kRoutedPanels, false},
-      {"experts' products in groups, bfloat16", kHalf, drawn(grouped_twins, at::kBFloat16), kGroupedLinear, false},
-      {"experts' products in groups, float32", kSingle, drawn(grouped_twins, at::kFloat), kGroupedLinear, false},
+      {"experts' products in groups, bfloat16", kHalf, drawn(grouped_twins, at::kBFloat16, 0), kGroupedLinear, false},
+      {"experts' products in tiles, bfloat16", kHalf, drawn(grouped_twins, at::kBFloat16, 4), kGroupedLinear, false},
+      {"experts' products in tiles, float32", kSingle, drawn(grouped_twins, at::kFloat, 0), kGroupedLinear, false},
       {"linear layer", kSingle, drawn(linear_twins)},
       {"Strassen's product", kSingle, drawn(right_factor_twins<StrassenMatrix>, 0)},
       {"sparse product", kSingle, drawn(right_factor_twins<SparseMatrix>, 0.9)},

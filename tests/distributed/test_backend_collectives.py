@@ -40,6 +40,8 @@ def train(rank, size, through_backend, hooked, options):
         (False, {"shard": 3}),
         (False, {"method": "top-k", "keep": 9}),
         (False, {"method": "diloco", "period": 2}),
+        (False, {"sync": "gossip", "graph": "ring"}),
+        (False, {"method": "co2", "period": 2}),
         (True, {"method": "powersgd", "rank": 1}),
     ],
     ids=str,

@@ -110,7 +110,9 @@ def test_choices(trained, tmp_path):
 def test_plan_measures_the_device(tmp_path, text):
     from training import config_file
 
-    assert counted("plan", config_file(tmp_path, text), "--ranks", 2, env=TWINS)[0]
+    words = ["plan", config_file(tmp_path, text), "--ranks", 2]
+    found, counts = counted(*words, env=TWINS)
+    assert found.keys() == result(*words).keys() and counts["float32_products"] > 0
 
 
 def ids_of(found):

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import shutil
 
 import numpy as np
@@ -375,6 +376,28 @@ def test_rounds_that_survive_a_lost_rank_wait_only_at_their_ends(tmp_path):
         return agree(tmp_path / str(period), "lm", settings, "--ranks", 2, device="simulated")["waits"]
 
     assert waits(2) == waits(4)
+
+
+@pytest.mark.slow
+def test_a_policy_that_takes_its_own_steps(tmp_path):
+    config = tmp_path / "linear.toml"
+    config.write_text(f'task = {{kind = "classify", inputs = "{EXAMPLES / "spirals.csv"}"}}\nmodel.layers = 0')
+    settings = {"parallel.method": "dadao", "parallel.smoothness": 10, "parallel.convexity": 1}
+    agree(tmp_path, config, settings, "--ranks", 2, device="simulated")
+
+
+@pytest.mark.slow
+def test_a_cut_replica_without_samples_keeps_in_step(tmp_path):
+    settings = on_ranks({"stages": 2, "cuts": 3, "sync": "gossip", "meet_every": 2, "train.batch": 1, "timeout": 30})
+    agree(tmp_path, "lm", settings, "--ranks", 4, env={"PALMETTE_GRAPHS": "off"} | TWINS)
+
+
+@pytest.mark.slow
+def test_a_span_that_diverges_unseen_is_named_as_on_the_cpu(tmp_path):
+    wild = {"sync": "gossip", "meet_every": 2, "optimizer.name": "sgd", "optimizer.lr": 1e30, "train.clip": 0}
+    words = ["train", EXAMPLES / "lm.toml", "--ranks", 2, *sets(on_ranks(QUIET | wild | {"train.steps": 12}))]
+    step = re.search(r"step \d+: ", refusal(*words, "-o", tmp_path / "cpu", status=1))[0]
+    assert step in refusal(*words, "-o", tmp_path / "device", "--device", "simulated", status=1, env=TWINS)
 
 
 @pytest.mark.parametrize(("first", "then"), [("cpu", DEVICE), (DEVICE, "cpu")])

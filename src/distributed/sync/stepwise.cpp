@@ -49,7 +49,8 @@ void Stepwise::step(Worker& worker) {
   if (!more) close(worker);
   if (!traits_.overlaps) return;
   open();
-  sync_->anticipate();
+  // A device's library would pair that exchange with whatever the caller asks of it next.
+  if (!group_.is_connected()) sync_->anticipate();
 }
 
 void Stepwise::idle(Worker& worker) {

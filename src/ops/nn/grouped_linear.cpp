@@ -42,28 +42,36 @@ class RowTiles {
   at::Tensor places_;  // Of each row.
 };
 
-/// grouped_linear by tiles. The backward pass copies each tile's weight again, since all the copies are three times as
-/// large as the weights.
+/// grouped_linear by tiles, whose inputs are the weights and then x. The backward pass copies each tile's weight again,
+/// since all those copies are three times as large as the weights.
 struct TiledLinear : torch::autograd::Function<TiledLinear> {
-  static at::Tensor forward(AutogradContext* context, const at::Tensor& x, const at::Tensor& weights,
-                            const at::Tensor& ends) {
-    context->save_for_backward({x, weights, ends});
-    const RowTiles tiles(x.size(0), ends);
-    return tiles.untiled(tiles.tiled(x).bmm(weights.index_select(0, tiles.groups).mT()));
+  static at::Tensor forward(AutogradContext* context, at::TensorList inputs, const at::Tensor& ends) {
+    context->save_for_backward(inputs.vec());
+    context->saved_data["ends"] = ends;
+    const RowTiles tiles(inputs.back().size(0), ends);
+    return tiles.untiled(tiles.tiled(inputs.back()).bmm(weights_of(tiles, inputs).mT()));
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
-    const variable_list saved = context->get_saved_variables();
-    const at::Tensor &x = saved[0], &weights = saved[1];
-    const RowTiles tiles(x.size(0), saved[2]);
+    const variable_list inputs = context->get_saved_variables();
+    const at::Tensor& x = inputs.back();
+    const int64_t groups = std::ssize(inputs) - 1;
+    const RowTiles tiles(x.size(0), context->saved_data["ends"].toTensor());
     const at::Tensor gradient = tiles.tiled(gradients[0]);
-    variable_list result(3);
-    if (context->needs_input_grad(0)) result[0] = tiles.untiled(gradient.bmm(weights.index_select(0, tiles.groups)));
-    if (context->needs_input_grad(1)) {
-      const at::Tensor parts = gradient.mT().bmm(tiles.tiled(x)).to(at::promote_types(x.scalar_type(), at::kFloat));
-      result[1] = parts.new_zeros(weights.sizes()).index_add_(0, tiles.groups, parts).to(weights.scalar_type());
+    variable_list result(groups);
+    if (std::any_of(inputs.begin(), inputs.end() - 1,
+                    [](const at::Tensor& weight) { return weight.requires_grad(); })) {
+      const at::Tensor parts = gradient.mT().bmm(tiles.tiled(x)).to(inputs[0].scalar_type());
+      result = parts.new_zeros({groups, parts.size(1), parts.size(2)}).index_add_(0, tiles.groups, parts).unbind();
     }
+    result.push_back(x.requires_grad() ? tiles.untiled(gradient.bmm(weights_of(tiles, inputs))) : at::Tensor());
+    result.emplace_back();
     return result;
+  }
+
+ private:
+  static at::Tensor weights_of(const RowTiles& tiles, at::TensorList inputs) {
+    return at::stack(inputs.slice(0, inputs.size() - 1)).to(inputs.back().scalar_type()).index_select(0, tiles.groups);
   }
 };
 
@@ -71,17 +79,17 @@ struct TiledLinear : torch::autograd::Function<TiledLinear> {
 
 bool has_grouped_linear(c10::Device device) { return has_kernel(DeviceKernel::kGroupedLinear, device); }
 
-at::Tensor grouped_linear(const at::Tensor& x, const at::Tensor& weights, const at::Tensor& ends) {
-  const bool suits_torch = x.scalar_type() == at::kBFloat16 && weights.size(1) % kGroupedAlignment == 0 &&
-                           weights.size(2) % kGroupedAlignment == 0 &&
-                           module_of(x.device())->groups_products(x.device());
-  return suits_torch ? at::_grouped_mm(x, weights.mT(), ends) : TiledLinear::apply(x, weights, ends);
+at::Tensor grouped_linear(const at::Tensor& x, std::vector<at::Tensor> weights, const at::Tensor& ends) {
+  if (x.scalar_type() == at::kBFloat16 && weights[0].size(0) % kGroupedAlignment == 0 &&
+      weights[0].size(1) % kGroupedAlignment == 0 && module_of(x.device())->groups_products(x.device()))
+    return at::_grouped_mm(x, at::stack(weights).to(at::kBFloat16).mT(), ends);
+  weights.push_back(x);
+  return TiledLinear::apply(at::TensorList(weights), ends);
 }
 
-at::Tensor grouped_linear_reference(const at::Tensor& x, const at::Tensor& weights, const at::Tensor& ends) {
+at::Tensor grouped_linear_reference(const at::Tensor& x, std::vector<at::Tensor> weights, const at::Tensor& ends) {
   std::vector<at::Tensor> parts = x.tensor_split(ends.slice(0, 0, -1).to(at::kCPU, at::kLong));
-  std::ranges::transform(parts, weights.unbind(), parts.begin(),
-                         [](const at::Tensor& rows, const at::Tensor& weight) { return at::linear(rows, weight); });
+  for (size_t i = 0; i < parts.size(); ++i) parts[i] = at::linear(parts[i], weights[i].to(x.scalar_type()));
   return at::cat(parts);
 }
 

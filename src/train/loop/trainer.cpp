@@ -130,7 +130,8 @@ void Trainer::take_step(Progress& progress) {
   state.tokens += all.terms;
   state.unlogged_loss += all.loss;
   state.seconds += all.seconds;
-  if (constexpr size_t kMostUnread = 1000; unread_.size() == kMostUnread) catch_up();
+  // A rank that is lost would take its unread losses with it.
+  if (constexpr size_t kMostUnread = 1000; unread_.size() == kMostUnread || coordinator_.group.tolerant()) catch_up();
   worth_saving_ = true;
   coordinator_.stop_if_asked();
   progress.show("step", static_cast<double>(state.step));

@@ -9,12 +9,14 @@ import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import openai
 import palmette
 import pytest
-from support import edit_json, random_model, refusal, result, save, write_lines
+from devices import DEVICE
+from support import edit_json, random_model, refusal, result, run, save, write_lines
 
 TEMPLATE = (
     "{{ 'T' if tools }}{% for m in messages %}{{ m.role }}:{{ m.content }}{% for c in m.tool_calls %}"
@@ -90,6 +92,19 @@ def test_answers_are_those_of_generate_whole_or_streamed(server, source, tmp_pat
     assert "".join(part.choices[0].delta.content or "" for part in parts) == expected["text"]
     assert parts[-1].choices[0].finish_reason == whole.choices[0].finish_reason
     assert 0 < last.usage.prompt_tokens_details.cached_tokens <= last.usage.prompt_tokens == whole.usage.prompt_tokens
+
+
+def test_a_device_serves_and_chats_as_the_cpu_does(server, source):
+    def answers(running):
+        ask = partial(running.client.chat.completions.create, model="pear", messages=HELLO, temperature=0)
+        with ThreadPoolExecutor(3) as pool:
+            return list(pool.map(lambda n: ask(max_tokens=n).choices[0].message.content, (3, 6, 9)))
+
+    with serving(source, "--name", "pear", "--device", DEVICE) as running:
+        assert answers(running) == answers(server)
+    words = ["chat", source, "--tokens", 5, "--temperature", 0]
+    expected, found = (run(*words, "--device", device, input="Hello\nAgain\n") for device in ("cpu", DEVICE))
+    assert found.returncode == 0 and found.stdout == expected.stdout and expected.stdout.strip()
 
 
 def test_requests_that_share_a_batch_get_their_own_answers(server):

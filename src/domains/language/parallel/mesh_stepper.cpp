@@ -67,8 +67,10 @@ class MeshStepper final : public training::Stepper, public distributed::Worker {
     const bool reports = placement_.reports_loss();
     Step done{norm,        reports ? seen.loss : 0, reports ? seen.terms : 0, "", steps, std::exchange(fault, ""),
               state_bytes_};
-    if (queue && unread_norm.defined())
-      done.unread = at::stack({reports ? seen.unread : at::zeros_like(unread_norm), unread_norm});
+    if (!queue) return done;
+    const at::Tensor none = at::zeros({}, at::device(*queue).dtype(at::kDouble));  // A replica may have had no samples.
+    done.unread =
+        at::stack({reports && seen.unread.defined() ? seen.unread : none, unread_norm.defined() ? unread_norm : none});
     return done;
   }
 
@@ -176,6 +178,9 @@ class MeshStepper final : public training::Stepper, public distributed::Worker {
   void make_syncs() {
     const std::vector<double> costs = whole_costs(part(), plan_.optimizer_name, plan_.optimizer);
     for (ReplicaGroup& replicas : replica_groups_) {
+      require(
+          !replicas.parameters.empty() || plan_.sync_traits().every_step,
+          "a stage is wholly frozen, which only parallel.sync = \"every-step\" allows. Change that, or parallel.cuts.");
       distributed::SyncSetup made{
           *replicas.group, plan_.parallel, {}, {}, fetched_units(), static_cast<uint64_t>(plan_.train.integer("seed"))};
       for (const size_t i : replicas.parameters) {
