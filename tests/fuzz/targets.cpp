@@ -18,7 +18,7 @@
 #include "domains/language/text/token_files.h"
 #include "domains/language/tokenizer/detokenizer.h"
 #include "domains/language/tokenizer/tokenizer.h"
-#include "domains/pde/series/series.h"
+#include "domains/pde/search/with_unknowns.h"
 #include "domains/pde/splines/spline.h"
 #include "domains/tabular/examples.h"
 #include "domains/tabular/labels.h"
@@ -129,8 +129,9 @@ void formula(const std::string& bytes) {
 /// The numbers are a byte each.
 void stored_series(const std::string& bytes) {
   const pde::Space space(Options("task", {text_option("domain.t", "")}, {{"task.domain.t", "0\n2"}}));
-  const pde::SeriesWindows series(space, at::tensor(std::vector<double>(bytes.begin(), bytes.end()), at::kDouble));
-  std::ignore = series.values({space.scope.names.at("u")}, space.geometry().interior(4, 0));
+  const at::Tensor numbers = at::tensor(std::vector<double>(bytes.begin(), bytes.end()), at::kDouble);
+  std::ignore = pde::stored_expansion(space, pde::WithUnknowns::kTensor, numbers)
+                    ->values({space.scope.names.at("u")}, space.geometry().interior(4, 0));
 }
 
 void stored_spline(const std::string& bytes) {
@@ -303,7 +304,7 @@ const std::vector<FuzzTarget>& fuzz_targets() {
       {"formula", formula,
        "d(u*u_x, y) + sum(k, 1, 2, sin(k*x)^-2) = where(0 < y <= 1 and not y = 2, laplace(u), 1e-3) on x > 0"},
       {"shape", formula, "domain - ball(0.5, 0.5, 0.1) + box(0, 1, 0, 2)*polygon(0, 0, 1, 0, 0, 1)"},
-      {"series", stored_series, "\0\1\1\5\7\1\2\0\3"s},
+      {"series", stored_series, "\0\0\1\1\5\7\1\2\0\3"s},
       {"spline", stored_spline, "\2\0\2\0\1\3\5\7\1\2"s},
       {"stl", mesh,
        "solid a\nfacet normal 0 0 1\nouter loop\nvertex 0 0 0\nvertex 1 0 0\nvertex 0 1 0\nendloop\nendfacet\n"

@@ -16,7 +16,6 @@ namespace palmette::training {
 namespace {
 
 constexpr int kNewestModelVersion = 2;
-constexpr const char* kModelFile = "model.safetensors";
 
 std::string solution_html(const fs::path& run, const Settings& /*config*/, const std::string& of_run) {
   if (!fs::exists(run / kModelFile)) return "";

@@ -7,6 +7,8 @@
 
 namespace palmette::training {
 
+inline constexpr const char* kModelFile = "model.safetensors";
+
 /// A function of one or two coordinates, for the report.
 struct Picture {
   std::string title;

@@ -121,6 +121,7 @@ def test_a_steady_flow_is_the_one_that_a_gradual_load_reaches(length, tmp_path):
     assert [at_wall["f_xx"].item(), at_wall["T_x"].item()] == pytest.approx([0.6760, -0.5046], abs=3e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("switch", "ramp", "start", "end", "last"),
     [
@@ -135,3 +136,74 @@ def test_a_solution_that_sticks_at_a_switch_is_named_and_the_advice_works(switch
     assert not done["solved"] and "sticks at a switch" in done["verdict"]
     assert train(tmp_path, task | {"equation": ramp})["solved"]
     assert palmette.predict(tmp_path / "run", [[float(end)]])["u"].item() == pytest.approx(last, abs=1e-3)
+
+
+def at(folder, point, formula):
+    return palmette.predict(folder / "run", [[float(point)]], evaluate=formula)[formula].item()
+
+
+FALKNER_SKAN = {
+    "domain": {"x": [0, 10]},
+    "equation": "f_xxx + f*f_xx - 0.1*(1 - f_x^2) = 0",
+    "boundary": ["f = 0 on x = 0", "f_x = 0 on x = 0", "f_x = 1 on x = 10"],
+}
+
+
+def test_a_boundary_layer_stays_attached_and_the_verdict_names_its_rivals(tmp_path):
+    done = train(tmp_path, FALKNER_SKAN)
+    assert done["solved"] and "other solutions" in done["verdict"]
+    assert at(tmp_path, 0, "f_xx") == pytest.approx(0.31927, abs=1e-4)  # Hartree 1937.
+
+
+COLUMN = {"domain": {"x": [0, 1]}, "boundary": ["a = 0 on x = 0", "a_x = 0 on x = 1"]}
+
+
+@pytest.mark.parametrize(
+    ("side", "guess", "sign"), [(1e-4, "", 1), (-1e-4, "", -1), (0, "-2*x", -1), (1e-4, "-2*x", -1)]
+)
+def test_a_buckled_column_leans_with_its_load_or_its_guess(side, guess, sign, tmp_path):
+    """At a load of K(m)^2, the elastica's tip has the angle 2 asin(sqrt(m)). K(1/2) is 1.854075."""
+    task = COLUMN | {"equation": f"a_xx + 1.854075^2*sin(a) + {side}*cos(a) = 0"} | ({"guess": guess} if guess else {})
+    assert train(tmp_path, task)["solved"] and at(tmp_path, 1, "a") == pytest.approx(sign * np.pi / 2, abs=1e-3)
+
+
+def test_a_guess_chooses_a_root_and_needs_the_search(tmp_path):
+    task = CRANK | {"domain": {"t": [0, 3]}, "guess": "x = 0.25"}
+    assert train(tmp_path, task)["solved"] and at(tmp_path, 0, "x") == pytest.approx(0.25)
+    with pytest.raises(ValueError, match="a network does not start from it"):
+        train(tmp_path, task, train={"steps": 1})
+    with pytest.raises(ValueError, match="task.guess is not finite"):
+        train(tmp_path, task | {"guess": "x = sqrt(t - 1)"})
+
+
+def test_a_riccati_equation_is_solved_back_from_its_final_value(tmp_path):
+    task = {"domain": {"t": [0, 10]}, "equation": "-P_t = 1 + 2*P - P^2", "final": "P = 0"}
+    done = train(tmp_path, task | {"exact": "1/(sqrt(2)/tanh(sqrt(2)*(10 - t)) - 1)"})
+    assert done["solved"] and done["error"] < 1e-8
+
+
+@pytest.mark.parametrize(("outlet", "solved"), [("0", False), ("100*exp(-5)", True)])
+def test_a_condition_too_many_must_agree_with_the_others(outlet, solved, tmp_path):
+    task = {"domain": {"x": [0, 5]}, "equation": "c_x = -c", "boundary": ["c = 100 on x = 0", f"c = {outlet} on x = 5"]}
+    done = train(tmp_path, task)
+    assert done["solved"] is solved and solved != ("take 1 condition, and there are 2" in done["verdict"])
+
+
+@pytest.mark.parametrize(
+    ("domain", "equation", "boundary", "guess", "frequency"),
+    [
+        ({"x": [0, 1]}, "p_xx + (2*pi*f/343)^2*p = 0", "p_x = 0", 100, 171.5),
+        (
+            {"x": [0, 2]},
+            "1750*w_xxxx = 7.85*f^2*w",
+            ["w_xx = 0", "w_xxx = 0"],
+            55,
+            4.730041**2 / 4 * (1750 / 7.85) ** 0.5,
+        ),
+        ({"x": [0, 0.02286], "y": [0, 0.01016]}, "laplace(H) + (2*pi*f/3e8)^2*H = 0", "H_n = 0", 6e9, 3e8 / 0.04572),
+    ],
+    ids=["a pipe", "a free beam", "a waveguide"],
+)
+def test_a_mode_at_rest_is_passed_over(domain, equation, boundary, guess, frequency, tmp_path):
+    done = train(tmp_path, {"domain": domain, "equation": equation, "boundary": boundary, "unknowns": {"f": guess}})
+    assert done["solved"] and done["metrics"]["unknowns.f"] == pytest.approx(frequency, rel=1e-5)

@@ -103,21 +103,21 @@ std::string likelier_solution(const FieldProblem& problem, const Solution& solut
       return fmt::format(
           "{} stays at rest, but its equation also lets it leave at any time. Start it a little away from that value",
           name);
-    if (values.lt(0).all().item<bool>()) {
+    if (problem.start == nullptr && values.lt(0).all().item<bool>()) {
       if (const std::optional<double> root = positive_root(problem, solution, field, set)) {
         return fmt::format(
-            "{0} is negative, but at {1} its equation also has the root {2:.3g}. Choose one with a condition on {0}",
-            name, problem.space.describe(set.points.select(1, 0)), *root);
+            "{0} is negative, but at {1} its equation also has the root {2:.3g}. Choose one with task.guess", name,
+            problem.space.describe(set.points.select(1, 0)), *root);
       }
       if (is_even_in(problem, solution, field, set))
-        return fmt::format(
-            "{0} is negative, and -{0} is a solution too. Choose one with a condition in which {0} is not 0", name);
+        return fmt::format("{0} is negative, and -{0} is a solution too. Choose one with task.guess", name);
     }
     ++field;
   }
   if (!is_zero || problem.space.has_time() || !problem.measured.empty()) return "";
-  return "zero solves this whatever else does, as it does a column past buckling. To find the stable state, add a "
-         "derivative by time, and start a little away from zero";
+  return "zero solves this whatever else does, as it does a column past buckling. To find another state, give its "
+         "rough "
+         "shape and size in task.guess";
 }
 
 }  // namespace palmette::pde

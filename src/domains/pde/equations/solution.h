@@ -50,6 +50,7 @@ struct FieldProblem {
   const Scales& scales;
   /// The standard deviation of the residuals at each site of `measured`, or 0 where it is not given.
   const std::vector<double>& noise;
+  const Solution* start = nullptr;  ///< Where Newton's method begins, if not at constants.
 
   /// The fields and their derivatives by time that make up the state at one time. There are none unless the problem is
   /// one of initial values, which can be solved a window of time after another.

@@ -4,6 +4,7 @@
 
 #include "core/device.h"
 #include "domains/pde/lines/line_solver.h"
+#include "domains/pde/search/forward_fit.h"
 #include "domains/pde/series/series_solver.h"
 #include "domains/pde/splines/spline_solver.h"
 #include "optim/solvers/solver.h"
@@ -37,6 +38,7 @@ class SeriesAttempt final : public Attempt {
   [[nodiscard]] bool has_solution() const override { return fields->expansion() != nullptr; }
   [[nodiscard]] double work() const override { return 2 * solver_.work(); }  // With its estimate.
   [[nodiscard]] std::string obstacle() const override { return solver_.obstacle(); }
+  [[nodiscard]] bool has_rivals() const override { return solver_.has_rivals(); }
 
  private:
   FieldProblem problem_;
@@ -160,6 +162,7 @@ std::unique_ptr<Attempt> make_attempt(Approach approach, const FittedFields& fir
   const bool is_an_ode = marches && fields->posed().space.dimensions() == 1;
   if (approach == kSmallSeries)
     return std::make_unique<SeriesAttempt>(fields, marches ? 1200 : 3000, is_an_ode ? 5e11 : (marches ? 5e10 : 1.5e11));
+  if (approach == kForwardFit) return make_forward_fit(fields, setup, plan, work / 2);
   // Explicit steps shrink with the power of the spacing that is the equation's order.
   const double on_lines = std::min(work, fields->posed().equations.order() > 2 ? 5e11 : 1.2e13);
   if (approach == kLines) return if_it_suits(std::make_unique<MeshAttempt>(fields, make_line_solver, on_lines));
@@ -172,6 +175,7 @@ std::unique_ptr<Attempt> make_attempt(Approach approach, const FittedFields& fir
   }
   if (approach == kLargeSeries)
     return std::make_unique<SeriesAttempt>(fields, marches ? 3000 : 5000, std::min(work / 2, 6e12), is_an_ode);
+  if (!setup.value_of("task.guess").empty()) return nullptr;  // A network would not start from it.
   return if_it_suits(std::make_unique<NetworkAttempt>(fields, plan, std::min(work, 5e12)));
 }
 

@@ -19,6 +19,8 @@ class Attempt {
   [[nodiscard]] virtual double work() const = 0;
   /// What it has found out about the problem, if it failed.
   [[nodiscard]] virtual std::string obstacle() const { return ""; }
+  /// Whether it has found several solutions.
+  [[nodiscard]] virtual bool has_rivals() const { return false; }
 
   std::shared_ptr<FittedFields> fields;
   std::string title;  ///< Such as "a network of 700 weights".
@@ -27,6 +29,7 @@ class Attempt {
 /// The ways to solve a problem, in the order in which they are tried.
 enum Approach : uint8_t {
   kSmallSeries,
+  kForwardFit,
   kLines,
   kSplines,
   kLargeSeries,

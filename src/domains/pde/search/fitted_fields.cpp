@@ -10,6 +10,7 @@
 #include "domains/pde/equations/noise.h"
 #include "domains/pde/equations/other_solutions.h"
 #include "domains/pde/equations/singular_values.h"
+#include "domains/pde/equations/spare_conditions.h"
 #include "domains/pde/equations/well_posed.h"
 #include "domains/pde/series/nearest_mode.h"
 #include "train/task/repeated_rows.h"
@@ -71,6 +72,7 @@ std::vector<OptionInfo> pde_options() {
         flag_option("search", false,
                     "Choose the method. It is on unless the config chooses a network, method or steps."),
         flag_option("build_in", false, "Build boundary values into the network. It is on in a search."),
+        text_option("guess", "Rough formulas for the fields, to choose among several solutions."),
         file_option("measurements", "A table to fit."),
         real_option("measurement_weight", 0, "The weight of each field's mean square; 0 goes by its noise.", 0, 1e30),
         text_option("noise", "The standard deviation of each field's measurements. By default it is estimated."),
@@ -109,6 +111,20 @@ FittedFields::FittedFields(const TaskSetup& setup) : FieldTask(setup) {
       truth.values.push_back(truth.set.given[i][0].isnan().item<bool>() ? nullptr : symbol({Symbol::Kind::kGiven, i}));
   }
   begin(training::section("model", nn::network_options(), setup_));
+  if (!task.flag("search")) task.forbid("guess", "a network does not start from it. Set task.search = true");
+  if (!items_of(task, "guess").empty()) start_from(space.formulas_by_field(items_of(task, "guess"), "task.guess"));
+}
+
+void FittedFields::start_from(const Expressions& guesses) {
+  Expressions all = guesses;
+  for (size_t i = 0; i < all.size(); ++i) all[i] = all[i] ? all[i] : number(scales_.means[i]);
+  for (const double guess : space().guesses) all.push_back(number(guess));
+  const SeriesBasis basis(even_axes(space(), space().dimensions() == 1 ? 60 : 400));
+  start_ = std::make_shared<Series>(Series::nearest(space(), basis, [&](const PointSet& set) {
+    at::Tensor found = zero_solution(space()).values(all, set);
+    require(found.isfinite().all().item<bool>(), "task.guess is not finite everywhere");
+    return found;
+  }));
 }
 
 // A Gauss-Newton step costs the points times the square of the weights, so the network is narrow and deep.
@@ -178,6 +194,8 @@ void FittedFields::normalise_eigenfunction(const Options& task) {
     const PointSet many = geometry.interior(1024, 0);
     pin = many.chosen(mode.values({symbol({Symbol::Kind::kField, 0})}, many)[0].abs().argmax().view({1}));
     nearest_eigenvalue_ = mode.weights[-1].item<double>();
+    mode.coefficients().div_(mode.values({symbol({Symbol::Kind::kField, 0})}, pin));
+    if (geometry.is_box()) start_ = std::make_shared<Series>(mode);
   }
   pin.given = at::full({std::ssize(space().fields), 1}, NAN, at::kDouble);
   pin.given[0].fill_(1);
@@ -218,6 +236,7 @@ std::shared_ptr<const Solution> FittedFields::solution() const {
 }
 
 ErrorEstimate FittedFields::estimate(const std::function<void()>& heartbeat) const {
+  if (known_ && !known_->error_bars.empty()) return *known_;  // Its forward problem has passed the checks below.
   const std::shared_ptr<const Solution> held = solution();
   const Solution& solution = *held;
   ErrorEstimate found =
@@ -282,7 +301,7 @@ std::string FittedFields::objection() const {
   const Solution& solution = *held;
   for (const std::string& text :
        {unreachable_condition(posed(), solution, accuracy_), contradicting_measurements(posed(), solution, accuracy_),
-        likelier_solution(posed(), solution)}) {
+        contradicting_conditions(posed(), solution, accuracy_), likelier_solution(posed(), solution)}) {
     if (!text.empty()) return text;
   }
   if (const std::string beyond = beyond_tables(); !beyond.empty())
@@ -294,16 +313,30 @@ std::string FittedFields::objection() const {
       space().unknowns[0]);
 }
 
+std::string FittedFields::contradiction(const ErrorEstimate& found) const {
+  return fits_unknowns() && (known_ || found.is_from_noise())
+             ? contradicting_measurements(posed(), *solution(), accuracy_)
+             : "";
+}
+
 Verdict FittedFields::verdict_of(const ErrorEstimate& found, const std::string& advice) const {
   Verdict verdict{.solved = accepts(found), .error_estimate = found.reported()};
   for (size_t i = 0; i < found.error_bars.size() && found.determined; ++i)
     verdict.metrics["error_bars." + space().unknowns[i]] = found.error_bars[i];
-  const std::string size = fmt::format("the relative error of {} is about {:.2g}", found.worst, found.error);
-  if (const std::string doubt = verdict.solved ? objection() : ""; !doubt.empty()) {
+  const int digits = std::abs(found.error / accuracy_ - 1) < 0.05 ? 4 : 2;
+  const std::string size = fmt::format("the relative error of {} is about {:.{}g}", found.worst, found.error, digits);
+  const std::string doubt = verdict.solved ? objection() : contradiction(found);
+  if (!doubt.empty()) {
     verdict.solved = false;
     verdict.text = fmt::format("Not solved: {}.", doubt);
   } else if (verdict.solved) {
     verdict.text = fmt::format("Solved: {}.", size);
+    for (size_t i = 0; i < found.error_bars.size() && fits_unknowns(); ++i) {
+      const at::Tensor value =
+          solution()->values({space().scope.names.at(space().unknowns[i])}, space().geometry().interior(1, 0));
+      verdict.text +=
+          fmt::format(" {} is {:.6g} ± {:.2g}.", space().unknowns[i], value.item<double>(), found.error_bars[i]);
+    }
     if (is_higher_mode())
       verdict.text +=
           " This mode is the nearest to the first guess. It changes sign, so it may not be the fundamental.";

@@ -19,7 +19,11 @@ class FittedFields final : public FieldTask {
   void require_determined() const;
   [[nodiscard]] std::optional<Verdict> judge(const std::function<void()>& heartbeat) override;
 
-  [[nodiscard]] FieldProblem posed() const { return {space(), equations(), measured_, scales_, noise_}; }
+  [[nodiscard]] FieldProblem posed() const { return {space(), equations(), measured_, scales_, noise_, start_.get()}; }
+  /// Whether it fits unknowns to a table of measurements.
+  [[nodiscard]] bool fits_unknowns() const {
+    return !space().unknowns.empty() && !measured_.empty() && !up_to_a_factor_;
+  }
   [[nodiscard]] double accuracy() const { return accuracy_; }
   /// What a search aims for: less than the accuracy if a field, such as 293 ± 5 K, varies little beside its size.
   [[nodiscard]] double aim() const;
@@ -29,7 +33,7 @@ class FittedFields final : public FieldTask {
   void adopt(std::shared_ptr<const Expansion> expansion, std::optional<ErrorEstimate> known = {}) {
     std::tie(expansion_, known_) = std::pair(std::move(expansion), std::move(known));
   }
-  [[nodiscard]] const Expansion* expansion() const { return expansion_.get(); }
+  [[nodiscard]] const std::shared_ptr<const Expansion>& expansion() const { return expansion_; }
   [[nodiscard]] const std::optional<ErrorEstimate>& known_error() const { return known_; }
   [[nodiscard]] ErrorEstimate estimate(const std::function<void()>& heartbeat) const;
   /// Whether an error is within the accuracy, and not far above it as a share of its field's variation.
@@ -48,16 +52,20 @@ class FittedFields final : public FieldTask {
   void choose_sizes(const Options& task);
   void add_measurements(const Options& task, PointSet all);
   void normalise_eigenfunction(const Options& task);
+  void start_from(const Expressions& guesses);
   [[nodiscard]] bool is_higher_mode() const;
   [[nodiscard]] bool may_have_skipped_a_mode() const;
   /// Why a solution with a low estimate is not to be trusted, or an empty text.
   [[nodiscard]] std::string objection() const;
+  /// Why a high estimate comes from measurements that the equations do not describe, or an empty text.
+  [[nodiscard]] std::string contradiction(const ErrorEstimate& found) const;
   /// A field's standard deviation as a share of its size, if that is small. Otherwise 1.
   [[nodiscard]] double variation_of(const std::string& name) const;
 
   double accuracy_ = 0;
   std::optional<double> nearest_eigenvalue_;  // To the first guess, roughly.
   std::vector<double> noise_;
+  std::shared_ptr<const Solution> start_;
   std::shared_ptr<const Expansion> expansion_;
   std::optional<ErrorEstimate> known_;
 };

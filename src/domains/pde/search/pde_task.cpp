@@ -4,6 +4,9 @@
 #include "domains/pde/search/fitted_fields.h"
 #include "domains/pde/search/search.h"
 #include "domains/pde/search/stored_fields.h"
+#include "domains/pde/search/with_unknowns.h"
+#include "domains/pde/splines/refinements.h"
+#include "report/html.h"
 
 namespace palmette::pde {
 namespace {
@@ -39,6 +42,30 @@ Settings pde_recipe(const Settings& config, const std::string& optimizer) {
   return recipe.finished();
 }
 
+/// The problem as it was typed, what form its solution has, and the unknowns.
+std::string problem_html(const fs::path& run, const Settings& config, const std::string& of_run) {
+  std::vector<std::vector<std::string>> rows = {{"Part", "As given"}};
+  for (const std::string part : {"domain", "parameters", "region", "periodic", "equation", "boundary", "initial",
+                                 "final", "constants", "tables", "unknowns", "measurements", "guess"}) {
+    for (const auto& [key, value] : config) {
+      if (key != "task." + part && !key.starts_with("task." + part + ".")) continue;
+      if (!value.empty())
+        rows.push_back({key.substr(5), replaced(value, "\n", key == "task." + part ? ";  " : " to ")});
+    }
+  }
+  std::string form;
+  if (fs::exists(run / training::kModelFile)) {
+    const training::StoredModel stored(run);
+    form = "The solution is a network.";
+    if (stored.has(SeriesWindows::kTensor))
+      form = "The solution is a series, so the settings of a network do not apply.";
+    if (stored.has(SplineSolution::kTensor)) form = "The solution is a spline on a grid or a mesh.";
+    if (stored.has(WithUnknowns::kTensor)) form = "The problem was solved anew for each value of the unknowns.";
+  }
+  return fmt::format("<h2>Problem{}</h2><div class=\"scrolls\">{}</div><p>{}</p>", report::escape(of_run),
+                     report::table(rows), form);
+}
+
 training::DomainTaskKind pde_kind() {
   training::DomainTaskKind kind = field_kind(
       "pde",
@@ -49,6 +76,9 @@ training::DomainTaskKind pde_kind() {
     fields->require_determined();
     return fields;
   };
+  kind.report = [pictures = kind.report](const fs::path& run, const Settings& config, const std::string& of_run) {
+    return pictures(run, config, of_run) + problem_html(run, config, of_run);
+  };
   kind.takes_own_steps = searches;
   kind.make_own_stepper = make_search_stepper;
   kind.tables = pde_tables();
@@ -57,6 +87,7 @@ training::DomainTaskKind pde_kind() {
     settings.emplace("task.search", false);
     settings.emplace("task.build_in", false);
     settings.emplace("task.accuracy", 0.0);
+    settings.emplace("task.guess", "");
     return shared(settings);
   };
   kind.task_options = pde_options();

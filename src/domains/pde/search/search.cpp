@@ -4,8 +4,7 @@
 
 #include "core/text.h"
 #include "domains/pde/search/attempts.h"
-#include "domains/pde/search/stored_fields.h"
-#include "domains/pde/splines/refinements.h"
+#include "domains/pde/search/with_unknowns.h"
 
 namespace palmette::pde {
 namespace {
@@ -54,6 +53,8 @@ class Search final : public Task {
     conclude(heartbeat);
     const std::string reason = next_ < kAllApproaches ? "The budget ended the search." : "No other method did better.";
     Verdict verdict = shown()->verdict_of(best_.estimate, obstacle_.empty() ? reason : obstacle_);
+    if (verdict.solved && has_rivals_)
+      verdict.text += " The problem has other solutions too, which task.guess can choose.";
     verdict.metrics.merge(validate(heartbeat));
     verdict.metrics.merge(measure());
     return verdict;
@@ -68,6 +69,7 @@ class Search final : public Task {
     if (goes_on) return true;
     if (next_ == kSmallSeries || next_ == kLargeSeries) obstacle_ = attempt_->obstacle();
     work_ += attempt_->work();
+    has_rivals_ |= attempt_->has_rivals();
     attempt_.reset();
     const double before = best_.fields ? best_.estimate.error : INFINITY;
     const double reached = conclude(heartbeat);
@@ -88,12 +90,22 @@ class Search final : public Task {
   /// Of the attempt in hand it holds only the solution so far, so a resumed run that goes on begins that attempt again.
   [[nodiscard]] distributed::RankState state() const {
     const auto record_of = [](int64_t approach, const std::shared_ptr<FittedFields>& fields) -> io::Json {
-      if (!fields || !fields->known_error()) return {{"means", fields ? approach : -1}};
-      return {{"means", approach}, {"error", fields->known_error()->error}, {"worst", fields->known_error()->worst}};
+      io::Json record = {{"means", fields ? approach : -1}};
+      if (!fields || fields->expansion() == nullptr) return record;
+      record["tensor"] = fields->expansion()->stored().first;
+      if (const std::optional<ErrorEstimate>& known = fields->known_error()) {
+        record.update({{"error", known->error},
+                       {"noise", known->noise},
+                       {"worst", known->worst},
+                       {"error_bars", known->error_bars},
+                       {"determined", known->determined}});
+      }
+      return record;
     };
     const std::string text = io::Json{{"next", next_},
                                       {"work", work_},
                                       {"obstacle", obstacle_},
+                                      {"rivals", has_rivals_},
                                       {"best", record_of(best_.attempt, best_.fields)},
                                       {"latest", record_of(next_, latest_)}}
                                  .dump();
@@ -121,21 +133,26 @@ class Search final : public Task {
       const auto approach = io::value_or<int64_t>(own, "means", -1);
       if (approach < 0 || approach >= kAllApproaches) return {};
       const std::shared_ptr<FittedFields> fields = fields_for(static_cast<Approach>(approach), *first_, setup_);
-      const Space& space = fields->posed().space;
       if (approach >= kNetwork) {
         fields->weights().copy_(numbers);
-      } else if (own.contains("error")) {
-        fields->adopt(stored_expansion(space, SplineSolution::kTensor, numbers),
-                      ErrorEstimate{.error = io::value_or(own, "error", 1.0),
-                                    .worst = io::value_or<std::string>(own, "worst", "")});
-      } else {
-        fields->adopt(stored_expansion(space, SeriesWindows::kTensor, numbers));
+        return {approach, fields};
       }
+      const Space& space = fields->posed().space;
+      const ErrorEstimate known{
+          .error = io::value_or(own, "error", 1.0),
+          .noise = io::value_or(own, "noise", 0.0),
+          .worst = io::text_of(own, "worst"),
+          .error_bars = io::reading("the checkpoint", [&] { return own.value("error_bars", std::vector<double>()); }),
+          .determined = io::value_or(own, "determined", true)};
+      require(known.error_bars.size() <= space.unknowns.size(), "the checkpoint's search is damaged");
+      fields->adopt(stored_expansion(space, io::text_of(own, "tensor"), numbers),
+                    own.contains("error") ? std::optional(known) : std::nullopt);
       return {approach, fields};
     };
     next_ = std::clamp<int64_t>(io::value_or<int64_t>(record, "next", 0), 0, kAllApproaches);
     work_ = io::value_or(record, "work", 0.0);
     obstacle_ = io::value_or<std::string>(record, "obstacle", "");
+    has_rivals_ = io::value_or(record, "rivals", false);
     best_ = candidate("best", best);
     if (best_.fields) best_.estimate = best_.fields->estimate([] {});
     latest_ = candidate("latest", latest).fields;
@@ -148,6 +165,7 @@ class Search final : public Task {
   }
 
   bool begin_attempt(const training::TrainPlan& plan) {
+    if (next_ == kForwardFit && is_solved()) return false;
     try {
       attempt_ = make_attempt(static_cast<Approach>(next_), *first_, setup_, plan, kWorkInAll - work_);
       if (attempt_) emit(setup_.sink, Event::Kind::kNote, "trying " + attempt_->title);
@@ -162,7 +180,9 @@ class Search final : public Task {
     if (!latest_) return INFINITY;
     const ErrorEstimate estimate = latest_->estimate(heartbeat);
     emit(setup_.sink, Event::Kind::kNote, fmt::format("its error is about {:.2g}", estimate.reported()));
-    if (!best_.fields || estimate.error < best_.estimate.error) best_ = {next_, latest_, estimate};
+    // A series may have met the measurements by giving up the equations, which a forward solution cannot.
+    if (!best_.fields || estimate.error < best_.estimate.error || (next_ == kForwardFit && !best_.estimate.determined))
+      best_ = {next_, latest_, estimate};
     latest_.reset();
     return estimate.error;
   }
@@ -173,6 +193,8 @@ class Search final : public Task {
     const ErrorEstimate& best = best_.estimate;
     if (!obstacle_.empty()) return true;  // The series is right up to there, which no network would be.
     if (work_ > 0.9 * kWorkInAll) return true;
+    if (next_ == kSmallSeries && !is_solved() && first_->fits_unknowns()) return false;
+    if (best_.attempt == kForwardFit && (is_solved() || best.is_from_noise() || !best.determined)) return true;
     // Meshes are cheap, and may do far better than a series that only just passes.
     if (next_ < kSplines && is_solved() && best.error > first_->aim() / 100 && !best.is_from_noise())
       return next_ == kLines && best_.attempt == kLines && best.error <= first_->aim();
@@ -192,6 +214,7 @@ class Search final : public Task {
   double work_ = 0;   // Of those before it.
   Candidate best_;
   std::string obstacle_;
+  bool has_rivals_ = false;
 };
 
 class SearchStepper final : public training::Stepper {

@@ -4,7 +4,7 @@
 #include <fmt/ranges.h>
 
 #include "core/plain_tensors.h"
-#include "domains/pde/splines/refinements.h"
+#include "domains/pde/search/with_unknowns.h"
 
 namespace palmette::pde {
 namespace {
@@ -17,16 +17,9 @@ Options task_of_a_pde(const training::StoredModel& stored) {
 
 }  // namespace
 
-std::shared_ptr<const Expansion> stored_expansion(const Space& space, const std::string& name,
-                                                  const at::Tensor& numbers) {
-  if (name == SeriesWindows::kTensor) return std::make_shared<SeriesWindows>(space, numbers);
-  require(space.unknowns.empty(), "the stored spline does not fit the model's settings");
-  return std::make_shared<SplineSolution>(Spline::from_stored(numbers, space.dimensions(), std::ssize(space.fields)));
-}
-
 StoredFields::StoredFields(training::StoredModel stored)
     : stored_(std::move(stored)), space_(task_of_a_pde(stored_), {}, stored_attachments(stored_)) {
-  for (const char* name : {SeriesWindows::kTensor, SplineSolution::kTensor}) {
+  for (const std::string& name : expansion_names()) {
     if (stored_.has(name)) expansion_ = stored_expansion(space_, name, stored_.tensor(name));
   }
 }

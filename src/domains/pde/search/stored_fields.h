@@ -5,10 +5,6 @@
 
 namespace palmette::pde {
 
-/// Reads what Expansion::stored gave.
-std::shared_ptr<const Expansion> stored_expansion(const Space& space, const std::string& name,
-                                                  const at::Tensor& numbers);
-
 /// The solution in the model of a finished run of the task "pde".
 class StoredFields {
  public:

@@ -14,17 +14,10 @@ const std::string& name_at(const Space& space, int64_t place) {
   return place < std::ssize(space.fields) ? space.fields[place] : space.unknowns[place - space.fields.size()];
 }
 
-Expressions fields_and_unknowns(const Space& space) {
-  Expressions all;
-  for (int64_t i = 0; i < std::ssize(space.fields); ++i) all.push_back(symbol({Symbol::Kind::kField, i}));
-  for (int64_t i = 0; i < std::ssize(space.unknowns); ++i) all.push_back(symbol({Symbol::Kind::kUnknown, i}));
-  return all;
-}
-
 /// The sizes that the solution really has.
 Scales scales_of(const FieldProblem& problem, const Solution& solution) {
   const PointSet some = problem.space.geometry().interior(512, 0);
-  const at::Tensor sizes = solution.values(fields_and_unknowns(problem.space), some).square().mean(1).sqrt();
+  const at::Tensor sizes = solution.values(problem.space.fitted(), some).square().mean(1).sqrt();
   Scales scales = problem.scales;
   for (int64_t i = 0; double& size : scales.sizes) {
     const auto own = sizes[i++].item<double>();
@@ -117,8 +110,7 @@ Squares squares_over(const FieldProblem& problem, const std::vector<Stretch>& st
     earlier = basis;
 
     const PointSet set = equations.even_points();
-    const at::Tensor own = solution->values(fields_and_unknowns(problem.space), set),
-                     found = values_of(basis, fields, errors, set);
+    const at::Tensor own = solution->values(problem.space.fitted(), set), found = values_of(basis, fields, errors, set);
     const auto add = [&](const at::Tensor& sum, const at::Tensor& x) {
       if (x.numel() > 0) sum.add_(x.square().mean(at::IntArrayRef{0, 2}), basis.lengths().back());
     };

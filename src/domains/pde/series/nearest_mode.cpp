@@ -9,8 +9,9 @@ namespace palmette::pde {
 
 // Inverse iteration on (A - guess B) v = B u, each turn by least squares. Then u = (eigenvalue - guess) v.
 // It converges slowly if several modes are about equally near, as from far away. The guess then moves most of the way.
+// It moves away from a mode whose eigenvalue is 0, such as a rigid motion, unless the guess is 0 too.
 std::optional<NearestMode> nearest_mode(const Space& space, const Equations& equations) {
-  constexpr int kTurns = 60, kMostMoves = 6;
+  constexpr int kTurns = 60, kMostMoves = 6, kMostRaises = 20;
   constexpr double kSettled = 0.03;
   if (space.unknowns.size() != 1) return std::nullopt;
   const auto fields = std::ssize(space.fields);
@@ -26,8 +27,11 @@ std::optional<NearestMode> nearest_mode(const Space& space, const Equations& equ
   const auto series_of = [&](const at::Tensor& coefficients, double eigenvalue) {
     return Series(basis, fields, at::constant_pad_nd(coefficients, {0, 1}, eigenvalue));
   };
-  at::Tensor u = at::randn({fields * basis.size()}, at::make_generator<at::CPUGeneratorImpl>(0), at::kDouble);
-  for (int moves = 0;; ++moves) {
+  const auto random_mode = [&] {
+    return at::randn({fields * basis.size()}, at::make_generator<at::CPUGeneratorImpl>(0), at::kDouble);
+  };
+  at::Tensor u = random_mode();
+  for (int moves = 0, raises = 0;;) {
     const Linearized system = rows.linearize(series_of(at::zeros_like(u), guess), scales);
     double offset = 0, change = INFINITY;
     int turn = 0;
@@ -39,11 +43,19 @@ std::optional<NearestMode> nearest_mode(const Space& space, const Equations& equ
       change = ((u - offset * v).norm() / u.norm()).item<double>();
       u = v / v.norm();
     }
+    const auto miss = [&](double eigenvalue) {
+      return (rows.residuals(series_of(u, eigenvalue)) * system.row_weights).norm().item<double>();
+    };
+    if (guess != 0 && miss(0) < 0.01 * miss(guess) && raises++ < kMostRaises) {
+      guess *= 1.3;
+      u = random_mode();
+      continue;
+    }
     if (!(change < kSettled)) return std::nullopt;
     const bool is_far = change > 1e-4 && std::abs(offset) > std::abs(guess + offset);
     const bool has_rivals = moves == 0 && turn > kTurns / 2 && space.geometry().is_box();
-    if (!(is_far || has_rivals) || moves == kMostMoves)
-      return NearestMode{series_of(u, guess + offset), moves > 0 ? guess : space.guesses[0]};
+    if (!(is_far || has_rivals) || moves++ == kMostMoves)
+      return NearestMode{series_of(u, guess + offset), moves + raises > 0 ? guess : space.guesses[0]};
     guess += 0.9 * offset;
   }
 }

@@ -8,7 +8,25 @@
 
 namespace palmette::pde {
 
+Series Series::nearest(const Space& space, const SeriesBasis& basis,
+                       const std::function<at::Tensor(const PointSet&)>& values) {
+  const Geometry window =
+      space.geometry().narrowed(basis.axes().back().low, basis.axes().back().high, Geometry::Spread::kChebyshev);
+  const PointSet set = window.interior(3 * basis.size() + 16, 0);
+  SeriesBasis::Tables tables(basis, set.points);
+  const at::Tensor products = at::zeros({basis.size(), set.size()}, at::kDouble), wanted = values(set);
+  basis.add_products(products, {}, at::ones({set.size()}, at::kDouble), tables);
+  const at::Tensor gram = products.mm(products.t());
+  gram.diagonal().mul_(1 + 1e-9);  // Outside a region, nothing else holds the series.
+  const auto fields = std::ssize(space.fields);
+  const at::Tensor coefficients = at::linalg_solve(gram, products.mm(wanted.slice(0, 0, fields).t())).t();
+  return {basis, fields, at::cat({coefficients.flatten(), wanted.slice(0, fields).select(1, 0)})};
+}
+
 Series Series::first_guess(const FieldProblem& problem, const SeriesBasis& basis) {
+  if (problem.start != nullptr)
+    return nearest(problem.space, basis,
+                   [&](const PointSet& set) { return problem.start->values(problem.space.fitted(), set); });
   const auto fields = std::ssize(problem.space.fields);
   const at::Tensor flat = at::zeros({fields * basis.size()}, at::kDouble);
   Series guess(basis, fields, at::cat({flat, at::tensor(problem.space.guesses, at::kDouble)}));
@@ -72,7 +90,7 @@ std::vector<double> Series::tails(double share, const Scales& scales) const {
   return all;
 }
 
-SeriesWindows::SeriesWindows(const Space& space, const at::Tensor& numbers) {
+SeriesWindows::SeriesWindows(const Space& space, int64_t unknowns, const at::Tensor& numbers) {
   const auto check = [](bool fits) { require(fits, "the stored series does not fit the model's settings"); };
   check(numbers.dim() == 1 && numbers.scalar_type() == at::kDouble && numbers.numel() > 0);
   const auto all = numbers.accessor<double, 1>();
@@ -86,7 +104,7 @@ SeriesWindows::SeriesWindows(const Space& space, const at::Tensor& numbers) {
       next += 3;
     }
     const SeriesBasis basis(axes, numbers.numel());
-    const int64_t count = std::ssize(space.fields) * basis.size() + std::ssize(space.unknowns);
+    const int64_t count = std::ssize(space.fields) * basis.size() + unknowns;
     check(next + count <= numbers.numel());
     windows.emplace_back(basis, std::ssize(space.fields), numbers.narrow(0, std::exchange(next, next + count), count));
   }

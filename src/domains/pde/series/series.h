@@ -13,7 +13,11 @@ class Series final : public Solution {
   Series(SeriesBasis on, int64_t fields, at::Tensor values)
       : basis(std::move(on)), weights(std::move(values)), fields_(fields) {}
 
-  /// Returns the fields at the means of their given values, and the unknowns at their first guesses.
+  /// Returns the least-squares fit to `values`, which gives [fields and unknowns, points].
+  static Series nearest(const Space& space, const SeriesBasis& basis,
+                        const std::function<at::Tensor(const PointSet&)>& values);
+  /// Returns the problem's start, or else the fields at the means of their given values, and the unknowns at their
+  /// first guesses.
   static Series first_guess(const FieldProblem& problem, const SeriesBasis& basis);
 
   [[nodiscard]] Values at(const std::set<Symbol>& fitted, const at::Tensor& points) const override;
@@ -46,8 +50,8 @@ class SeriesWindows final : public Expansion {
   static constexpr const char* kTensor = "series";
 
   SeriesWindows() = default;
-  /// Reads what `stored` gave, and refuses what does not fit the space.
-  SeriesWindows(const Space& space, const at::Tensor& numbers);
+  /// Reads what `stored` gave, and refuses what does not fit the space and so many unknowns.
+  SeriesWindows(const Space& space, int64_t unknowns, const at::Tensor& numbers);
 
   [[nodiscard]] Values at(const std::set<Symbol>& fitted, const at::Tensor& points) const override;
   /// The vector has, for each window, each axis's two ends and degree, and then the weights.

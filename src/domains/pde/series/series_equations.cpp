@@ -279,7 +279,7 @@ std::vector<double> SeriesEquations::deviations(const Solution& solution, const 
   return all;
 }
 
-Linearized SeriesEquations::linearize(const Solution& solution, const Scales& scales) const {
+Linearized SeriesEquations::linearize(const Solution& solution, const Scales& scales, const Adjustment& adjust) const {
   const int64_t fields = std::ssize(problem_.space.fields), size = basis_.size();
   const at::Tensor all_sizes = at::tensor(scales.sizes, at::kDouble);
   const at::Tensor sizes =
@@ -301,6 +301,7 @@ Linearized SeriesEquations::linearize(const Solution& solution, const Scales& sc
     Expressions formulas;
     for (const Term::Partial& p : term->slopes) formulas.push_back(p.value);
     const at::Tensor slopes = solution.values(formulas, set).nan_to_num_(0, 0, 0);
+    for (int64_t i = 0; i < slopes.size(0) && s == 0 && adjust; ++i) adjust(term->slopes[i], slopes[i]);
     const at::Tensor even = s == 0 ? evenness(*term, slopes, scales, basis_.lengths(), problem_.space.scope.space())
                                    : slopes.new_ones({std::ssize(term->residuals), 1});
     for (int64_t i = 0; const Term::Partial& p : term->slopes) slopes[i++].mul_(even[static_cast<int64_t>(p.residual)]);

@@ -45,9 +45,11 @@ class SeriesEquations {
   SeriesEquations(const FieldProblem& problem, SeriesBasis basis, const Solution* before);
 
   [[nodiscard]] at::Tensor residuals(const Solution& solution) const;
-  [[nodiscard]] Linearized linearize(const Solution& solution, const Scales& scales) const;
-
-  /// Looks at far more points, for a source or a boundary value so narrow that its own have missed it. Returns the mean
+  /// Changes, in place, the values of one slope of the equations.
+  using Adjustment = std::function<void(const Term::Partial&, const at::Tensor&)>;
+  [[nodiscard]] Linearized linearize(const Solution& solution, const Scales& scales, const Adjustment& adjust = {})
+      const;  /// Looks at far more points, for a source or a boundary value so narrow that its own have missed it.
+              /// Returns the mean
   /// size of what they missed, as a share of the terms; or 0.
   [[nodiscard]] double overlooked(const Solution& solution, const at::Tensor& row_weights) const;
   /// The largest mean of any term's weighted residuals, as a share of its size. Rounding and unresolved detail average
@@ -60,6 +62,7 @@ class SeriesEquations {
   /// Numbers that decide the linearisation: the degrees, the lengths, the times, and a sample of the slopes.
   [[nodiscard]] at::Tensor signature(const Solution& solution) const;
 
+  [[nodiscard]] int64_t first_condition_row() const { return first_rows_[1]; }
   /// The rows of the measurements follow all equations and conditions.
   [[nodiscard]] int64_t first_measured_row() const { return first_rows_[first_measured_]; }
   /// The last rows say that each coefficient field is smooth, as if its curvature had been measured to be 0.

@@ -2,7 +2,7 @@
 
 #include <ATen/ATen.h>
 #include "domains/pde/equations/blind_spots.h"
-#include "domains/pde/series/load_steps.h"
+#include "domains/pde/series/branches.h"
 
 namespace palmette::pde {
 namespace {
@@ -176,23 +176,35 @@ bool SeriesSolver::refine(const Fit& fit) {
   return false;
 }
 
-// From far off, Newton's method may end on any solution, such as one with a reversed flow.
-SeriesSolver::Fit SeriesSolver::on_the_loaded_branch(const Fit& fit) {
+SeriesSolver::Fit SeriesSolver::on_the_best_branch(const Fit& fit) {
   constexpr double kRough = 1e-3;  // A residual at which a series tells one solution from another.
-  const bool is_plain = problem_.measured.empty() && problem_.space.unknowns.empty();
-  const int64_t weights = fit.series.weights.numel();
-  if (linear_ || !is_plain || has_followed_load_ || weights > kCheapWeights || !(fit.residual < kRough)) return fit;
-  has_followed_load_ = true;
-  const std::optional<Series> loaded = by_load_steps(problem_, fit.series.basis, fit.scales, work_);
-  if (!loaded || ((loaded->coefficients() - fit.series.coefficients()).norm(2, {1}) <
-                  0.02 * at::tensor(fit.scales.sizes, at::kDouble))
-                     .all()
-                     .item<bool>())
+  constexpr int64_t kAmpleDegree = 60;
+  const bool is_plain = problem_.measured.empty() && problem_.space.unknowns.empty() && problem_.start == nullptr;
+  const bool has_failed = !(fit.residual < kRough);
+  if (linear_ || !is_plain || fit.series.weights.numel() > kCheapWeights ||
+      (has_failed && fit.series.basis.axes()[0].degree < kAmpleDegree) ||
+      std::exchange(has_failed ? has_retried_ : has_compared_, true))
     return fit;
+  Branches branches(problem_, fit.series.basis, has_failed ? problem_.scales : fit.scales);
+  const auto differ = [](const Fit& a, const Fit& b) {
+    const at::Tensor distances = (a.series.coefficients() - b.series.coefficients()).norm(2, {1});
+    return (distances > 0.02 * at::tensor(a.scales.sizes, at::kDouble).maximum(at::tensor(b.scales.sizes, at::kDouble)))
+        .any()
+        .item<bool>();
+  };
+  Fit best = fit;
+  for (const Series& start : branches.starts(fit.series)) {
+    system_.reset();
+    const Fit other = fitted(start);
+    if (!(other.residual < kRough) && !(other.residual < 0.1 * best.residual)) continue;
+    const bool is_a_rival = best.residual < kRough && differ(best, other);
+    has_rivals_ |= is_a_rival;
+    if (is_a_rival ? branches.rank(other.series) < branches.rank(best.series) : !(best.residual < kRough)) best = other;
+  }
   system_.reset();
-  Fit other = fitted(*loaded);
-  system_.reset();
-  return other.residual < 30 * kRough ? other : fit;
+  work_ += branches.work;
+  has_compared_ |= best.residual < kRough;
+  return best;
 }
 
 bool SeriesSolver::advance_steady(const Fit& fit) {
@@ -289,7 +301,7 @@ bool SeriesSolver::advance() {
 bool SeriesSolver::fit_next() {
   if (!marches_) {
     done_.windows.clear();
-    const Fit fit = on_the_loaded_branch(fitted(trial_));
+    const Fit fit = on_the_best_branch(fitted(trial_));
     if (latest_) done_.windows = {latest_->series};
     return advance_steady(fit);
   }

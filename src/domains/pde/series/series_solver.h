@@ -24,6 +24,8 @@ class SeriesSolver {
   [[nodiscard]] std::shared_ptr<const SeriesWindows> solution() const;
   /// Why it gave up, if that says something about the problem.
   [[nodiscard]] const std::string& obstacle() const { return obstacle_; }
+  /// Whether it has found several solutions.
+  [[nodiscard]] bool has_rivals() const { return has_rivals_; }
 
   [[nodiscard]] double work() const { return work_; }
 
@@ -47,8 +49,9 @@ class SeriesSolver {
   [[nodiscard]] bool is_good(const Fit& fit) const;
   /// Sets the next trial to higher degrees in space, if the limit allows that.
   [[nodiscard]] bool refine(const Fit& fit);
-  /// The fit, or once it is good enough to tell, the solution that a gradual load reaches if that is another.
-  [[nodiscard]] Fit on_the_loaded_branch(const Fit& fit);
+  /// The fit, or a better one from another start. It looks once when fits can tell solutions apart, and once if they
+  /// fail at an ample degree.
+  [[nodiscard]] Fit on_the_best_branch(const Fit& fit);
   [[nodiscard]] bool advance_steady(const Fit& fit);
   [[nodiscard]] bool advance_in_time(const Fit& fit);
   [[nodiscard]] bool accept(const Fit& fit);
@@ -63,7 +66,8 @@ class SeriesSolver {
   std::optional<Fit> latest_;             // Of the trial before, in this window.
   int halvings_ = 0, idle_halvings_ = 0;  // Of this window; and the latest of them that gained nothing.
   int calm_ = 0, patience_ = 1;           // Windows since the last halving, and how many it takes to try a longer one.
-  bool doubled_ = false, has_followed_load_ = false;
+  bool doubled_ = false;
+  bool has_compared_ = false, has_retried_ = false, has_rivals_ = false;
   std::vector<double> coarse_tails_;  // Of the latest windows, while those have all been too coarse in space.
   std::vector<double> largest_;       // Each field's size so far.
   // The latest system, which serves for as long as it converges: also in the next window, if that has the same shape.

@@ -218,6 +218,13 @@ Scope Space::boundary_scope() const {
   return wider;
 }
 
+Expressions Space::fitted() const {
+  Expressions all;
+  for (int64_t i = 0; i < std::ssize(fields); ++i) all.push_back(symbol({Symbol::Kind::kField, i}));
+  for (int64_t i = 0; i < std::ssize(unknowns); ++i) all.push_back(symbol({Symbol::Kind::kUnknown, i}));
+  return all;
+}
+
 Expressions Space::formulas_by_field(const std::vector<std::string>& items, const std::string& origin) const {
   Expressions found(fields.size());
   for (const std::string& item : items) {

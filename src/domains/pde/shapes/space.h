@@ -26,6 +26,8 @@ class Space {
   [[nodiscard]] const Geometry& geometry() const { return *geometry_; }
   [[nodiscard]] int64_t dimensions() const { return std::ssize(scope.coordinates); }
   [[nodiscard]] bool has_time() const { return scope.coordinates.back() == "t"; }
+  /// The fields, and then the unknowns.
+  [[nodiscard]] Expressions fitted() const;
   /// Returns the scope of boundary conditions, which adds the normal, and the shapes as places.
   [[nodiscard]] Scope boundary_scope() const;
   /// Parses items such as "u = sin(x)", or a bare formula if there is one field. A field that has none gets null.

@@ -142,8 +142,11 @@ class SplineSolver final : public MeshSolver {
       return levels.levels() == 0 && products_of(axes_) < 500'000;
     }
     systems_ = 0;
-    std::optional<Fit> fit = levels.solution() ? fitted(equations, *levels.solution()) : fitted(equations, constant());
-    if (!fit && !linear_ && levels.levels() > 0 && levels.levels() < kFirstMeshes) fit = fitted(equations, constant());
+    const auto afresh = [&] {
+      return problem_.start != nullptr ? fitted(equations, *problem_.start) : fitted(equations, constant());
+    };
+    std::optional<Fit> fit = levels.solution() ? fitted(equations, *levels.solution()) : afresh();
+    if (!fit && !linear_ && levels.levels() > 0 && levels.levels() < kFirstMeshes) fit = afresh();
     if (!fit) return false;
     const double earlier = std::exchange(bias_, equations.bias(SplineSolution(fit->spline), levels.sizes()));
     levels.add(fit->spline, equations.nodes(),
@@ -181,7 +184,7 @@ class SplineSolver final : public MeshSolver {
   }
 
   /// Starts with a whole step from a solution on any mesh.
-  std::optional<Fit> fitted(const SplineEquations& equations, const SplineSolution& start) {
+  std::optional<Fit> fitted(const SplineEquations& equations, const Solution& start) {
     constexpr double kMostLost = 1e-3;
     SplineEquations::Linear linear = linearized(equations, start);
     if (!linear.system) return std::nullopt;
