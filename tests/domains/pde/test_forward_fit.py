@@ -70,3 +70,33 @@ def test_measurements_in_other_units_are_named(tmp_path):
     task = COOLING | {"unknowns": {"h": 10}, "equation": "900*T_t = -0.1*h*(T - 293)"}
     done = train(tmp_path, task | measured(tmp_path, 0.05, t=TIMES, T=COOLED - 273))
     assert not done["solved"] and "misses the measurements of T" in done["verdict"]
+
+
+def test_three_noisy_measurements_give_the_least_squares_fit(tmp_path):
+    t = np.array([300.0, 900, 1500])
+    task = COOLING | {"unknowns": {"k": 1e-3}, "equation": "T_t = -k*(T - 293)"}
+    done = train(tmp_path, task | measured(tmp_path, 0.3, t=t, T=293 + 60 * np.exp(-t / 600)))
+    read = np.loadtxt(tmp_path / "m.csv", delimiter=",", skiprows=1)[:, 1]
+    k = 1 / 600
+    for _ in range(20):
+        slopes, misses = -60 * t * np.exp(-k * t), 293 + 60 * np.exp(-k * t) - read
+        k -= slopes @ misses / (slopes @ slopes)
+    assert done["metrics"]["unknowns.k"] == pytest.approx(k, rel=2e-4)
+    assert done["metrics"]["error_bars.k"] == pytest.approx(np.sqrt(misses @ misses / 2 / (slopes @ slopes)), rel=0.05)
+
+
+def test_the_error_bars_of_two_unknowns_that_nearly_stand_in_for_each_other(tmp_path):
+    """An Arrhenius rate on a ramp of temperature."""
+    fine = np.linspace(0, 1000, 20001)
+
+    def left(a, e):
+        rates = a * np.exp(-e / (350 + 0.06 * fine))
+        return np.exp(-0.05 * (np.cumsum(rates) - (rates + rates[0]) / 2))[500::500]
+
+    task = {"domain": {"t": [0, 1000]}, "unknowns": {"A": 1e8, "E": 9400}, "initial": "c = 1", "noise": "0.001"}
+    task |= {"equation": "c_t = -A*exp(-E/(350 + 0.06*t))*c"}
+    metrics = train(tmp_path, task | measured(tmp_path, 5e-4, t=fine[500::500], c=left(2e8, 9600)))["metrics"]
+    a, e = metrics["unknowns.A"], metrics["unknowns.E"]
+    slopes = np.stack([(left(a * 1.000001, e) - left(a, e)) / 1e-6, (left(a, e + 0.001) - left(a, e)) / 0.001])
+    bars = 0.001 * np.sqrt(np.diag(np.linalg.inv(slopes @ slopes.T))) * [a, 1]
+    assert [metrics["error_bars.A"], metrics["error_bars.E"]] == pytest.approx(bars, rel=0.03)

@@ -71,6 +71,13 @@ def test_a_coarse_table_that_spans_decades_is_interpolated_by_its_logarithms(tmp
     assert found == pytest.approx(arrhenius(np.linspace(300, 500, 41)), rel=0.01)
 
 
+def test_a_falling_table_gains_no_hump(tmp_path):
+    t, heat = [0, 100, 200, 400, 600, 900, 1200, 3600], [1020, 740, 540, 290, 155, 70, 22, 20]
+    task = {"domain": {"t": [0, 3600]}, "equation": "u_t = Q", "initial": "u = 0"}
+    train(tmp_path, task | {"tables": {"Q": table(tmp_path / "q.csv", "t,Q", t, heat)}})
+    assert palmette.predict(tmp_path / "run", grid=200, evaluate="Q")["Q"].flatten().diff().max() <= 0
+
+
 def test_a_table_with_a_step_does_not_overshoot(tmp_path):
     x = np.linspace(0, 1, 11)
     task = ROD | {"tables": {"k": table(tmp_path / "k.csv", "x,k", x, np.where(x < 0.45, 1, 100))}}

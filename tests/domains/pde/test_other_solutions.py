@@ -182,9 +182,9 @@ def test_a_riccati_equation_is_solved_back_from_its_final_value(tmp_path):
     assert done["solved"] and done["error"] < 1e-8
 
 
-@pytest.mark.parametrize(("outlet", "solved"), [("0", False), ("100*exp(-5)", True)])
+@pytest.mark.parametrize(("outlet", "solved"), [("c = 13", False), ("c_x = 0", False), ("c = 100*exp(-2)", True)])
 def test_a_condition_too_many_must_agree_with_the_others(outlet, solved, tmp_path):
-    task = {"domain": {"x": [0, 5]}, "equation": "c_x = -c", "boundary": ["c = 100 on x = 0", f"c = {outlet} on x = 5"]}
+    task = {"domain": {"x": [0, 5]}, "equation": "c_x = -0.4*c", "boundary": ["c = 100 on x = 0", f"{outlet} on x = 5"]}
     done = train(tmp_path, task)
     assert done["solved"] is solved and solved != ("take 1 condition, and there are 2" in done["verdict"])
 

@@ -15,6 +15,13 @@ namespace {
 
 using Nodes = std::vector<std::vector<double>>;
 
+/// Whether values that only rise or only fall get a peak or a dip `between` two of them.
+bool has_a_false_hump(const at::Tensor& values, const at::Tensor& between) {
+  const at::Tensor steps = values.diff(), middles = values.slice(0, 1) - steps / 2;
+  const at::Tensor excess = (between - middles).abs() - steps.abs() / 2;
+  return (((steps >= 0).all() | (steps <= 0).all()) & (excess.max() > 0.01 * steps.sum().abs())).item<bool>();
+}
+
 /// The grid's last axis runs fastest through the values.
 Spline on_grid(const Nodes& nodes, const at::Tensor& values) {
   const auto at_degree = [&](int degree) {
@@ -32,7 +39,8 @@ Spline on_grid(const Nodes& nodes, const at::Tensor& values) {
   const auto [least, most] = at::aminmax(values);
   const at::Tensor between = cubic.at(values_of_all(1), Geometry::grid(middles)), slack = 0.05 * (most - least);
   const at::Tensor floor = at::where(least > 0, (least - slack).maximum(least / 2), least - slack);
-  return ((between < floor) | (between > most + slack)).any().item<bool>() ? at_degree(1) : cubic;
+  const bool overshoots = ((between < floor) | (between > most + slack)).any().item<bool>();
+  return overshoots || (nodes.size() == 1 && has_a_false_hump(values.flatten(), between[0])) ? at_degree(1) : cubic;
 }
 
 /// Whether values that span a wide range, as a viscosity or a rate of reaction does, are best interpolated by their

@@ -31,6 +31,11 @@ class ForwardFit final : public Attempt {
         allowed_(work),
         guesses_(at::tensor(problem_.space.guesses, at::kDouble)) {
     fields = std::move(own);
+    if (const std::shared_ptr<const Expansion> earlier = fields->expansion()) {
+      const at::Tensor all = earlier->values(problem_.space.fitted(), problem_.space.geometry().interior(1, 0));
+      guesses_ = all.flatten().slice(0, std::ssize(problem_.space.fields));
+      fields->adopt(nullptr);
+    }
     title = "a forward solution for each value of the unknowns";
   }
 
@@ -115,7 +120,9 @@ class ForwardFit final : public Attempt {
          flows ? std::vector{kLines, kSmallSeries, kSplines} : std::vector{kSmallSeries, kSplines}) {
       std::tie(method_, levels_) = std::pair(method, 0);
       const Trial trial = solved_at(at::zeros_like(guesses_));
-      if (!trial.task || trial.task->estimate([] {}).reported() > fields->accuracy() / 3) continue;
+      const double error = trial.task ? trial.task->estimate([] {}).reported() : 1;
+      if (error > fields->accuracy() / 3) continue;
+      difference_ = std::clamp(std::cbrt(error), 1e-4, 0.02);
       current_ = trial;
       return true;
     }
@@ -123,11 +130,10 @@ class ForwardFit final : public Attempt {
   }
 
   at::Tensor jacobian_at(const at::Tensor& place) {
-    constexpr double kStep = 0.02;
     std::vector<at::Tensor> columns;
-    for (const at::Tensor& step : (kStep * at::eye(place.numel(), at::kDouble)).unbind()) {
+    for (const at::Tensor& step : (difference_ * at::eye(place.numel(), at::kDouble)).unbind()) {
       const at::Tensor above = solved_at(place + step).misses, below = solved_at(place - step).misses;
-      columns.push_back(((above - below) / (2 * kStep)).expand_as(current_->misses));
+      columns.push_back(((above - below) / (2 * difference_)).expand_as(current_->misses));
     }
     return at::stack(columns, 1);
   }
@@ -179,6 +185,7 @@ class ForwardFit final : public Attempt {
   TaskSetup setup_;
   const training::TrainPlan& plan_;
   double allowed_, work_ = 0;
+  double difference_ = 0;  // The step of the Jacobian, which balances its curvature against the solutions' error.
   at::Tensor guesses_;
   Approach method_ = kSmallSeries;
   int levels_ = 0, steps_ = 0;

@@ -164,10 +164,20 @@ class Search final : public Task {
     return latest_ ? latest_ : (best_.fields ? best_.fields : first_);
   }
 
+  [[nodiscard]] bool is_roughly_right() const { return best_.fields && best_.estimate.reported() < 0.3; }
+
+  /// A series bends the equations towards the measurements, most of all if those are few. On a line it is cheap not to.
+  [[nodiscard]] bool wants_forward_fit() const {
+    const FieldProblem problem = first_->posed();
+    return first_->fits_unknowns() && (!is_solved() || problem.space.dimensions() == 1 || !problem.has_noise());
+  }
+
   bool begin_attempt(const training::TrainPlan& plan) {
-    if (next_ == kForwardFit && is_solved()) return false;
+    if (first_->fits_unknowns() && is_solved() && !(next_ == kForwardFit && wants_forward_fit())) return false;
     try {
-      attempt_ = make_attempt(static_cast<Approach>(next_), *first_, setup_, plan, kWorkInAll - work_);
+      attempt_ = make_attempt(static_cast<Approach>(next_),
+                              next_ == kForwardFit && is_roughly_right() ? *best_.fields : *first_, setup_, plan,
+                              kWorkInAll - work_);
       if (attempt_) emit(setup_.sink, Event::Kind::kNote, "trying " + attempt_->title);
     } catch (const InputError& error) {
       emit(setup_.sink, Event::Kind::kNote, fmt::format("leaving out a further attempt: {}", error.what()));
@@ -181,7 +191,8 @@ class Search final : public Task {
     const ErrorEstimate estimate = latest_->estimate(heartbeat);
     emit(setup_.sink, Event::Kind::kNote, fmt::format("its error is about {:.2g}", estimate.reported()));
     // A series may have met the measurements by giving up the equations, which a forward solution cannot.
-    if (!best_.fields || estimate.error < best_.estimate.error || (next_ == kForwardFit && !best_.estimate.determined))
+    if (!best_.fields || estimate.error < best_.estimate.error ||
+        (next_ == kForwardFit && (!best_.estimate.determined || is_roughly_right())))
       best_ = {next_, latest_, estimate};
     latest_.reset();
     return estimate.error;
@@ -193,7 +204,7 @@ class Search final : public Task {
     const ErrorEstimate& best = best_.estimate;
     if (!obstacle_.empty()) return true;  // The series is right up to there, which no network would be.
     if (work_ > 0.9 * kWorkInAll) return true;
-    if (next_ == kSmallSeries && !is_solved() && first_->fits_unknowns()) return false;
+    if (next_ == kSmallSeries && wants_forward_fit()) return false;
     if (best_.attempt == kForwardFit && (is_solved() || best.is_from_noise() || !best.determined)) return true;
     // Meshes are cheap, and may do far better than a series that only just passes.
     if (next_ < kSplines && is_solved() && best.error > first_->aim() / 100 && !best.is_from_noise())
