@@ -70,7 +70,7 @@ at::Tensor RoundingChain::kept_of(const at::Tensor& original, at::Tensor& weight
   at::Tensor support =
       grid.holds_zeros() && ops::is_pruned(original, ops::kBeyondRounding) ? original != 0 : at::Tensor();
   const Pattern pattern = pattern_.value_or(Pattern{.scope = Scope::kMatrix, .sparsity = grid.sparsity});
-  if (!pattern_ && !grid.is_masked()) return support;
+  if (!pruning_ || (!pattern_ && !grid.is_masked())) return support;
   if (!pattern_ && support.defined() && support.count_nonzero().item<int64_t>() <= pattern.kept(weight.numel()))
     return support;
   if (support.defined()) weight = weight * support;  // The solvers keep a weight's zeros.

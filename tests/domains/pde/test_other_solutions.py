@@ -172,7 +172,7 @@ def test_a_guess_chooses_a_root_and_needs_the_search(tmp_path):
     assert train(tmp_path, task)["solved"] and at(tmp_path, 0, "x") == pytest.approx(0.25)
     with pytest.raises(ValueError, match="a network does not start from it"):
         train(tmp_path, task, train={"steps": 1})
-    with pytest.raises(ValueError, match="task.guess is not finite"):
+    with pytest.raises(ValueError, match=r"task\.guess is not finite"):
         train(tmp_path, task | {"guess": "x = sqrt(t - 1)"})
 
 

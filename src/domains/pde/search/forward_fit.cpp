@@ -47,21 +47,21 @@ class ForwardFit final : public Attempt {
   bool step() override {
     constexpr int kMostSteps = 25, kMostTries = 4;
     constexpr double kLongestStep = 1.5;
-    if (!current_ && !choose_method()) return false;
-    const at::Tensor deviations = deviations_of(*current_),
-                     jacobian = jacobian_at(current_->place) / deviations.unsqueeze(1);
+    if (!current_.task && !choose_method()) return false;
+    const at::Tensor deviations = deviations_of(current_),
+                     jacobian = jacobian_at(current_.place) / deviations.unsqueeze(1);
     if (!jacobian.isfinite().all().item<bool>()) return false;
     const at::Tensor inverse = jacobian.pinverse(kLeastSingular);
     const ErrorEstimate estimate = estimate_of(jacobian, inverse, deviations);
-    fields->adopt(std::make_shared<WithUnknowns>(current_->solution, unknowns_at(current_->place)), estimate);
-    const at::Tensor change = -inverse.mv(current_->misses / deviations);
+    fields->adopt(std::make_shared<WithUnknowns>(current_.solution, unknowns_at(current_.place)), estimate);
+    const at::Tensor change = -inverse.mv(current_.misses / deviations);
     const auto length = change.abs().max().item<double>();
     const bool has_settled = (change.abs() <= (0.1 * inverse.norm(2, {1})).clamp_max(3e-5)).all().item<bool>();
     if (has_settled || ++steps_ == kMostSteps || work_ > allowed_) return false;
     for (int tried = 0; tried < kMostTries; ++tried) {
       const Trial next =
-          solved_at(current_->place + change * (std::min(1.0, kLongestStep / length) * std::pow(0.3, tried)));
-      if (!((next.misses / deviations).norm() < (current_->misses / deviations).norm()).item<bool>()) continue;
+          solved_at(current_.place + change * (std::min(1.0, kLongestStep / length) * std::pow(0.3, tried)));
+      if (!((next.misses / deviations).norm() < (current_.misses / deviations).norm()).item<bool>()) continue;
       current_ = next;
       return true;
     }
@@ -133,7 +133,7 @@ class ForwardFit final : public Attempt {
     std::vector<at::Tensor> columns;
     for (const at::Tensor& step : (difference_ * at::eye(place.numel(), at::kDouble)).unbind()) {
       const at::Tensor above = solved_at(place + step).misses, below = solved_at(place - step).misses;
-      columns.push_back(((above - below) / (2 * difference_)).expand_as(current_->misses));
+      columns.push_back(((above - below) / (2 * difference_)).expand_as(current_.misses));
     }
     return at::stack(columns, 1);
   }
@@ -162,10 +162,10 @@ class ForwardFit final : public Attempt {
   /// The forward solution's own error counts as if it all pushed an unknown one way.
   [[nodiscard]] ErrorEstimate estimate_of(const at::Tensor& jacobian, const at::Tensor& inverse,
                                           const at::Tensor& deviations) const {
-    ErrorEstimate found = current_->task->estimate([] {});
-    const at::Tensor unknowns = unknowns_at(current_->place), units = at::where(guesses_ != 0, unknowns.abs(), 1);
+    ErrorEstimate found = current_.task->estimate([] {});
+    const at::Tensor unknowns = unknowns_at(current_.place), units = at::where(guesses_ != 0, unknowns.abs(), 1);
     const at::Tensor noise = inverse.norm(2, {1}) * units;
-    const at::Tensor unsettled = inverse.mv(current_->misses / deviations) * units;
+    const at::Tensor unsettled = inverse.mv(current_.misses / deviations) * units;
     const at::Tensor bars =
         noise.hypot(noise * found.error * (sizes() / deviations).norm()).hypot(unsettled).contiguous();
     const at::Tensor errors = (bars / unknowns.abs()).nan_to_num(1, 1);
@@ -189,7 +189,7 @@ class ForwardFit final : public Attempt {
   at::Tensor guesses_;
   Approach method_ = kSmallSeries;
   int levels_ = 0, steps_ = 0;
-  std::optional<Trial> current_;
+  Trial current_;
 };
 
 }  // namespace
