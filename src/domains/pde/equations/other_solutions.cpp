@@ -118,8 +118,7 @@ std::string likelier_solution(const FieldProblem& problem, const Solution& solut
   if (problem.start != nullptr)
     return "from task.guess, the search has fallen to zero, which solves this too. Try a larger guess";
   return "zero solves this whatever else does, as it does a column past buckling. To find another state, give its "
-         "rough "
-         "shape and size in task.guess";
+         "rough shape and size in task.guess";
 }
 
 }  // namespace palmette::pde

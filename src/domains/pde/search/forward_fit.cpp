@@ -81,7 +81,7 @@ class ForwardFit final : public Attempt {
     std::shared_ptr<FittedFields> task;
   };
 
-  /// An unknown keeps the sign of its first guess. One that was guessed to be 0 moves in units of 1.
+  /// An unknown keeps the sign that it starts with. One that starts at 0 moves in units of 1.
   [[nodiscard]] at::Tensor unknowns_at(const at::Tensor& place) const {
     return at::where(guesses_ != 0, guesses_ * place.exp(), place);
   }

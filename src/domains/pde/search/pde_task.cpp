@@ -42,7 +42,7 @@ Settings pde_recipe(const Settings& config, const std::string& optimizer) {
   return recipe.finished();
 }
 
-/// The problem as it was typed, what form its solution has, and the unknowns.
+/// The problem as it was typed, and what form its solution has.
 std::string problem_html(const fs::path& run, const Settings& config, const std::string& of_run) {
   std::vector<std::vector<std::string>> rows = {{"Part", "As given"}};
   for (const std::string part : {"domain", "parameters", "region", "periodic", "equation", "boundary", "initial",

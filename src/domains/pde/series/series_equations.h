@@ -47,9 +47,10 @@ class SeriesEquations {
   [[nodiscard]] at::Tensor residuals(const Solution& solution) const;
   /// Changes, in place, the values of one slope of the equations.
   using Adjustment = std::function<void(const Term::Partial&, const at::Tensor&)>;
-  [[nodiscard]] Linearized linearize(const Solution& solution, const Scales& scales, const Adjustment& adjust = {})
-      const;  /// Looks at far more points, for a source or a boundary value so narrow that its own have missed it.
-              /// Returns the mean
+  [[nodiscard]] Linearized linearize(const Solution& solution, const Scales& scales,
+                                     const Adjustment& adjust = {}) const;
+
+  /// Looks at far more points, for a source or a boundary value so narrow that its own have missed it. Returns the mean
   /// size of what they missed, as a share of the terms; or 0.
   [[nodiscard]] double overlooked(const Solution& solution, const at::Tensor& row_weights) const;
   /// The largest mean of any term's weighted residuals, as a share of its size. Rounding and unresolved detail average

@@ -308,8 +308,7 @@ bool SeriesSolver::fit_next() {
   if (sticks()) {
     obstacle_ = fmt::format(
         "Near t = {:.4g} the solution sticks at a switch, as under dry friction or a thermostat, and neither side of "
-        "that "
-        "holds. Make the switch a steep ramp, such as tanh(x_t/1e-4) for sign(x_t).",
+        "that holds. Make the switch a steep ramp, such as tanh(x_t/1e-4) for sign(x_t).",
         trial_.basis.axes().back().low);
     return false;
   }
