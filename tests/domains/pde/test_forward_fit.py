@@ -1,5 +1,7 @@
 """Unknowns that one series cannot fit, and that are fitted by solving the problem for each of their values."""
 
+import re
+
 import numpy as np
 import palmette
 import pytest
@@ -100,3 +102,43 @@ def test_the_error_bars_of_two_unknowns_that_nearly_stand_in_for_each_other(tmp_
     slopes = np.stack([(left(a * 1.000001, e) - left(a, e)) / 1e-6, (left(a, e + 0.001) - left(a, e)) / 0.001])
     bars = 0.001 * np.sqrt(np.diag(np.linalg.inv(slopes @ slopes.T))) * [a, 1]
     assert [metrics["error_bars.A"], metrics["error_bars.E"]] == pytest.approx(bars, rel=0.03)
+
+
+HOURS = np.array([0.25, 0.5, 1, 1.5, 2, 3, 4, 6, 8, 10, 12, 16, 20, 24])
+DOSE = {"domain": {"t": [0, 24]}, "fields": ["A", "C"], "initial": ["A = 500", "C = 0"]}
+PLASMA = 500 / 30 * 1.2 / (1.2 - 0.15) * (np.exp(-0.15 * HOURS) - np.exp(-1.2 * HOURS))
+
+
+@pytest.mark.parametrize(("loss", "value"), [("ke", 0.15), ("CL/V", 4.5)])
+def test_rates_that_can_change_places_are_both_named(loss, value, tmp_path):
+    """Absorption at 1.2 and elimination at 0.15 in 30 litres give the curve of 0.15 and 1.2 in 3.75 litres."""
+    name = loss[:2]
+    task = DOSE | {"equation": ["A_t = -ka*A", f"C_t = ka*A/V - {loss}*C"], "unknowns": {"ka": 0.5, name: 1, "V": 10}}
+    done = train(tmp_path, task | measured(tmp_path, 1e-3, t=HOURS, C=PLASMA))
+    named = re.findall(rf"{name} = ([\d.]+)", done["verdict"]), re.findall(r"V = ([\d.]+)", done["verdict"])
+    assert not done["solved"] and "as well as" in done["verdict"]
+    assert sorted(map(float, named[0])) == pytest.approx([value, 1.2 if name == "ke" else value], rel=3e-3)
+    assert sorted(map(float, named[1])) == pytest.approx([3.75, 30], rel=3e-3)
+
+
+@pytest.mark.parametrize(("guesses", "meant"), [((1, 0.1, 25), (1.2, 0.15, 30)), ((0.1, 1, 5), (0.15, 1.2, 3.75))])
+def test_near_first_guesses_choose_between_equal_fits(guesses, meant, tmp_path):
+    names = ("ka", "ke", "V")
+    task = DOSE | {"equation": ["A_t = -ka*A", "C_t = ka*A/V - ke*C"], "unknowns": dict(zip(names, guesses, strict=True))}
+    done = train(tmp_path, task | measured(tmp_path, 1e-3, t=HOURS, C=PLASMA))
+    assert done["solved"] and "further from the first guesses" in done["verdict"]
+    assert [done["metrics"][f"unknowns.{name}"] for name in names] == pytest.approx(meant, rel=3e-3)
+
+
+def test_equal_first_guesses_find_the_one_fit_of_a_chain(tmp_path):
+    task = DOSE | {"equation": ["A_t = -ka*A", "C_t = ka*A/30 - ke*C"], "unknowns": {"ka": 1, "ke": 1}}
+    done = train(tmp_path, task | measured(tmp_path, 1e-3, t=HOURS, C=PLASMA))
+    assert done["solved"] and "as well" not in done["verdict"]
+    assert [done["metrics"]["unknowns.ka"], done["metrics"]["unknowns.ke"]] == pytest.approx([1.2, 0.15], rel=1e-3)
+
+
+def test_a_first_guess_of_the_wrong_sign(tmp_path):
+    task = COOLING | {"unknowns": {"k": 1e-3}, "equation": "T_t = k*where(t < 900, 1, 2)*(T - 293)"}
+    exact = 293 + 60 * np.exp(-np.maximum(TIMES, 2 * TIMES - 900) / 600)
+    done = train(tmp_path, task | measured(tmp_path, 0.05, t=TIMES, T=exact))
+    assert done["solved"] and done["metrics"]["unknowns.k"] == pytest.approx(-1 / 600, rel=3e-3)

@@ -63,6 +63,13 @@ Series zero_solution(const Space& space) {
           at::cat({at::zeros({fields * basis.size()}, at::kDouble), at::tensor(space.guesses, at::kDouble)})};
 }
 
+/// Values of the unknowns, such as "(a = 1, b = 2)".
+std::string with_names(const Space& space, const std::vector<double>& values) {
+  std::vector<std::string> each;
+  for (const double value : values) each.push_back(fmt::format("{} = {:.4g}", space.unknowns[each.size()], value));
+  return fmt::format("({})", fmt::join(each, ", "));
+}
+
 }  // namespace
 
 std::vector<OptionInfo> pde_options() {
@@ -313,6 +320,15 @@ std::string FittedFields::objection() const {
       space().unknowns[0]);
 }
 
+std::vector<double> FittedFields::unknowns() const {
+  const at::Tensor all = solution()->values(space().fitted(), space().geometry().interior(1, 0)).contiguous();
+  return {all.const_data_ptr<double>() + space().fields.size(), all.const_data_ptr<double>() + all.numel()};
+}
+
+bool FittedFields::misses_measurements() const {
+  return !contradicting_measurements(posed(), *solution(), accuracy_).empty();
+}
+
 std::string FittedFields::contradiction(const ErrorEstimate& found) const {
   return fits_unknowns() && (known_ || found.is_from_noise())
              ? contradicting_measurements(posed(), *solution(), accuracy_)
@@ -331,12 +347,8 @@ Verdict FittedFields::verdict_of(const ErrorEstimate& found, const std::string& 
     verdict.text = fmt::format("Not solved: {}.", doubt);
   } else if (verdict.solved) {
     verdict.text = fmt::format("Solved: {}.", size);
-    for (size_t i = 0; i < found.error_bars.size() && fits_unknowns(); ++i) {
-      const at::Tensor value =
-          solution()->values({space().scope.names.at(space().unknowns[i])}, space().geometry().interior(1, 0));
-      verdict.text +=
-          fmt::format(" {} is {:.6g} ± {:.2g}.", space().unknowns[i], value.item<double>(), found.error_bars[i]);
-    }
+    for (size_t i = 0; i < found.error_bars.size() && fits_unknowns(); ++i)
+      verdict.text += fmt::format(" {} is {:.6g} ± {:.2g}.", space().unknowns[i], unknowns()[i], found.error_bars[i]);
     if (is_higher_mode())
       verdict.text +=
           " This mode is the nearest to the first guess. It changes sign, so it may not be the fundamental.";
@@ -345,6 +357,11 @@ Verdict FittedFields::verdict_of(const ErrorEstimate& found, const std::string& 
         "Not solved: several modes share this {}, so {} may be any mix of them. A condition of symmetry would choose "
         "one.",
         space().unknowns[0], space().fields[0]);
+  } else if (!found.determined && !found.rival.empty()) {
+    verdict.text = fmt::format(
+        "Not solved: the measurements fit {} as well as {}. Give first guesses near the values that you mean, or "
+        "measure something that tells them apart.",
+        with_names(space(), found.rival), with_names(space(), unknowns()));
   } else if (!found.determined) {
     verdict.text = fmt::format(
         "Not solved: near this solution, the equations and conditions do not determine {}. Add "
@@ -360,6 +377,10 @@ Verdict FittedFields::verdict_of(const ErrorEstimate& found, const std::string& 
             ? "That is what the scatter of the measurements about this fit leaves. If it is far from them, try other "
               "first guesses."
             : (found.term.empty() ? "" : fmt::format("The largest residual is that of '{}'. ", found.term)) + advice);
+  }
+  if (doubt.empty() && found.determined && !found.rival.empty()) {
+    verdict.text += fmt::format(" The measurements fit {} as well, but that is further from the first guesses.",
+                                with_names(space(), found.rival));
   }
   return verdict;
 }

@@ -24,6 +24,10 @@ class FittedFields final : public FieldTask {
   [[nodiscard]] bool fits_unknowns() const {
     return !space().unknowns.empty() && !measured_.empty() && !up_to_a_factor_;
   }
+  /// The values of the unknowns in the solution.
+  [[nodiscard]] std::vector<double> unknowns() const;
+  /// Whether the solution is further from the measurements than their noise explains.
+  [[nodiscard]] bool misses_measurements() const;
   [[nodiscard]] double accuracy() const { return accuracy_; }
   /// What a search aims for: less than the accuracy if a field, such as 293 ± 5 K, varies little beside its size.
   [[nodiscard]] double aim() const;

@@ -98,6 +98,7 @@ class Search final : public Task {
                        {"noise", known->noise},
                        {"worst", known->worst},
                        {"error_bars", known->error_bars},
+                       {"rival", known->rival},
                        {"determined", known->determined}});
       }
       return record;
@@ -138,13 +139,17 @@ class Search final : public Task {
         return {approach, fields};
       }
       const Space& space = fields->posed().space;
-      const ErrorEstimate known{
-          .error = io::value_or(own, "error", 1.0),
-          .noise = io::value_or(own, "noise", 0.0),
-          .worst = io::text_of(own, "worst"),
-          .error_bars = io::reading("the checkpoint", [&] { return own.value("error_bars", std::vector<double>()); }),
-          .determined = io::value_or(own, "determined", true)};
-      require(known.error_bars.size() <= space.unknowns.size(), "the checkpoint's search is damaged");
+      const auto list = [&](const char* name) {
+        auto values = io::reading("the checkpoint", [&] { return own.value(name, std::vector<double>()); });
+        require(values.empty() || values.size() == space.unknowns.size(), "the checkpoint's search is damaged");
+        return values;
+      };
+      const ErrorEstimate known{.error = io::value_or(own, "error", 1.0),
+                                .noise = io::value_or(own, "noise", 0.0),
+                                .worst = io::text_of(own, "worst"),
+                                .error_bars = list("error_bars"),
+                                .rival = list("rival"),
+                                .determined = io::value_or(own, "determined", true)};
       fields->adopt(stored_expansion(space, io::text_of(own, "tensor"), numbers),
                     own.contains("error") ? std::optional(known) : std::nullopt);
       return {approach, fields};

@@ -11,7 +11,8 @@ struct ErrorEstimate {
   std::string worst;               ///< The field or unknown with the largest error.
   std::string term;                ///< The equation or condition with the largest residual.
   std::vector<double> error_bars;  ///< One standard deviation for each unknown.
-  bool determined = true;          ///< If not, `worst` can change while every residual stays the same.
+  std::vector<double> rival;       ///< Other values of the unknowns that fit the measurements as well, if any.
+  bool determined = true;          ///< If not, nothing chooses against the rival, or else `worst` is free.
 
   /// An undetermined solution is nowhere near any particular one.
   [[nodiscard]] double reported() const { return determined ? error : std::max(error, 1.0); }

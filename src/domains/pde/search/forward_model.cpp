@@ -1,0 +1,123 @@
+#include "domains/pde/search/forward_model.h"
+
+#include <ATen/ATen.h>
+
+namespace palmette::pde {
+
+ForwardModel::ForwardModel(const FieldProblem& problem, TaskSetup setup, const training::TrainPlan& plan,
+                           const at::Tensor& start, double work)
+    : problem_(problem), setup_(std::move(setup)), plan_(plan), start_(start), mesh_work_(work) {
+  setup_.sink = [](const Event&) {};
+  for (const char* key : {"measurements", "measurement_weight", "noise", "reference", "allow_overlap", "exact"})
+    setup_.settings.erase(fmt::format("task.{}", key));
+  for (const std::string& name : problem_.space.unknowns) setup_.settings.erase("task.unknowns." + name);
+}
+
+TaskSetup ForwardModel::setup_at(const at::Tensor& unknowns) const {
+  TaskSetup setup = setup_;
+  for (int64_t i = 0; const std::string& name : problem_.space.unknowns)
+    setup.settings["task.constants." + name] = fmt::format("{}", unknowns[i++].item<double>());
+  return setup;
+}
+
+void ForwardModel::require_determined() const { FittedFields(setup_at(start_)).require_determined(); }
+
+ForwardModel::Trial ForwardModel::choose_method(double accuracy) {
+  const bool flows = problem_.space.has_time() && problem_.space.dimensions() > 1;
+  for (const Approach method :
+       flows ? std::vector{kLines, kSmallSeries, kSplines} : std::vector{kSmallSeries, kSplines}) {
+    std::tie(method_, levels_, dearest_) = std::tuple(method, 0, 0.0);
+    Trial trial = solved_at(start_);
+    error_ = trial.task ? trial.task->estimate([] {}).reported() : 1;
+    if (error_ <= accuracy / 3) return trial;
+  }
+  return {};
+}
+
+// Meshes are refined at least as far as before, so that the differences are between equal ones.
+ForwardModel::Trial ForwardModel::solved_at(const at::Tensor& unknowns) {
+  Trial trial{unknowns, at::full({1}, NAN, at::kDouble)};
+  ++solutions_;
+  try {
+    const TaskSetup setup = setup_at(unknowns);
+    const std::unique_ptr<Attempt> attempt = make_attempt(method_, FittedFields(setup), setup, plan_, mesh_work_);
+    if (!attempt) return trial;
+    const auto is_fine = [&] {
+      return attempt->fields->known_error() && attempt->fields->known_error()->error < attempt->fields->aim() / 30;
+    };
+    int levels = 1;
+    while (attempt->step() && attempt->work() <= most_work_ && (levels < levels_ || !is_fine())) ++levels;
+    work_ += attempt->work();
+    if (!attempt->has_solution() || attempt->work() > most_work_) return trial;
+    levels_ = std::max(levels_, levels);
+    dearest_ = std::max(dearest_, attempt->work());
+    trial.task = attempt->fields;
+  } catch (const InputError&) {  // Such as a formula that is undefined at these values.
+    return trial;
+  }
+  std::vector<at::Tensor> misses;
+  for (const Collocation::Site& site : problem_.measured)
+    misses.push_back(trial.task->expansion()->values(site.term->residuals, site.set)[0]);
+  trial.misses = at::cat(misses);
+  return trial;
+}
+
+// The difference balances the curvature against the solutions' error.
+at::Tensor ForwardModel::jacobian_at(const Trial& trial, const at::Tensor& deviations, bool central) {
+  const double difference = std::clamp(std::cbrt(error_), 1e-4, 0.02);
+  std::vector<at::Tensor> columns;
+  for (const at::Tensor& step : (difference * at::eye(start_.numel(), at::kDouble)).unbind()) {
+    const at::Tensor above = solved_at(moved(trial.unknowns, step)).misses;
+    const at::Tensor below = central ? solved_at(moved(trial.unknowns, -step)).misses : trial.misses;
+    columns.push_back((above - below) / (difference * (central ? 2 : 1)) / deviations);
+  }
+  return at::stack(columns, 1);
+}
+
+ForwardModel::Trial ForwardModel::improved(const Trial& trial, const at::Tensor& jacobian,
+                                           const at::Tensor& deviations) {
+  constexpr int kMostTries = 4;
+  const auto [left, singular, right] = at::linalg_svd(jacobian, /*full_matrices=*/false);
+  const at::Tensor misses = trial.misses / deviations, least = kLeastSingular * singular[0];
+  const at::Tensor slopes = singular * left.t().mv(misses) * (singular > least);
+  at::Tensor damping = 1e-3 * least.square() + 1e-300;
+  double radius = 2;
+  for (int tried = 0; tried < kMostTries; ++tried) {
+    const auto damped = [&] { return slopes / (singular.square() + damping); };
+    while (damped().norm().item<double>() > radius) damping *= 1.5;
+    Trial next = solved_at(moved(trial.unknowns, -right.t().mv(damped())));
+    if (((next.misses / deviations).norm() < misses.norm()).item<bool>()) return next;
+    radius = 0.3 * damped().norm().item<double>();
+  }
+  return {};
+}
+
+at::Tensor ForwardModel::moved(const at::Tensor& unknowns, const at::Tensor& step) const {
+  return at::where(start_ != 0, unknowns * step.exp(), unknowns + step);
+}
+
+at::Tensor ForwardModel::units(const at::Tensor& unknowns) const { return at::where(start_ != 0, unknowns.abs(), 1); }
+
+at::Tensor ForwardModel::distances(const at::Tensor& from, const at::Tensor& to) const {
+  return at::where((start_ != 0) & (from != 0), (to / from).clamp_min(0).log(), to - from).abs();
+}
+
+at::Tensor ForwardModel::sizes() const {
+  std::vector<at::Tensor> all;
+  for (const Collocation::Site& site : problem_.measured)
+    all.push_back(site.set.given[site.term->slopes[0].by.index].square().mean().sqrt().expand({site.set.size()}));
+  return at::cat(all);
+}
+
+at::Tensor ForwardModel::deviations_of(const Trial& trial) const {
+  const auto count = static_cast<double>(trial.misses.numel());
+  const double freedom = std::max(1.0, count - static_cast<double>(start_.numel()));
+  std::vector<at::Tensor> all;
+  for (int64_t first = 0; const Collocation::Site& site : problem_.measured) {
+    const at::Tensor own = trial.misses.narrow(0, std::exchange(first, first + site.set.size()), site.set.size());
+    all.push_back((own.square().mean() * count / freedom).sqrt().clamp_min(problem_.noise[all.size()]).expand_as(own));
+  }
+  return at::cat(all).maximum(1e-9 * sizes() + 1e-300);
+}
+
+}  // namespace palmette::pde

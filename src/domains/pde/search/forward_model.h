@@ -1,0 +1,64 @@
+// The map from values of the unknowns to what the problem's solution then leaves of each measurement.
+#pragma once
+
+#include "domains/pde/search/attempts.h"
+
+namespace palmette::pde {
+
+/// Solves the problem with its unknowns as constants. Steps are in the logarithms of their sizes, so they keep each
+/// sign. An unknown that starts at 0 moves in units of 1.
+class ForwardModel {
+ public:
+  /// A forward solution, and what it leaves of each measurement. Those are NaN if it failed.
+  struct Trial {
+    at::Tensor unknowns, misses;
+    std::shared_ptr<FittedFields> task;
+  };
+
+  /// `work` is the most for a mesh.
+  ForwardModel(const FieldProblem& problem, TaskSetup setup, const training::TrainPlan& plan, const at::Tensor& start,
+               double work);
+
+  /// Throws an InputError if the forward problem is not determined.
+  void require_determined() const;
+  /// Takes the first method that solves the problem at the start, and returns that solution. It fails if none does.
+  Trial choose_method(double accuracy);
+  Trial solved_at(const at::Tensor& unknowns);
+  /// From now on a solution fails once it has taken this many times the work of the dearest so far.
+  void limit_work(double factor) { most_work_ = factor * dearest_; }
+
+  /// The Jacobian of the misses in units of `deviations`, by central or by forward differences.
+  at::Tensor jacobian_at(const Trial& trial, const at::Tensor& deviations, bool central);
+  /// Returns a better fit, a Levenberg-Marquardt step away. It fails if a few ever shorter steps find none.
+  Trial improved(const Trial& trial, const at::Tensor& jacobian, const at::Tensor& deviations);
+
+  /// How much each unknown changes in a step of 1.
+  [[nodiscard]] at::Tensor units(const at::Tensor& unknowns) const;
+  /// The length of the step between each pair of values. It is infinite between opposite signs.
+  [[nodiscard]] at::Tensor distances(const at::Tensor& from, const at::Tensor& to) const;
+  /// The root mean square of each measurement's field.
+  [[nodiscard]] at::Tensor sizes() const;
+  /// Of each measurement: the noise that is given, or else the scatter of its field about the fit if that is larger.
+  [[nodiscard]] at::Tensor deviations_of(const Trial& trial) const;
+
+  [[nodiscard]] double error() const { return error_; }  ///< Relative, of the first solution.
+  [[nodiscard]] double work() const { return work_; }
+  [[nodiscard]] int64_t solutions() const { return solutions_; }
+
+  static constexpr double kLeastSingular = 1e-5;  ///< As a share of a Jacobian's largest. The differences hide less.
+
+ private:
+  [[nodiscard]] TaskSetup setup_at(const at::Tensor& unknowns) const;
+  [[nodiscard]] at::Tensor moved(const at::Tensor& unknowns, const at::Tensor& step) const;
+
+  FieldProblem problem_;
+  TaskSetup setup_;
+  const training::TrainPlan& plan_;
+  at::Tensor start_;
+  Approach method_ = kSmallSeries;
+  int levels_ = 0;
+  int64_t solutions_ = 0;
+  double mesh_work_, most_work_ = INFINITY, dearest_ = 0, work_ = 0, error_ = 0;
+};
+
+}  // namespace palmette::pde

@@ -1,0 +1,102 @@
+#include "domains/pde/search/restarts.h"
+
+#include <ATen/ATen.h>
+
+namespace palmette::pde {
+namespace {
+
+constexpr double kClearDeviance = 9;  // Three standard deviations.
+
+at::Tensor times(const at::Tensor& unknowns, int64_t i, double factor) {
+  at::Tensor changed = unknowns.clone();
+  changed[i].mul_(factor);
+  return changed;
+}
+
+}  // namespace
+
+Restarts::Restarts(ForwardModel& model, const ForwardModel::Trial& fit, const at::Tensor& guesses, bool is_poor,
+                   double work)
+    : model_(model),
+      guesses_(guesses),
+      starts_{guesses},
+      fits_{fit},
+      least_deviance_(deviance(fit)),
+      most_work_(work),
+      most_solutions_(model.solutions() + 600) {
+  model_.limit_work(10);
+  for (int64_t i = 0; is_poor && i < guesses.numel(); ++i) starts_.push_back(times(fit.unknowns, i, -1));
+  start_about(fit.unknowns);
+}
+
+void Restarts::start_about(const at::Tensor& unknowns) {
+  constexpr double kFar = 30;
+  const int64_t count = unknowns.numel();
+  for (int64_t i = 0; i < count; ++i) {
+    for (int64_t j = 0; j < i; ++j) {
+      const auto ratio = (unknowns[j] / unknowns[i]).abs().item<double>();
+      if (std::abs(std::log10(ratio)) < 4) starts_.push_back(times(times(unknowns, i, ratio), j, 1 / ratio));
+    }
+  }
+  for (const double factor : {1 / kFar, kFar}) {
+    for (int64_t i = 0; i < count; ++i) starts_.push_back(times(unknowns, i, factor));
+  }
+}
+
+bool Restarts::step() {
+  descend(model_.solved_at(starts_.front()));
+  starts_.pop_front();
+  return !starts_.empty() && model_.work() < most_work_ && model_.solutions() < most_solutions_;
+}
+
+void Restarts::descend(ForwardModel::Trial trial) {
+  constexpr int kMostSteps = 20;
+  constexpr double kSameFit = 0.05;
+  for (int steps = 0; trial.task && trial.misses.isfinite().all().item<bool>(); ++steps) {
+    const double own = deviance(trial);
+    const auto leads_to = [&](const ForwardModel::Trial& known) {
+      return model_.distances(known.unknowns, trial.unknowns).max().item<double>() < kSameFit &&
+             own > deviance(known) - kClearDeviance;
+    };
+    if (std::ranges::any_of(fits_, leads_to)) return;
+    const at::Tensor deviations = deviations_of(trial), misses = trial.misses / deviations;
+    const at::Tensor jacobian = model_.jacobian_at(trial, deviations, /*central=*/false);
+    if (!jacobian.isfinite().all().item<bool>()) return;
+    const auto gain =
+        jacobian.mv(jacobian.pinverse(ForwardModel::kLeastSingular).mv(misses)).square().sum().item<double>();
+    const bool has_settled = gain < std::max(0.1, 0.02 * (own - least_deviance_));
+    ForwardModel::Trial next =
+        has_settled || steps == kMostSteps ? ForwardModel::Trial{} : model_.improved(trial, jacobian, deviations);
+    if (next.task) {
+      trial = std::move(next);
+      continue;
+    }
+    if (own < least_deviance_ - kClearDeviance) start_about(trial.unknowns);
+    least_deviance_ = std::min(least_deviance_, own);
+    fits_.push_back(std::move(trial));
+    return;
+  }
+}
+
+std::vector<ForwardModel::Trial> Restarts::best_fits() const {
+  std::vector<ForwardModel::Trial> best;
+  std::ranges::copy_if(fits_, std::back_inserter(best), [&](const ForwardModel::Trial& fit) {
+    return deviance(fit) <= least_deviance_ + kClearDeviance;
+  });
+  std::ranges::stable_sort(best, {}, [&](const ForwardModel::Trial& fit) {
+    return model_.distances(guesses_, fit.unknowns).norm().item<double>();
+  });
+  return best;
+}
+
+// Fits do not differ by what is within the forward solutions' own error.
+at::Tensor Restarts::deviations_of(const ForwardModel::Trial& trial) const {
+  return model_.deviations_of(trial).maximum(std::max(1e-6, 3 * model_.error()) * model_.sizes());
+}
+
+double Restarts::deviance(const ForwardModel::Trial& trial) const {
+  const at::Tensor deviations = deviations_of(trial);
+  return (2 * deviations.log() + (trial.misses / deviations).square()).sum().item<double>();
+}
+
+}  // namespace palmette::pde

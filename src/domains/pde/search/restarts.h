@@ -1,0 +1,37 @@
+// Looking for values of the unknowns, far from a fit, that fit the measurements as well or better.
+#pragma once
+
+#include <deque>
+
+#include "domains/pde/search/forward_model.h"
+
+namespace palmette::pde {
+
+/// Descends from the first guesses, from the fit with two unknowns swapped, and from it with one made far smaller or
+/// larger. Two rates in a chain can change places and leave the measurements the same, and no error bar shows that.
+class Restarts {
+ public:
+  /// If the fit `is_poor`, each unknown is tried with the other sign too. It ends once the model has taken `work`.
+  Restarts(ForwardModel& model, const ForwardModel::Trial& fit, const at::Tensor& guesses, bool is_poor, double work);
+
+  /// Descends from one start. Returns false once it has ended.
+  bool step();
+  /// The distinct fits that the measurements cannot tell from the best one, from the nearest to the first guesses.
+  [[nodiscard]] std::vector<ForwardModel::Trial> best_fits() const;
+
+ private:
+  void start_about(const at::Tensor& unknowns);
+  void descend(ForwardModel::Trial trial);
+  [[nodiscard]] at::Tensor deviations_of(const ForwardModel::Trial& trial) const;
+  /// Twice the negative logarithm of the likelihood.
+  [[nodiscard]] double deviance(const ForwardModel::Trial& trial) const;
+
+  ForwardModel& model_;
+  at::Tensor guesses_;
+  std::deque<at::Tensor> starts_;
+  std::vector<ForwardModel::Trial> fits_;
+  double least_deviance_, most_work_;
+  int64_t most_solutions_;
+};
+
+}  // namespace palmette::pde
