@@ -8,6 +8,7 @@ import json
 import random
 import re
 import string
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -106,20 +107,27 @@ def training(setup: Setup) -> Measurement:
     done = palmette.train(None, setup.folder / "run", settings=settings, device=setup.device, force=True)
     own = done["metrics"]["tokens_per_second"]  # Of the second half, which has no capture.
     model = setup.loaded(setup.gpt2()).train()
-    compiled = model if setup.tiny else torch.compile(model)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
     ids = torch.randint(256, (batch, window), device=setup.device)
 
-    def step() -> None:
+    def step(network: Any) -> None:
         optimizer.zero_grad()
         with torch.autocast(ids.device.type, torch.bfloat16):
-            loss = compiled(ids, labels=ids, use_cache=False).loss
+            loss = network(ids, labels=ids, use_cache=False).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
         optimizer.step()
 
-    peer = batch * window / setup.seconds(step, steps, warm_up=setup.size(5, 1))
-    return {"tokens_per_second": own, "compiled_tokens_per_second": peer, "speedup": own / peer}
+    def rate(network: Any) -> float:
+        return batch * window / setup.seconds(lambda: step(network), steps, warm_up=setup.size(5, 1))
+
+    found: Measurement = {"tokens_per_second": own, "eager_tokens_per_second": rate(model)}
+    try:
+        peer = rate(torch.compile(model, backend="eager" if setup.tiny else "inductor"))
+    except torch._dynamo.exc.TorchDynamoException as error:  # Triton needs a C compiler and Python's headers.
+        print(f"torch.compile cannot run here, so there is no speedup to show: {error}", file=sys.stderr)
+        return found
+    return found | {"compiled_tokens_per_second": peer, "speedup": own / peer}
 
 
 def muon(setup: Setup) -> Measurement:

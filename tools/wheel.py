@@ -37,6 +37,14 @@ def environment_with_torch(version: str, folder: Path) -> Path:
     return next(folder.glob("lib/python*/site-packages"))
 
 
+def peers_for(environment: Path) -> Path:
+    """A folder with transformers and what it needs, apart from the environment, which stays bare."""
+    if not ((folder := environment / "peers") / ".ready").exists():
+        output_of(environment / "bin" / "pip", "install", "--no-compile", "--target", folder, "transformers")
+        (folder / ".ready").touch()
+    return folder
+
+
 def built(torch_site: Path, build: Path, folder: Path) -> Path:
     """Compiles an ordinary wheel, and returns the folder into which it is unpacked."""
     defines = {
@@ -120,6 +128,9 @@ def try_out(wheel: Path, environment: Path, folder: Path) -> None:
         output_of(apart / "bin" / "palmette", "--version", env={"PYTHONPATH": str(apart)})  # Away from torch.
         shutil.rmtree(apart)
         use(environment, folder, ranks=shutil.which("mpirun", path=os.defpath) is not None)
+        with_peers = {"HOME": str(folder), "PYTHONPATH": f"{ROOT}:{peers_for(environment)}"}
+        benchmarks = ["-B", "-m", "bench.gpu", "--device", "cpu", "--tiny"]
+        output_of(environment / "bin" / "python", *benchmarks, cwd=folder, env=with_peers)
     finally:
         output_of(*pip, "uninstall", "--yes", "palmette")
 

@@ -12,7 +12,8 @@ if(CUDAToolkit_NVCC_EXECUTABLE AND CUDAToolkit_FOUND)
   enable_language(CUDA)
   add_module(device_cuda SOURCES cuda_module.cu ../backend/cuda/kernels.cu
     LIBRARIES "${LibTorch_CUDA}" "${LibTorch_C10_CUDA}")
-  set_target_properties(palmette_device_cuda PROPERTIES CUDA_STANDARD 20 CUDA_RUNTIME_LIBRARY Static)
+  set_target_properties(palmette_device_cuda PROPERTIES CUDA_STANDARD 20 CUDA_RUNTIME_LIBRARY Static
+    COMPILE_WARNING_AS_ERROR OFF)  # Each version of nvcc has warnings of its own.
   set_source_files_properties(../backend/cuda/kernels.cu PROPERTIES COMPILE_OPTIONS -fmad=false)  # As on the CPU.
 
   # PyPI's torch has CUDA's other headers in packages beside it.

@@ -26,6 +26,7 @@ struct PrecisionGuards {
 }  // namespace
 
 FullPrecision::FullPrecision() {
+  c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
   const std::scoped_lock lock(precision_guards.mutex);
   ++precision_guards.count;
   const Precision wanted = onednn_precision();
@@ -37,6 +38,7 @@ FullPrecision::FullPrecision() {
 }
 
 FullPrecision::~FullPrecision() {
+  c10::AutogradState::get_tls_state().set_multithreading_enabled(multithreaded_);
   const std::scoped_lock lock(precision_guards.mutex);
   if (--precision_guards.count > 0 || !precision_guards.replaced) return;
   set_onednn_precision(*precision_guards.replaced);

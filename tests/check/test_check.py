@@ -10,7 +10,7 @@ from support import refusal, run
 def test_check_passes_and_runs_every_kernel():
     found, counts = counted("check", "--quick")
     assert found["failed"] == 0 and found["passed"] == len(found["checks"]) > 20 and counts["replays"] > 0
-    assert counts["collectives"] == 4
+    assert counts["collectives"] == 6
 
 
 def test_check_on_the_cpu_compares_every_tuned_operation():

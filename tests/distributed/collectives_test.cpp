@@ -103,6 +103,7 @@ TEST(Collectives, ALargeTensorGoesRoundARingWithTheLeastBytes) {
   for (const Traffic& sent : on_threads(kRanks, work)) {
     EXPECT_EQ(sent.bytes, 2 * (kRanks - 1) * (kSize / kRanks) * 4);
     EXPECT_EQ(sent.peers.size(), 2U);
+    EXPECT_LE(sent.most_open, 2);
   }
 }
 

@@ -26,6 +26,9 @@ def train(rank, size, through_backend, hooked, options):
     assert exchange._group.is_connected() == through_backend
     for step in range(4 if hooked or "shard" in options else 4 + rank):  # Ranks may have unequal numbers of batches.
         descend(optimizer, own_loss(model, step, rank, size))
+        if step < 3:  # The caller's own collectives come between the exchanges.
+            torch.distributed.all_reduce(ranks := torch.ones(1), group=group())
+            assert ranks.item() == size
     if not hooked:
         optimizer.finish()
     assert exchange.bytes_sent > 0

@@ -1,8 +1,10 @@
-// Collectives that no Python class calls.
+// Collectives that no Python class calls, and a device's own for torch.distributed.
 #include <torch/csrc/distributed/c10d/Backend.hpp>
+#include <torch/csrc/distributed/c10d/Store.hpp>
 
 #include "distributed/comm/process_group.h"
 #include "hooks/hooks.h"
+#include "ops/device_module.h"
 
 namespace palmette::hooks {
 
@@ -18,6 +20,9 @@ void bind_collectives(py::module_& module) {
         return group.is_connected();
       },
       WithoutGil());
+  module.def("backend_of", [](at::Device device, const c10::intrusive_ptr<c10d::Store>& store, int rank, int size) {
+    return ops::module_of(device)->make_backend(store, rank, size, 60);
+  });
 }
 
 }  // namespace palmette::hooks

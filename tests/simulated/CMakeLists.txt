@@ -6,4 +6,6 @@ target_link_libraries(palmette_device_simulated PRIVATE palmette_internal)
 target_compile_options(palmette_device_simulated PRIVATE -O1 -ffp-contract=off)
 set_target_properties(palmette_device_simulated PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${library_folder}"
   UNITY_BUILD ${PALMETTE_UNITY} UNITY_BUILD_BATCH_SIZE 0)
-set_source_files_properties(host_kernels.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON COMPILE_OPTIONS -O2)
+set(traps -fsanitize=undefined -fsanitize=local-bounds -fno-sanitize=vptr -fno-sanitize=function -fsanitize-trap=all)
+set_source_files_properties(host_kernels.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON
+  COMPILE_OPTIONS "-O2;$<$<CXX_COMPILER_ID:Clang>:${traps}>")

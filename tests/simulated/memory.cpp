@@ -141,11 +141,13 @@ Memory::Memory(c10::Storage storage, int index)
     : host(std::move(storage)),
       device(index),
       bytes(static_cast<int64_t>(host.nbytes())),
-      is_graphs(std::make_shared<bool>(note_allocation(host))) {
+      is_graphs(std::make_shared<bool>(note_allocation(host, index))) {
   TORCH_CHECK_WITH(OutOfMemoryError, bytes_in_use.at(device) + bytes <= capacity(),
                    "the simulated device is out of memory");
   bytes_in_use.at(device) += bytes;
 }
+
+int64_t used_bytes(int device) { return bytes_in_use.at(device); }
 
 Memory::~Memory() { bytes_in_use[device] -= bytes; }
 

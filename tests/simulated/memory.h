@@ -22,6 +22,8 @@ struct Memory {
   std::shared_ptr<bool> is_graphs;  ///< It was allocated during a capture. A graph also watches this pointer expire.
 };
 
+int64_t used_bytes(int device);
+
 /// Gives a device the memory of a CPU storage.
 c10::DataPtr adopted(const c10::Storage& host, int device);
 c10::Storage storage_around(const c10::Storage& host, int device);
@@ -34,7 +36,7 @@ inline at::Tensor stand_in(const at::Tensor& x) { return laid_over(memory_of(x.s
 bool is_pinned(const at::Tensor& x);
 
 /// These tell the graph that is being captured, if there is one, and return whether there is.
-bool note_allocation(const c10::Storage& host);
+bool note_allocation(const c10::Storage& host, int device);
 bool note_use(const Memory& memory);
 
 /// Spoils the target of a copy that the host has not waited for, until some thread does.

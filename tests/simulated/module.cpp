@@ -28,16 +28,21 @@ struct RecordedGraph final : ops::Graph {
   std::vector<std::function<void()>> launches;
   std::vector<c10::Storage> pool;
   std::vector<std::weak_ptr<bool>> borrowed;
+  int64_t peak = 0;               // Of the device's memory during the capture.
+  std::optional<Memory> scratch;  // What it has freed stays reserved for the replays.
 };
 
 std::atomic<RecordedGraph*> capturing = nullptr;
 
-std::unique_ptr<ops::Graph> capture(c10::Device /*device*/, const std::function<void()>& work) {
+std::unique_ptr<ops::Graph> capture(c10::Device device, const std::function<void()>& work) {
   wait_for_device("a capture");
   auto graph = std::make_unique<RecordedGraph>();
   capturing = graph.get();
   const auto end = c10::make_scope_exit([] { capturing = nullptr; });
   work();
+  capturing = nullptr;
+  const auto freed = static_cast<size_t>(std::max<int64_t>(0, graph->peak - used_bytes(device.index())));
+  graph->scratch.emplace(c10::Storage({}, freed, c10::DataPtr()), device.index());
   return graph;
 }
 
@@ -46,6 +51,9 @@ class StoreBackend final : public c10d::Backend {
  public:
   StoreBackend(c10::intrusive_ptr<c10d::Store> store, int rank, int size)
       : Backend(rank, size), store_(std::move(store)) {}
+
+  // NOLINTNEXTLINE(readability-const-return-type): as torch declares it.
+  [[nodiscard]] const std::string getBackendName() const override { return "store"; }
 
   c10::intrusive_ptr<c10d::Work> allreduce(std::vector<at::Tensor>& x,
                                            const c10d::AllreduceOptions& /*options*/) override {
@@ -129,10 +137,12 @@ void launched(int device, const std::function<void()>& again) {
   if (RecordedGraph* graph = capturing) graph->launches.push_back(again);
 }
 
-bool note_allocation(const c10::Storage& host) {
+bool note_allocation(const c10::Storage& host, int device) {
   RecordedGraph* graph = capturing;
-  if (graph != nullptr) graph->pool.push_back(host);
-  return graph != nullptr;
+  if (graph == nullptr) return false;
+  graph->pool.push_back(host);
+  graph->peak = std::max(graph->peak, used_bytes(device) + static_cast<int64_t>(host.nbytes()));
+  return true;
 }
 
 bool note_use(const Memory& memory) {

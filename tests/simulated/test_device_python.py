@@ -50,6 +50,65 @@ def test_a_users_model_ends_as_on_the_cpu(program, tmp_path, monkeypatch):
     assert any(counts.read_bytes())
 
 
+JOIN = """
+import os, sys, palmette_hooks, torch.distributed as dist
+from palmette.distributed import CodecHook, DistributedOptimizer, Pipeline
+
+rank, os.environ["GLOO_SOCKET_IFNAME"] = int(sys.argv[1]), "lo"
+device, store = torch.device("simulated", rank), dist.FileStore(sys.argv[2], 2)
+dist.init_process_group("gloo", store=store, rank=rank, world_size=2)
+backend = palmette_hooks.backend_of(device, dist.PrefixStore("device", store), rank, 2)
+dist.group.WORLD._register_backend(device, dist.ProcessGroup.BackendType.CUSTOM, backend)
+for network, place in ((model, torch.device("cpu")), (other.to(device), device)):
+"""
+SHARED = """
+    for x in batches[rank:8:2]:
+        optimizer.zero_grad()
+        network(x.to(place)).square().mean().backward()
+        optimizer.step()
+"""
+HOOKED = """
+    network = nn.parallel.DistributedDataParallel(network, init_sync=False)
+    optimizer, hook = torch.optim.SGD(network.parameters(), 0.1), CodecHook(network, "powersgd", rank=1)
+    assert hook._group.is_connected() == (place == device)
+"""
+SHARDED = """
+    optimizer = DistributedOptimizer(network, palmette.optim.AdamW(network.parameters(), 1e-2), shard=3)
+    assert optimizer._group.is_connected() == (place == device)
+"""
+PIPELINED = """
+    stage = Pipeline(list(network), nn.functional.mse_loss, "2bw", micro_batches=3, device=place, clip=0.5)
+    optimizer = torch.optim.SGD(stage.parameters(), 0.1)
+    for x in batches[:4]:
+        stage.step(x, x.sin(), optimizer)
+    stage.finish()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "program",
+    [HOOKED + SHARED, SHARDED + SHARED + "    optimizer.finish()", PIPELINED],
+    ids=["hook", "shards", "stages"],
+)
+def test_two_ranks_with_a_device_each_end_as_on_the_cpu(program, tmp_path):
+    moved = "assert not all(a.equal(b) for a, b in zip(model.parameters(), first.parameters()))"
+    whole = "\n".join([START, "first = copy.deepcopy(model)", JOIN, program, END, moved, "dist.barrier()"])
+    ranks = [
+        subprocess.Popen(
+            [sys.executable, "-c", whole, str(rank), tmp_path / "store"], stderr=subprocess.PIPE, text=True
+        )
+        for rank in range(2)
+    ]
+    try:
+        for rank in ranks:
+            errors = rank.communicate(timeout=120)[1]
+            assert rank.returncode == 0, errors
+    finally:
+        for rank in ranks:
+            rank.kill()
+
+
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_the_gpu_benchmarks_run_at_a_tiny_size():

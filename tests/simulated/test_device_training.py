@@ -330,6 +330,51 @@ def test_a_mixture_of_experts_trains_without_a_wait(lora, dtype, tolerance, tmp_
     assert waits[0] == waits[1]
 
 
+def test_the_reference_of_a_mixture_does_not_wait(tmp_path):
+    model = save(random_model("granitemoe", num_local_experts=4), tmp_path / "model")
+    pairs = [{"prompt": f"Say {i}", "chosen": f"{i}.", "rejected": "No."} for i in range(20)]
+    config = tmp_path / "pairs.toml"
+    config.write_text(f'task = {{kind = "chat", stage = "dpo", template = "chatml"}}\nmodel.from = "{model}"')
+    settings = QUIET | {"task.data": write_lines(tmp_path / "pairs.jsonl", pairs), "optimizer.name": "sgd"}
+    few, many = (
+        agree(tmp_path / str(n), config, settings | {"train.steps": n, "train.batch": 4}, env={}) for n in (2, 4)
+    )
+    assert few["waits"] == many["waits"]
+
+
+@pytest.mark.parametrize(("family", "changes"), [("llama", {}), ("granitemoe", {"num_local_experts": 4})])
+def test_a_teacher_takes_the_students_type_and_does_not_wait(family, changes, tmp_path, text):
+    student, teacher = save(random_model("llama"), tmp_path / "student"), tmp_path / "teacher"
+    save(random_model(family, **changes), teacher)
+    config = tmp_path / "taught.toml"
+    config.write_text(f'task = {{kind = "lm", text = "{text}"}}\nmodel = {{from = "{student}", teacher = "{teacher}"}}')
+    settings = QUIET | {"task.window": 16, "task.validation_tokens": 64, "train.batch": 4, "train.dtype": "bfloat16"}
+    few, many = (
+        agree(
+            tmp_path / str(n),
+            config,
+            settings | {"train.steps": n, "optimizer.name": "sgd"},
+            env={"PALMETTE_GRAPHS": "off"} if not changes else {},
+            tolerance=5e-3,
+        )
+        for n in (2, 3)
+    )
+    more = many - few
+    routers = json.loads((teacher / "config.json").read_text())["num_hidden_layers"] if changes else 0
+    assert (more["waits"], more["unfused_attention"], more["float32_products"]) == (0, 0, routers)
+
+
+def test_a_teacher_is_a_part_of_the_graph(tmp_path, text):
+    student, teacher = (
+        save(random_model("llama"), tmp_path / "student"),
+        save(random_model("qwen2"), tmp_path / "other"),
+    )
+    config = tmp_path / "taught.toml"
+    config.write_text(f'task = {{kind = "lm", text = "{text}"}}\nmodel = {{from = "{student}", teacher = "{teacher}"}}')
+    settings = QUIET | {"task.window": 16, "task.validation_tokens": 64, "train.batch": 4, "train.steps": 6}
+    assert agree(tmp_path, config, settings | {"optimizer.name": "sgd"}, env={})["replays"] == 4
+
+
 def test_a_step_under_a_memory_budget_does_not_wait(tmp_path):
     """Timing the layers takes any number of waits, so this counts what is read: each step's loss and norm."""
     few, many = (counts_of_steps(tmp_path, n, TWINS, train__memory=8, optimizer__name="adamw") for n in (3, 6))

@@ -21,13 +21,18 @@ bool has_collectives(const std::string& device) {
 at::Tensor through_collectives(const at::Tensor& x) {
   constexpr double kTimeout = 60;
   ProcessGroup alone(solo(), kTimeout);
-  const auto collectives =
-      collectives_of(ops::module_of(x.device())->make_backend(c10::make_intrusive<c10d::HashStore>(), 0, 1, kTimeout),
-                     alone, /*owned=*/true);
+  const auto backend = ops::module_of(x.device())->make_backend(c10::make_intrusive<c10d::HashStore>(), 0, 1, kTimeout);
+  const auto collectives = collectives_of(backend, alone, /*owned=*/true);
   collectives->all_reduce(x);
   collectives->broadcast(x);
   collectives->all_gather_into({x});
-  return collectives->reduce_scatter({x}).cpu();
+  // A group of one has no use for the last two, so they go straight to the library.
+  Tensors sum = {collectives->reduce_scatter({x})};
+  backend->reduce(sum)->wait();
+  at::Tensor received = at::zeros_like(x);
+  std::vector<int64_t> sizes_in = {x.numel()}, sizes_out = sizes_in;
+  backend->alltoall_base(received, sum[0], sizes_in, sizes_out)->wait();
+  return received.cpu();
 }
 
 std::vector<double> run_collectives(const std::string& device, const fs::path& /*inputs*/, const fs::path& /*output*/) {

@@ -96,6 +96,9 @@ class RecordedGradients final : public GradientSource {
   [[nodiscard]] int64_t samples(const Samples& batch) override { return batch.count; }
   [[nodiscard]] std::vector<std::vector<size_t>> blocks() const override { return loss_.blocks(); }
   [[nodiscard]] bool logs_sums() const override { return true; }
+  void release_memory() override {
+    if (graph_) graph_->forget();
+  }
 
  private:
   void announce(size_t parameter) {
@@ -149,6 +152,9 @@ class FlatGradients final : public GradientSource {
   [[nodiscard]] int64_t samples(const Samples& batch) override { return loss_.problem(batch)->samples(); }
   [[nodiscard]] Metrics measure(const Samples& batch) override { return loss_.problem(batch)->terms(weights()); }
   [[nodiscard]] bool logs_sums() const override { return false; }
+  void release_memory() override {
+    if (graph_) graph_->forget();
+  }
   [[nodiscard]] NamedState state() const override { return loss_.state(); }
 
  private:

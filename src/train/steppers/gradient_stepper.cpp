@@ -105,6 +105,16 @@ class GradientStepper final : public Stepper, public distributed::Worker {
   [[nodiscard]] bool may_stop() const override { return constraint_->finished(); }
   [[nodiscard]] std::vector<OptimizerRoute> routes() override { return routes_; }
 
+  /// A graph keeps the memory of a pass, and validation may need as much again.
+  [[nodiscard]] Metrics validate(const Objective& objective, const std::function<void()>& heartbeat) override {
+    try {
+      return objective.validate(heartbeat);
+    } catch (const c10::OutOfMemoryError&) {
+      source_->release_memory();
+      return objective.validate(heartbeat);
+    }
+  }
+
   [[nodiscard]] Metrics counters() const override {
     Metrics all = constraint_->counters();
     if (context_.sync->optimizer_scope() == StateTensor::Scope::kReplicated) all.merge(context_.optimizer->counters());

@@ -77,6 +77,8 @@ class GradientSource {
   [[nodiscard]] virtual Metrics measure(const Samples& /*batch*/) { return {}; }
   /// Whether the log takes the loss from the steps' own sums, and not from `measure`.
   [[nodiscard]] virtual bool logs_sums() const = 0;
+  /// Frees what it keeps on the device from step to step, such as a graph's memory.
+  virtual void release_memory() = 0;
   /// What it has chosen so far, such as its points.
   [[nodiscard]] virtual NamedState state() const { return {}; }
 };

@@ -29,7 +29,7 @@ from chats import (
     supervised_loss,
     train,
 )
-from support import ROOT, edit_json, hub_model, random_model, result, save, shared, tensors, write_lines
+from support import ROOT, edit_json, hub_model, random_model, refusal, result, save, shared, tensors, write_lines
 from training import metrics, rewound, same_bits
 
 SAMPLES = 6
@@ -50,14 +50,14 @@ class Subject:
         loss.backward()
         return model, loss.item()
 
-    def command(self, output, ranks, *parts, flags=()):
+    def command(self, output, ranks, *parts, flags=(), through=result):
         settings = {"task.kind": "vlm", "train.steps": 1, "train.log_every": 1} | self.settings
         for part in parts:
             settings |= part
         config = output.with_suffix(".toml")
         config.write_text("")
         words = [word for pair in palmette._arguments.as_text(settings).items() for word in ("--set", "=".join(pair))]
-        return result("train", config, "-o", output, "--ranks", ranks, *words, *flags)
+        return through("train", config, "-o", output, "--ranks", ranks, *words, *flags)
 
 
 @pytest.fixture(scope="module")
@@ -351,6 +351,11 @@ def test_a_pipeline_with_a_frozen_stage_resumes_to_the_same_bits(vlm, tmp_path):
     vlm.command(tmp_path / "whole", 2, own)
     vlm.command(rewound(tmp_path / "whole", tmp_path / "broken"), 2, own, flags=["--resume"])
     assert same_bits(tmp_path / "whole", tmp_path / "broken")
+
+
+def test_a_frozen_stage_cannot_gossip(vlm, tmp_path):
+    own = STEPS | BUBBLES | {"task.stage": "align", "parallel.sync": "gossip"}
+    assert "a stage is wholly frozen" in vlm.command(tmp_path / "run", 4, own, through=refusal)
 
 
 @pytest.mark.parametrize("family", ["vit", "siglip"])

@@ -119,8 +119,7 @@ class PostTraining final : public Task, public CutLanguage {
     if (blueprint_.keeps_zeros) {
       emit(setup.sink, Event::Kind::kNote,
            "model.from is pruned, so the adapters act only on the weights that it kept. PEFT cannot, so there will be "
-           "no "
-           "adapter/. To let the zeros fill in, set sparse.method = \"none\".");
+           "no adapter/. To let the zeros fill in, set sparse.method = \"none\".");
     }
     emit(setup.sink, Event::Kind::kNote,
          fmt::format("{} samples for training, with {} images and {:.0f} tokens each on average, and {} for validation",

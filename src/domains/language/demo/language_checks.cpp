@@ -26,6 +26,16 @@ Values trained(const Settings& own, const std::string& device, const fs::path& i
   return {result.loss, result.validation_loss};
 }
 
+/// Conversations of unequal lengths, which are packed.
+Values fine_tuned(const std::string& device, const fs::path& inputs, const fs::path& output) {
+  const Settings settings = {{"task.kind", "chat"}, {"task.data", inputs / "chats.jsonl"},
+                             {"model.width", "64"}, {"train.dtype", "bfloat16"},
+                             {"train.batch", "4"},  {"train.steps", "4"}};
+  const TrainResult result =
+      training::train_on(distributed::solo(), {.output = output, .settings = settings, .device = device}, {});
+  return {result.loss, result.validation_loss};
+}
+
 Values pruned(const std::string& method, const std::string& device, const fs::path& inputs, const fs::path& output) {
   const PruneResult result = prune_model({.model = inputs / "dense",
                                           .output = output,
@@ -46,10 +56,16 @@ Values written(const fs::path& model, const std::string& device) {
   return {ids.begin(), ids.end()};
 }
 
-/// The text, and a model that the CPU has trained, pruned and packed.
+/// The texts, and a model that the CPU has trained, pruned and packed.
 void write_inputs(const fs::path& inputs) {
   if (fs::exists(inputs / "text.txt")) return;
   write_file_atomically(inputs / "text.txt", demo_text());
+  std::string chats;
+  for (int i = 1; i <= 24; ++i)
+    chats += fmt::format(R"({{"prompt": "What is {0} to the {0}?", "completion": "{1:.0f}"}})"
+                         "\n",
+                         i, std::pow(i, i));
+  write_file_atomically(inputs / "chats.jsonl", chats);
   trained({}, "cpu", inputs, inputs / "dense");
   pruned("wanda", "cpu", inputs, inputs / "pruned");
   pack_model({.model = inputs / "pruned", .output = inputs / "packed"});
@@ -57,11 +73,12 @@ void write_inputs(const fs::path& inputs) {
 
 bool register_language_checks() {
   const auto add = [](const std::string& name, double tolerance, decltype(check::JobCheck::run) run) {
-    const bool replays = name.starts_with("train") || name.starts_with("generate");
+    const bool replays = name.starts_with("train lm") || name.starts_with("generate");
     check::register_job_check({name, tolerance, std::move(run), write_inputs, replays});
   };
   add("train lm", 1e-3, std::bind_front(trained, Settings()));
   add("train lm, bfloat16", 2e-2, std::bind_front(trained, Settings{{"train.dtype", "bfloat16"}}));
+  add("train chat, bfloat16", 2e-2, fine_tuned);
   for (const char* method : {"top-k", "powersgd"})
     add(fmt::format("the codec {}", method), 2e-2, std::bind_front(trained, Settings{{"parallel.method", method}}));
   add("prune", 2e-2, std::bind_front(pruned, "alps"));

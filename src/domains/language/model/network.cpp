@@ -19,6 +19,11 @@ Blueprint zeros_like(const Blueprint& blueprint) {
   return zeros;
 }
 
+Blueprint frozen(Blueprint blueprint) {
+  blueprint.rates = {{Part::kLanguage, 0}, {Part::kVision, 0}, {Part::kConnector, 0}};
+  return blueprint;
+}
+
 Blueprint shapes_like(Blueprint blueprint) {
   blueprint.make = [](const TensorSpec& spec) { return at::empty(spec.shape, at::kMeta); };
   return blueprint;
@@ -71,8 +76,7 @@ Network Network::snapshot() const {
                    return value.requires_grad() ? value.detach().clone() : value;
                  }};
   same.config.adapters = {};
-  same.rates = {{Part::kLanguage, 0}, {Part::kVision, 0}, {Part::kConnector, 0}};
-  return {same, {.type = passes_.type, .device = passes_.device}};
+  return {frozen(same), {.type = passes_.type, .device = passes_.device}};
 }
 
 std::vector<std::vector<size_t>> Network::blocks() const {
@@ -206,11 +210,9 @@ at::Tensor Network::last_stream(const Batch& batch) const {
 at::Tensor Network::loss(const at::Tensor& ids, const at::Tensor& targets, const Network* teacher,
                          double taught) const {
   ops::Teacher soft_targets;
-  if (teacher != nullptr) {
-    const c10::NoGradGuard no_grad;
-    soft_targets = {teacher->head_input(teacher->last_stream(teacher->batch_of(ids, targets))),
-                    teacher->head().detach(), taught};
-  }
+  if (teacher != nullptr)
+    soft_targets = {teacher->head_input(teacher->last_stream(teacher->batch_of(ids, targets))), teacher->head(),
+                    taught};
   const Batch batch = batch_of(ids, targets);
   return head_loss(last_stream(batch), batch.targets, soft_targets);
 }

@@ -27,6 +27,8 @@ struct Blueprint {
 
 /// Returns the blueprint with zeros for the trained weights, for when they will be overwritten.
 Blueprint zeros_like(const Blueprint& blueprint);
+/// Returns it with no trained weight. Its passes within a step take the step's type and record nothing.
+Blueprint frozen(Blueprint blueprint);
 /// Returns the blueprint with its tensors on the meta device.
 Blueprint shapes_like(Blueprint blueprint);
 
@@ -68,7 +70,7 @@ class Network {
   [[nodiscard]] at::Tensor loss(const Batch& batch) const { return head_loss(last_stream(batch), batch.targets); }
   /// Returns each target's loss, with the logits divided by the temperature.
   [[nodiscard]] at::Tensor token_losses(const Batch& batch, double temperature = 1) const;
-  /// The summed loss. A teacher's probabilities make up the share `taught` of each target.
+  /// The summed loss. A frozen teacher's probabilities make up the share `taught` of each target.
   [[nodiscard]] at::Tensor loss(const at::Tensor& ids, const at::Tensor& targets, const Network* teacher = nullptr,
                                 double taught = 0) const;
   /// Returns the layer's hidden state; the last layer returns the loss. The first layer does not read x.

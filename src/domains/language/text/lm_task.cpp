@@ -133,7 +133,8 @@ class LanguageTask final : public Task, public CutLanguage {
   }
 
   [[nodiscard]] BatchInputs inputs(const Samples& samples) const override {
-    if (network_.config().mixture) return {};  // Most GPUs have the host share the tokens among the experts.
+    // Without the device's grouped product, the host shares the tokens among the experts.
+    if (network_.config().mixture || (teacher_ && teacher_->config().mixture)) return {};
     const Windows windows = training(samples);
     return {{windows.ids, windows.targets}, windows.terms};
   }
@@ -238,7 +239,8 @@ class LanguageTask final : public Task, public CutLanguage {
               "its tokenizer is not the student's");
     }
     hashes_["model.teacher"] = fingerprint("", *stored);
-    teacher_ = std::make_unique<Network>(blueprint_of(stored), Network::Passes{.device = device_});
+    teacher_ = std::make_unique<Network>(frozen(blueprint_of(stored)),
+                                         Network::Passes{.type = setup.product_type, .device = device_});
   }
 
   Blueprint create(const TaskSetup& setup) {
