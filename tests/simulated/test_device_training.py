@@ -498,6 +498,12 @@ def test_validation_takes_no_more_memory_than_a_pass(tmp_path):
     assert counted(*words, env=TWINS | {"PALMETTE_SIMULATED_MEMORY": "6000000"})[0]["step"] == 1
 
 
+def test_a_graph_makes_room_for_validation(tmp_path):
+    settings = {"model.context": 128, "model.width": 32, "task.validation_tokens": 4096, "optimizer.name": "sgd"}
+    settings |= {"train.batch": 8, "train.steps": 8, "train.validate_every": 4}
+    assert agree(tmp_path, "lm", settings, env=TWINS | {"PALMETTE_SIMULATED_MEMORY": "9500000"})["replays"] == 2
+
+
 def test_running_out_of_memory_names_the_keys_to_lower(tmp_path):
     words = ["train", EXAMPLES / "poisson.toml", "-o", tmp_path, "--set", "train.steps=1", "--device", DEVICE]
     assert "task.points" in refusal(*words, env={"PALMETTE_SIMULATED_MEMORY": "1000000"}, status=1)
