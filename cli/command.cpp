@@ -66,9 +66,10 @@ int run_command(int count, char** words) {
     say("stopped", after_stop);
     return 128 + stop.signal;
   } catch (const c10::OutOfMemoryError& error) {
-    say("error", std::string(error.what_without_backtrace()) +
-                     "\nIn training, lower train.micro_batch, task.points or the model's size, or take an optimizer "
-                     "with less state. Otherwise lower --window, --batch or --grid.");
+    say("error",
+        std::string(error.what_without_backtrace()) +
+            "\nIn training, lower train.micro_batch, task.points or the model's size, or take an optimizer "
+            "with less state. Otherwise lower whichever of --window, --batch, --tokens and --grid the verb has.");
   } catch (const c10::Error& error) {
     say("error", error.what_without_backtrace());
   } catch (const std::exception& error) {

@@ -3,6 +3,7 @@
 #include <ATen/Context.h>
 #include <c10/core/CachingDeviceAllocator.h>
 #include <dlfcn.h>
+#include <malloc.h>
 #include <sys/resource.h>
 
 #include <fstream>
@@ -59,6 +60,8 @@ c10::Device usable_device(const std::string& name, int local_rank) {
   return {device.type(), static_cast<c10::DeviceIndex>(local_rank % count)};
 }
 
+void trim_memory() { ::malloc_trim(0); }
+
 int64_t resident_memory() { return bytes_in("/proc/self/status", "VmRSS:").value_or(0); }
 
 int64_t peak_memory() { return bytes_in("/proc/self/status", "VmHWM:").value_or(0); }
@@ -95,7 +98,7 @@ int64_t available_memory(c10::Device device) {
 
 void require_memory(double bytes, c10::Device device, const std::string& demand, const std::string& remedy) {
   const auto available = static_cast<double>(available_memory(device));
-  require(bytes <= available, "{} would take {:.1f} GB of memory{}, and {:.1f} GB are free. {}", demand, bytes / 1e9,
+  require(bytes <= available, "{} would take {:.4g} GB of memory{}, and {:.3g} GB are free. {}", demand, bytes / 1e9,
           device.is_cpu() ? "" : " on " + device.str(), available / 1e9, remedy);
 }
 

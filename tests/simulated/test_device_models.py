@@ -178,6 +178,18 @@ def test_a_model_that_does_not_fit_is_uploaded_again_and_says_so(trained):
     assert done.stdout == run(*words).stdout and "does not fit" in done.stderr
 
 
+@pytest.mark.parametrize("share", [0.3, 0.4, 0.7, 1.3, 1.6])
+def test_generate_takes_no_more_memory_than_there_is(share, tmp_path):
+    model = save(random_model("llama", hidden_size=128, num_hidden_layers=8), tmp_path / "model")
+    (prompts := tmp_path / "prompts.txt").write_text(
+        "".join(f"{i} pears train a wall, then rest.\n" for i in range(24))
+    )
+    words = ["generate", model, "--prompt-file", prompts, "--tokens", 2]
+    tight = TWINS | {"PALMETTE_SIMULATED_MEMORY": str(round(share * weight_bytes(model)))}
+    assert ids_of(counted(*words, env=tight)[0]) == ids_of(result(*words))
+    assert "one block at a time" in refusal(*words, "--device", DEVICE, env={"PALMETTE_SIMULATED_MEMORY": "100000"})
+
+
 @pytest.mark.parametrize("kind", ["P2", "P5", "M3"])
 def test_codes_stay_packed_on_the_device(kind, data, tmp_path):
     model = save(random_model("llama", hidden_size=128, intermediate_size=136), tmp_path / "model")

@@ -114,3 +114,14 @@ def test_two_ranks_with_a_device_each_end_as_on_the_cpu(program, tmp_path):
 def test_the_gpu_benchmarks_run_at_a_tiny_size():
     results = gpu.main(["--device", "cpu", "--tiny"])
     assert results.keys() == gpu.CASES.keys() and results["sparseswaps"]["loss"] == pytest.approx(1, abs=1e-3)
+
+
+def test_a_joint_method_names_the_tensors_that_lie_apart():
+    program = START + "other[0].to('simulated:1')\nfor p in other.parameters(): p.grad = torch.ones_like(p)\n"
+    done = subprocess.run(
+        [sys.executable, "-c", program + "palmette.optim.DoG(other).step()"],
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert "dog needs all its tensors on one device" in done.stderr

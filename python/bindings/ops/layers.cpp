@@ -26,8 +26,11 @@ PanelMatrix pack(const at::Tensor& weight, const std::string& type) {
 
 at::Tensor multiply(const PanelMatrix& weight, const at::Tensor& x, const Optional& bias) {
   const PanelMatrix::Parts& parts = weight.parts();
-  require(ops::is_cpu_float(x) && x.dim() == 2 && x.size(1) == parts.inputs,
-          "a packed layer needs {} inputs on the CPU, not {} on {}", parts.inputs, x.size(-1), x.device().str());
+  require(x.is_cpu(),
+          "a packed layer runs only on the CPU, not on {}. On a GPU, use palmette.generate, or unpack the model.",
+          x.device().str());
+  require(ops::is_cpu_float(x) && x.dim() == 2 && x.size(1) == parts.inputs, "a packed layer needs {} inputs, not {}",
+          parts.inputs, x.size(-1));
   require(!bias || (ops::is_cpu_float(*bias) && bias->numel() == parts.outputs),
           "the bias does not fit the packed layer");
   if (x.size(0) == 0) return at::empty({0, parts.outputs}, x.options());

@@ -8,6 +8,7 @@
 
 #include "compress/blocks/block_statistics.h"
 #include "compress/layer/damping.h"
+#include "core/device.h"
 #include "core/require.h"
 #include "ops/dense/cholesky.h"
 
@@ -45,13 +46,28 @@ class Stage {
   Stage(CalibratedBlock& block, std::span<const BlockLayer> layers, std::vector<nn::Linear>& dense)
       : block_(block), layers_(layers), dense_(dense) {}
 
-  /// One pass of the rounded stream, and to `aim` one of the dense stream beside it.
+  /// One pass of the rounded stream. It leaves the Gram matrices regularised.
   void gather(const RoundingRecipe& recipe, const std::function<void()>& tick) {
     if (!recipe.chain.needs_gram()) return;
-    if (layers_[0].routed || !recipe.aim) {
+    if (layers_[0].routed || !recipe.aim)
       statistics_ = gather_statistics(block_, layers_, true, tick);
-      return;
-    }
+    else
+      gather_and_aim(recipe.aim->real("ridge"), tick);
+    for (auto& [index, input] : statistics_) input.gram = recipe.regularised(input.gram, input.rows);
+  }
+
+  [[nodiscard]] RoundedMatrix round(const BlockLayer& layer, const RoundingRecipe& recipe, const Grid& grid) const {
+    const at::Tensor& dense = layer.linear->weight();
+    at::Tensor weight = dense, gram;
+    if (cross_.defined()) weight = dense + (layer.residual ? cross_ : ops::matmul(dense, cross_));
+    if (const auto input = statistics_.find(layer.input); input != statistics_.end()) gram = input->second.gram;
+    const at::Tensor kept = recipe.chain.kept_of(dense, weight, gram, grid);
+    return recipe.chain.round(weight, LayerInputs(gram, weight.square().mean(0)), grid, kept);
+  }
+
+ private:
+  /// Runs the dense stream beside the rounded one.
+  void gather_and_aim(double ridge, const std::function<void()>& tick) {
     const BlockLayer& first = layers_[0];
     ops::GramSum gram;
     InputStatistics& input = statistics_[first.input];
@@ -76,22 +92,10 @@ class Stage {
       throw RunError(fmt::format("the inputs of {} hold NaN or overflow float32", first.name));
     double shift = 0;
     std::vector<std::string> notes;
-    const double ridge =
-        recipe.aim->real("ridge") * static_cast<double>(cross_.size(1)) / static_cast<double>(input.rows + 1);
+    ridge *= static_cast<double>(cross_.size(1)) / static_cast<double>(input.rows + 1);
     ops::CholeskySolver(factor_with_damping(with_ridge(input.gram, ridge), shift, notes)).solve(cross_);
   }
 
-  [[nodiscard]] RoundedMatrix round(const BlockLayer& layer, const RoundingRecipe& recipe, const Grid& grid) const {
-    const at::Tensor& dense = layer.linear->weight();
-    at::Tensor weight = dense, gram;
-    if (cross_.defined()) weight = dense + (layer.residual ? cross_ : ops::matmul(dense, cross_));
-    if (const auto input = statistics_.find(layer.input); input != statistics_.end())
-      gram = recipe.regularised(input->second.gram, input->second.rows);
-    const at::Tensor kept = recipe.chain.kept_of(dense, weight, gram, grid);
-    return recipe.chain.round(weight, LayerInputs(gram, weight.square().mean(0)), grid, kept);
-  }
-
- private:
   std::map<size_t, at::Tensor> observed(CalibratedBlock::Stream stream, int64_t window) {
     std::map<size_t, at::Tensor> all;
     on_stream(block_, dense_, stream, [&] {
@@ -149,6 +153,7 @@ std::vector<RoundedMatrix> round_block(CalibratedBlock& block, const RoundingRec
   for (const std::span<const BlockLayer> own : stages) {
     Stage stage(block, own, dense);
     stage.gather(recipe, tick);
+    trim_memory();
     for (const BlockLayer& layer : own) {
       const Grid& grid = grids[rounded.size()];
       const at::Tensor weight =

@@ -26,7 +26,10 @@ InputBasis::InputBasis(const at::Tensor& gram, int64_t width, at::Tensor input_s
   gram_ = at::constant_pad_nd(gram, {0, width - inputs, 0, width - inputs});
   if (input_scales_.defined()) gram_.mul_(input_scales_).mul_(input_scales_.unsqueeze(1));
   gram_.diagonal().slice(0, inputs).copy_(0.01 * gram_.diagonal().slice(0, 0, inputs).median());
-  if (input_scales_.defined()) gram_ = ops::hadamard(ops::row_major(ops::hadamard(gram_).t()));
+  if (!input_scales_.defined()) return;
+  gram_ = ops::hadamard(gram_);  // A statement for each, so that only two copies are alive.
+  gram_ = ops::row_major(gram_.t());
+  gram_ = ops::hadamard(gram_);
 }
 
 at::Tensor InputBasis::padded(const at::Tensor& matrix) const {
@@ -47,8 +50,8 @@ const SweepOrder& InputBasis::sweep(int64_t group, bool sorted, double damping) 
                   .groups = {groups.const_data_ptr<int64_t>(), groups.const_data_ptr<int64_t>() + groups.numel()}};
   double shift = damping * damping_unit(gram_);
   std::vector<std::string> notes;
-  made.root =
-      factor_with_damping(ops::principal_submatrix(gram_.contiguous(), made.order.flip(0)), shift, notes).flip({0, 1});
+  made.root = factor_with_damping(ops::principal_submatrix(gram_.contiguous(), made.order.flip(0)), shift, notes);
+  made.root = made.root.flip({0, 1});
   std::vector<at::Tensor> inverses;
   for (int64_t first = 0; first < gram_.size(0); first += group)
     inverses.push_back(ops::invert_lower(made.root.narrow(0, first, group).narrow(1, first, group).t()).t());

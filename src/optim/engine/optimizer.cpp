@@ -105,7 +105,15 @@ GroupOptimizer::GroupOptimizer(const std::string& name, const Options& options, 
   std::vector<Slot*> all;
   all.reserve(slots_.size());
   for (Slot& slot : slots_) all.push_back(&slot);
-  if (const Transform* link = joint()) link->prepare_joint(all);
+  if (const Transform* link = joint()) {
+    for (const Slot& slot : slots_) {
+      require(slot.weight.device() == slots_[0].weight.device(),
+              "{} needs all its tensors on one device, and '{}' is on {} while '{}' is on {}. Give each device a "
+              "parameter group.",
+              name, slots_[0].name, slots_[0].weight.device().str(), slot.name, slot.weight.device().str());
+    }
+    link->prepare_joint(all);
+  }
   for (Slot& slot : slots_) {
     for (const Link& link : rules_.at(slot.role).chain) link->prepare(slot);
   }

@@ -85,4 +85,4 @@ def test_sizes_beyond_the_memory_are_refused_by_flag(tmp_path, text):
         assert f"{flag} " in (said := refusal(*words)) and "GB of memory" in said
     edit_json((small := save(random_model("llama"), tmp_path / "small")) / "config.json", max_position_embeddings=10**6)
     said = refusal("prune", small, *out, "--samples", 1_000_000, "--window", 200_000)
-    assert "--samples 1000000" in said and "3200.0 GB of memory" in said
+    assert "--samples 1000000" in said and "3200 GB of memory" in said

@@ -124,7 +124,10 @@ def test_rates_that_can_change_places_are_both_named(loss, value, tmp_path):
 @pytest.mark.parametrize(("guesses", "meant"), [((1, 0.1, 25), (1.2, 0.15, 30)), ((0.1, 1, 5), (0.15, 1.2, 3.75))])
 def test_near_first_guesses_choose_between_equal_fits(guesses, meant, tmp_path):
     names = ("ka", "ke", "V")
-    task = DOSE | {"equation": ["A_t = -ka*A", "C_t = ka*A/V - ke*C"], "unknowns": dict(zip(names, guesses, strict=True))}
+    task = DOSE | {
+        "equation": ["A_t = -ka*A", "C_t = ka*A/V - ke*C"],
+        "unknowns": dict(zip(names, guesses, strict=True)),
+    }
     done = train(tmp_path, task | measured(tmp_path, 1e-3, t=HOURS, C=PLASMA))
     assert done["solved"] and "further from the first guesses" in done["verdict"]
     assert [done["metrics"][f"unknowns.{name}"] for name in names] == pytest.approx(meant, rel=3e-3)
@@ -142,3 +145,40 @@ def test_a_first_guess_of_the_wrong_sign(tmp_path):
     exact = 293 + 60 * np.exp(-np.maximum(TIMES, 2 * TIMES - 900) / 600)
     done = train(tmp_path, task | measured(tmp_path, 0.05, t=TIMES, T=exact))
     assert done["solved"] and done["metrics"]["unknowns.k"] == pytest.approx(-1 / 600, rel=3e-3)
+
+
+def test_a_forecast_counts_the_error_that_its_unknown_gives_it(tmp_path):
+    """A change of r changes exp(r t) by t exp(r t)."""
+    t, all_of_it = np.linspace(0.5, 20, 40), np.linspace(0, 80, 8001)
+    task = {"domain": {"t": [0, 80]}, "unknowns": {"r": 0.1}, "equation": "N_t = r*N", "initial": "N = 10"}
+    done = train(tmp_path, task | measured(tmp_path, 4, t=t, N=10 * np.exp(0.17 * t)) | {"noise": "4"})
+    bar, growth = done["metrics"]["error_bars.r"], np.exp(0.17 * all_of_it)
+    assert (
+        bar < 0.003 * 0.17 and not done["solved"] and "error of N" in done["verdict"] and "r is 0.1" in done["verdict"]
+    )
+    assert done["error_estimate"] == pytest.approx(
+        bar * np.linalg.norm(all_of_it * growth) / np.linalg.norm(growth), rel=0.05
+    )
+
+
+def test_as_many_measurements_as_unknowns_are_said_to_be_exact(tmp_path):
+    task = COOLING | {"unknowns": {"k": 1e-3}, "equation": "T_t = -k*(T - 293)"}
+    done = train(tmp_path, task | measured(tmp_path, 0, t=TIMES[20:21], T=COOLED[20:21]))
+    assert done["metrics"]["unknowns.k"] == pytest.approx(1 / 600) and "as exact" in done["verdict"]
+    assert "±" not in done["verdict"]
+
+
+def test_an_energy_of_activation_from_a_guess_at_which_nothing_reacts(tmp_path):
+    task = {"domain": {"t": [0, 1800]}, "unknowns": {"E": 3e5}, "initial": "C = 1"}
+    task |= {"equation": f"C_t = -{np.exp(1e5 / 2900) / 600}*exp(-E/2900)*C"}
+    done = train(tmp_path, task | measured(tmp_path, 0.003, t=TIMES, C=np.exp(-TIMES / 600)))
+    assert done["solved"] and done["metrics"]["unknowns.E"] == pytest.approx(1e5, rel=1e-3)
+
+
+def test_noise_in_proportion_to_the_values(tmp_path):
+    t, random = np.linspace(0, 200, 400), np.random.default_rng(1)
+    task = {"domain": {"t": [0, 200]}, "unknowns": {"k": 0.1}, "equation": "N_t = -k*N", "initial": "N = 1e4"}
+    exact = 1e4 * np.exp(-0.05 * t)
+    done = train(tmp_path, task | measured(tmp_path, 0, t=t, N=exact * (1 + 0.02 * random.normal(size=400))))
+    bar = np.linalg.norm(t * exact * 0.02 * exact) / np.linalg.norm(t * exact) ** 2
+    assert done["solved"] and done["metrics"]["error_bars.k"] == pytest.approx(bar, rel=0.25)

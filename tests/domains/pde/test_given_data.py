@@ -78,6 +78,13 @@ def test_a_falling_table_gains_no_hump(tmp_path):
     assert palmette.predict(tmp_path / "run", grid=200, evaluate="Q")["Q"].flatten().diff().max() <= 0
 
 
+@pytest.mark.parametrize(("interpolation", "area"), [("auto", 324), ("linear", 324), ("cubic", 384)])
+def test_a_few_corners_are_joined_by_straight_lines(interpolation, area, tmp_path):
+    task = {"domain": {"t": [0, 7.2]}, "equation": "u_t = Q", "initial": "u = 0", "interpolation": interpolation}
+    train(tmp_path, task | {"tables": {"Q": table(tmp_path / "q.csv", "t,Q", [0, 1.8, 5.4, 7.2], [0, 100, 20, 0])}})
+    assert palmette.predict(tmp_path / "run", [[7.2]])["u"].item() == pytest.approx(area, rel=1e-6)
+
+
 def test_a_table_with_a_step_does_not_overshoot(tmp_path):
     x = np.linspace(0, 1, 11)
     task = ROD | {"tables": {"k": table(tmp_path / "k.csv", "x,k", x, np.where(x < 0.45, 1, 100))}}

@@ -349,3 +349,19 @@ def test_a_damaged_series_is_refused(tmp_path):
         save_file(tensors | {"series": series}, tmp_path / "model.safetensors", metadata)
         with pytest.raises(ValueError, match=r"does not fit|damaged"):
             palmette.predict(tmp_path, grid=3)
+
+
+WARM_BAR = {"domain": {"x": [0, 0.1], "t": [0, 100]}, "equation": "T_t = 1e-5*T_xx", "boundary": "T = 300"}
+
+
+@pytest.mark.parametrize(("rate", "solved"), [("0", False), ("-0.05*pi^2*sin(pi*x/0.1)", True)])
+def test_an_initial_rate_that_the_equation_already_gives(rate, solved, tmp_path):
+    done = train(tmp_path, WARM_BAR | {"initial": ["T = 300 + 50*sin(pi*x/0.1)", f"T_t = {rate}"]})
+    assert done["solved"] == solved and ("take 1 condition in time" in done["verdict"]) != solved
+
+
+@pytest.mark.parametrize(("value", "solved"), [("0.55", False), ("exp(-0.5)", True)])
+def test_a_value_where_a_flow_leaves(value, solved, tmp_path):
+    task = {"domain": {"x": [0, 10], "t": [0, 20]}, "equation": "C_t + C_x = -0.05*C", "initial": "C = exp(-0.05*x)"}
+    done = train(tmp_path, task | {"boundary": ["C = 1 on x = 0", f"C = {value} on x = 10"]})
+    assert done["solved"] == solved and ("carries C to x = 10" in done["verdict"]) != solved

@@ -45,7 +45,7 @@ GenerateOptions with_model_defaults(GenerateOptions o, io::ModelSource& source, 
 }
 
 std::unique_ptr<PrefixCache> prefix_cache_of(const GenerateOptions& o) {
-  const double bytes = o.prefix_memory ? 1e9 * *o.prefix_memory : PrefixCache::kUsualBytes;
+  const double bytes = 1e9 * o.prefix_memory.value_or(1);
   require(bytes >= 0 && bytes <= 1e15, "--prefix-memory is {}, outside [0, 1e6]", bytes / 1e9);
   require((o.prompts.size() != 1 && o.messages.empty()) || (!o.prefix_memory && o.prefix_policy.empty()),
           "--prefix-memory and --prefix-policy would have no effect on a single prompt");
@@ -54,7 +54,8 @@ std::unique_ptr<PrefixCache> prefix_cache_of(const GenerateOptions& o) {
   const std::string policy = o.prefix_policy.empty() ? PrefixCache::kUsualPolicy : lower_case(o.prefix_policy);
   require(caching::policy_kind(policy).foresight == caching::Foresight::kNone,
           "--prefix-policy {} needs to know the prompts to come. Choose one that takes no predictions.", policy);
-  return std::make_unique<PrefixCache>(static_cast<int64_t>(bytes), policy);
+  return std::make_unique<PrefixCache>(o.prefix_memory ? std::optional(static_cast<int64_t>(bytes)) : std::nullopt,
+                                       policy);
 }
 
 }  // namespace palmette::language

@@ -20,10 +20,7 @@ double GenerationSpeed::rate(int64_t requests) const {
 }
 
 Batcher::Batcher(const Decoder& decoder, int64_t batch, PrefixCache* prefixes)
-    : decoder_(decoder),
-      batch_(batch),
-      prefixes_(prefixes),
-      room_(0.8 * static_cast<double>(available_memory(decoder.model().device()))) {}
+    : decoder_(decoder), batch_(batch), prefixes_(prefixes), room_(0.7 * static_cast<double>(decoder.free_bytes())) {}
 
 // That is its cache, and its logits with the copies that sampling sorts and sums.
 double Batcher::bytes_of(const Request& request) const {
@@ -66,6 +63,8 @@ bool Batcher::read(int64_t tokens) {
   if (reading_.empty()) return false;
   const Stopwatch clock;
   Running& r = reading_.front();
+  const double fitting = room_ / 8 / activation_bytes(decoder_.model().config(), 1);
+  tokens = std::llround(std::clamp(fitting, 1.0, static_cast<double>(tokens)));
   const at::Tensor logits =
       decoder_.step(at::tensor(r.tokens).slice(0, r.cache.length, r.cache.length + tokens).unsqueeze(0), {&r.cache});
   if (r.cache.length == std::ssize(r.tokens)) {

@@ -2,6 +2,7 @@
 
 #include <ATen/ATen.h>
 
+#include "core/device.h"
 #include "io/sha256.h"
 
 namespace palmette::language {
@@ -17,8 +18,6 @@ std::vector<at::Tensor> stored_run(const Sequences& store, int64_t first, int64_
 
 }  // namespace
 
-PrefixCache::PrefixCache(int64_t bytes, const std::string& policy) : blocks_({.capacity = bytes, .policy = policy}) {}
-
 PrefixCache::Names PrefixCache::names_of(std::span<const int64_t> prompt) {
   Names names;
   for (int64_t end = kBlock; end < std::ssize(prompt); end += kBlock) {
@@ -29,22 +28,28 @@ PrefixCache::Names PrefixCache::names_of(std::span<const int64_t> prompt) {
 }
 
 int64_t PrefixCache::known(const Names& names) const {
-  return std::ranges::find(names, nullptr, [&](const std::string& name) { return blocks_.peek(name); }) - names.begin();
+  if (!blocks_) return 0;
+  return std::ranges::find(names, nullptr, [&](const std::string& name) { return blocks_->peek(name); }) -
+         names.begin();
 }
 
 int64_t PrefixCache::restore(const Names& names, const Sequences& store, int64_t first) const {
   const int64_t count = known(names);
   for (int64_t i = 0; i < count; ++i)
-    at::_foreach_copy_(stored_run(store, first + i * kBlock, kBlock), blocks_.peek(names[i])->unbind());
+    at::_foreach_copy_(stored_run(store, first + i * kBlock, kBlock), blocks_->peek(names[i])->unbind());
   return count * kBlock;
 }
 
 void PrefixCache::keep(const Names& names, const Sequences& store, int64_t first) {
+  if (!blocks_) {
+    const int64_t usual = std::clamp<int64_t>(available_memory(store.keys[0].device()) / 8, 1, 500'000'000);
+    blocks_ = std::make_unique<Blocks>(CacheOptions{.capacity = bytes_.value_or(usual), .policy = policy_});
+  }
   // A block is of no use without those before it, so they are used last.
   for (int64_t i = std::ssize(names) - 1; i >= 0; --i) {
-    if (blocks_.get(names[i]) != nullptr) continue;
+    if (blocks_->get(names[i]) != nullptr) continue;
     const at::Tensor block = at::stack(stored_run(store, first + i * kBlock, kBlock));
-    blocks_.put(names[i], block, static_cast<int64_t>(block.nbytes()));
+    blocks_->put(names[i], block, static_cast<int64_t>(block.nbytes()));
   }
 }
 

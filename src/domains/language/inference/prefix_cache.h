@@ -1,5 +1,7 @@
 #pragma once
 
+#include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -14,12 +16,13 @@ namespace palmette::language {
 class PrefixCache {
  public:
   static constexpr int64_t kBlock = 16;
-  static constexpr int64_t kUsualBytes = 500'000'000;
   static constexpr const char* kUsualPolicy = "lru";
 
   using Names = std::vector<std::string>;
 
-  explicit PrefixCache(int64_t bytes = kUsualBytes, const std::string& policy = kUsualPolicy);
+  /// Without `bytes` it takes 0.5 GB, or an eighth of what the device has free at its first use if that is less.
+  explicit PrefixCache(std::optional<int64_t> bytes = {}, std::string policy = kUsualPolicy)
+      : bytes_(bytes), policy_(std::move(policy)) {}
 
   /// Returns the names of the whole blocks before the last token, which must be read for its logits.
   static Names names_of(std::span<const int64_t> prompt);
@@ -32,7 +35,12 @@ class PrefixCache {
   void keep(const Names& names, const Sequences& store, int64_t first);
 
  private:
-  Cache<std::string, at::Tensor> blocks_;  // Each is [keys and then values of each layer, 1, heads, kBlock, width].
+  using Blocks =
+      Cache<std::string, at::Tensor>;  // Each is [keys and then values of each layer, 1, heads, kBlock, width].
+
+  std::optional<int64_t> bytes_;
+  std::string policy_;
+  std::unique_ptr<Blocks> blocks_;  // Null until its first use.
 };
 
 }  // namespace palmette::language

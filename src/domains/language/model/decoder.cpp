@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 #include <c10/core/GradMode.h>
 
+#include "core/device.h"
 #include "core/progress.h"
 #include "domains/language/model/mixture.h"
 #include "ops/device.h"
@@ -17,10 +18,23 @@ void run_each_layer(const Block& block) {
     std::ignore = block.linears[i++](at::zeros({1, layer.inputs}, at::kFloat));
 }
 
+/// The bytes that a device needs for the weights that it does not keep: a block, or two slices of the output layer.
+/// Refuses a device that lacks them.
+int64_t room_to_upload(const LanguageModel& model) {
+  const DecoderConfig& c = model.config();
+  int64_t bytes = 2 * std::min(LanguageModel::kHeadSlice, c.vocabulary) * c.hidden * int64_t{sizeof(float)};
+  for (int64_t i = 0; i < c.layers; ++i) bytes = std::max(bytes, model.block_bytes(i));
+  require_memory(static_cast<double>(bytes), model.device(), "running one block at a time", "Take a device with more.");
+  return bytes;
+}
+
 }  // namespace
 
 Decoder::Decoder(const LanguageModel& model, int64_t resident_bytes, const EventSink& sink)
     : model_(model), ending_(model.load_ending()) {
+  if (!ops::traits_of(model.device()).main_memory && resident_bytes < weight_bytes(model))
+    upload_bytes_ = room_to_upload(model);
+  resident_bytes -= upload_bytes_;
   Progress progress(sink, "loading the weights", static_cast<double>(model.config().layers));
   for (int64_t i = 0; i < model.config().layers && resident_bytes >= model.block_bytes(i); ++i) {
     blocks_.push_back(model.load_block(i, LanguageModel::Use::kDecoding));
@@ -46,6 +60,8 @@ int64_t Decoder::weight_bytes(const LanguageModel& model) {
   for (int64_t i = 0; i < model.config().layers; ++i) bytes += model.block_bytes(i);
   return bytes;
 }
+
+int64_t Decoder::free_bytes() const { return available_memory(model_.device()) - upload_bytes_; }
 
 int64_t Decoder::cache_bytes(const DecoderConfig& config, int64_t capacity) {
   return 2 * config.layers * config.key_heads * capacity * config.head_width * int64_t{sizeof(float)};

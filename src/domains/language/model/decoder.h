@@ -22,6 +22,9 @@ class Decoder {
   /// What it takes to keep every weight in memory.
   static int64_t weight_bytes(const LanguageModel& model);
 
+  /// What its device has left for caches and activations.
+  [[nodiscard]] int64_t free_bytes() const;
+
   /// The size of one sequence's cache.
   static int64_t cache_bytes(const DecoderConfig& config, int64_t capacity);
 
@@ -40,6 +43,7 @@ class Decoder {
   const LanguageModel& model_;
   std::vector<Block> blocks_;            // The first ones, as many as fit.
   std::vector<TokenPass> token_passes_;  // Of those, unless it is empty.
+  int64_t upload_bytes_ = 0;             // Kept free for the other weights.
   LanguageModel::Ending ending_;
   std::optional<nn::Linear> head_;
   std::optional<LanguageModel::Tables> tables_;  // On a GPU that holds the whole model.

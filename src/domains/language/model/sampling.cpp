@@ -111,8 +111,11 @@ void Penalties::apply(const at::Tensor& logits, std::span<const int64_t> tokens,
 }
 
 at::Tensor sample_tokens(const at::Tensor& logits, const Sampling& sampling, const at::Tensor& uniforms) {
-  const auto overflow = [] {
-    return RunError("the model's output is not finite: its activations overflow their type");
+  const auto overflow = [&] {
+    return RunError(fmt::format("the model's output is not finite: its activations overflow their type{}",
+                                logits.is_cpu() ? ""
+                                                : ". A GPU decodes in the type of the weights, so store float16 "
+                                                  "weights as bfloat16, or take --device cpu."));
   };
   if (!ops::traits_of(logits.device()).main_memory) {
     at::Tensor tokens = sample_on_device(logits, sampling, uniforms).cpu();

@@ -95,6 +95,8 @@ void CompressPlan::fit_to(const DecoderConfig& config, const CompressOptions& op
   require_memory(4 * (3 * static_cast<double>(block_weights(config)) + 5 * widest +
                       experts * (widest + std::pow(config.hidden, 2))),
                  device, "compressing a block", "Take a device with more.");
+  const auto slice = static_cast<double>(std::min(LanguageModel::kHeadSlice, config.vocabulary) * config.hidden);
+  require_memory(4 * 12 * slice, device, "compressing the output layer", "Take a device with more.");
   require_memory_for_windows(samples, held_out, window);
   if (const std::optional<compress::Pattern>& pattern = chain.pattern()) {
     for (const LinearSpec& spec : linear_specs(config, config.layers - 1))

@@ -7,6 +7,7 @@
 #include <c10/core/GradMode.h>
 #include <torch/csrc/autograd/autograd.h>
 
+#include "core/device.h"
 #include "core/random.h"
 #include "domains/language/compress/window_streams.h"
 #include "domains/language/model/sampling.h"
@@ -127,11 +128,14 @@ class BackwardPass {
     }
   }
 
-  void report(const ModelMatrix& matrix, const Observations& seen) {
+  void report(const ModelMatrix& matrix, Observations seen) {
     const auto rows = [&](const at::Tensor& indices) {
       return rows_of(model_, matrix, indices.cpu()).to(model_.device());
     };
-    visit_(matrix, seen.sensitivity(1 / static_cast<double>(2 * windows_.numel()), rows));
+    const compress::Sensitivity found = seen.sensitivity(1 / static_cast<double>(2 * windows_.numel()), rows);
+    seen = {};
+    trim_memory();
+    visit_(matrix, found);
     progress_.advance(0);
   }
 

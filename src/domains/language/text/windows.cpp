@@ -188,8 +188,8 @@ at::Tensor written_windows(const LanguageModel& model, int64_t count, int64_t le
       std::min(limited ? memory_bytes / 2 : memory_bytes / 8 * 7, Decoder::weight_bytes(model));
   if (weight_bytes < Decoder::weight_bytes(model) && !limited) {
     emit(sink, Event::Kind::kWarning,
-         "the model does not fit on the device, so weights are uploaded again for every token of calibration text. A "
-         "--calibration file is much faster.");
+         "the model does not fit on the device, so weights are uploaded again for every token that it writes. "
+         "It writes least with a --calibration file.");
   } else if (weight_bytes < Decoder::weight_bytes(model)) {
     emit(sink, Event::Kind::kNote,
          fmt::format("to stay within --memory, weights are read again for every token of calibration text. A "

@@ -56,6 +56,7 @@ std::vector<OptionInfo> equation_options() {
       text_option("initial", "Conditions at the first time."),
       text_option("final", "Conditions at the last time."),
       text_option("periodic", "The coordinates along which the solution is periodic."),
+      choice_option("interpolation", {"auto", "linear", "cubic"}, "Between the rows of task.tables."),
       text_option("region", "The part of the domain that counts."),
       text_option("fields", "The unknown functions. By default they are the names that the equations differentiate."),
       text_option("exact", "The solution, to measure the error by."),

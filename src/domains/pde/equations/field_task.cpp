@@ -46,7 +46,9 @@ Attachments FieldTask::attachments(const Options& task) {
     names.push_back(name);
     io::Table own = open(task, "tables." + name, io::table_with(names)).table();
     own.reserved = names;
-    facts_["tables"][name] = (tables_[name] = Tabulated::read(own, name, arguments)).arguments;
+    const std::string kind = task.text("interpolation");
+    const std::optional<int> degree = kind == "auto" ? std::nullopt : std::optional(kind == "linear" ? 1 : 3);
+    facts_["tables"][name] = (tables_[name] = Tabulated::read(own, name, arguments, degree)).arguments;
     if (tables_[name].logarithmic) facts_["logarithmic"][name] = true;
     return tables_.at(name);
   };

@@ -19,9 +19,9 @@ double estimated_noise(const Space& space, const at::Tensor& points, const at::T
     const at::Tensor matrix = at::zeros({basis.size(), y.numel()}, at::kDouble);
     basis.add_products(matrix, {}, at::ones_like(y), tables);
     const at::Tensor q = std::get<0>(at::linalg_qr(matrix.t()));
-    // By generalised cross-validation (Craven and Wahba 1979).
-    const double unfitted = 1 - static_cast<double>(basis.size()) / static_cast<double>(y.numel());
-    least = std::min(least, (y - q.mv(q.t().mv(y))).square().mean().sqrt().item<double>() / unfitted);
+    // Each value is foretold by the others. That is fair to noise that is larger at one end, where a series bends most.
+    const at::Tensor missed = (y - q.mv(q.t().mv(y))) / (1 - q.square().sum(1)).clamp_min(0.2);
+    least = std::min(least, missed.square().mean().sqrt().item<double>());
   }
   return std::isfinite(least) ? least : 0;
 }

@@ -1,4 +1,4 @@
-// An ordinary equation with more conditions than its order.
+// Problems with more conditions than their equations take.
 #pragma once
 
 #include "domains/pde/equations/solution.h"

@@ -23,45 +23,62 @@ bool has_a_false_hump(const at::Tensor& values, const at::Tensor& between) {
 }
 
 /// The grid's last axis runs fastest through the values.
+Spline of_degree(int degree, const Nodes& nodes, const at::Tensor& values) {
+  std::vector<Knots> axes;
+  axes.reserve(nodes.size());
+  for (const std::vector<double>& own : nodes) axes.push_back(Knots::through(own, degree, false));
+  return Spline::through(nodes, axes, values.reshape({1, -1}).clone());
+}
+
+/// Every other node of a grid, from which to foretell the rest.
+struct HalfGrid {
+  HalfGrid(const Nodes& all, const at::Tensor& all_values) : values(all_values.unsqueeze(0)) {
+    std::vector<at::Tensor> lines;
+    for (const std::vector<double>& own : all) {
+      const at::Tensor picks = at::arange(0, std::ssize(own) + 1, 2).clamp_max_(std::ssize(own) - 1);
+      const at::Tensor line = lines.emplace_back(at::tensor(own, at::kDouble)).index_select(0, picks);
+      nodes.emplace_back(line.const_data_ptr<double>(), line.const_data_ptr<double>() + line.numel());
+      values = values.unflatten(1, {std::ssize(own), -1}).index_select(1, picks).flatten(0, 1);
+    }
+    whole = Geometry::grid(lines);
+  }
+
+  [[nodiscard]] at::Tensor foretold(const Spline& spline) const { return spline.at(values_of_all(1), whole)[0]; }
+
+  Nodes nodes;
+  at::Tensor values, whole;
+};
+
+/// The cubic spline, or the linear one if that would overshoot, or bend where the values do not show a curve.
 Spline on_grid(const Nodes& nodes, const at::Tensor& values) {
-  const auto at_degree = [&](int degree) {
-    std::vector<Knots> axes;
-    axes.reserve(nodes.size());
-    for (const std::vector<double>& own : nodes) axes.push_back(Knots::through(own, degree, false));
-    return Spline::through(nodes, axes, values.reshape({1, -1}).clone());
-  };
   std::vector<at::Tensor> middles;
   for (const std::vector<double>& own : nodes) {
     const at::Tensor line = at::tensor(own, at::kDouble);
     middles.push_back((line.slice(0, 1) + line.slice(0, 0, -1)) / 2);
   }
-  Spline cubic = at_degree(3);
+  Spline cubic = of_degree(3, nodes, values), linear = of_degree(1, nodes, values);
   const auto [least, most] = at::aminmax(values);
   const at::Tensor between = cubic.at(values_of_all(1), Geometry::grid(middles)), slack = 0.05 * (most - least);
   const at::Tensor floor = at::where(least > 0, (least - slack).maximum(least / 2), least - slack);
   const bool overshoots = ((between < floor) | (between > most + slack)).any().item<bool>();
-  return overshoots || (nodes.size() == 1 && has_a_false_hump(values.flatten(), between[0])) ? at_degree(1) : cubic;
+  if (overshoots || (nodes.size() == 1 && has_a_false_hump(values.flatten(), between[0]))) return linear;
+  const at::Tensor bend = (between - linear.at(values_of_all(1), Geometry::grid(middles))).square().mean().sqrt();
+  if ((bend <= 0.02 * (most - least)).item<bool>()) return cubic;
+  const HalfGrid half(nodes, values.flatten());
+  const auto miss = [&](int degree) {
+    return (half.foretold(of_degree(degree, half.nodes, half.values)) - values.flatten()).norm().item<double>();
+  };
+  return 2 * miss(3) < miss(1) ? cubic : linear;
 }
 
 /// Whether values that span a wide range, as a viscosity or a rate of reaction does, are best interpolated by their
 /// logarithms. Those must foretell every other node from the rest twice as well.
 bool suits_logarithms(const Nodes& nodes, const at::Tensor& values) {
   if (!((values.min() > 0) & (values.max() > 3 * values.min())).item<bool>()) return false;
-  Nodes fewer;
-  std::vector<at::Tensor> lines;
-  at::Tensor kept = values.unsqueeze(0);
-  for (const std::vector<double>& own : nodes) {
-    const at::Tensor picks = at::arange(0, std::ssize(own) + 1, 2).clamp_max_(std::ssize(own) - 1);
-    const at::Tensor line = lines.emplace_back(at::tensor(own, at::kDouble)).index_select(0, picks);
-    fewer.emplace_back(line.const_data_ptr<double>(), line.const_data_ptr<double>() + line.numel());
-    kept = kept.unflatten(1, {std::ssize(own), -1}).index_select(1, picks).flatten(0, 1);
-  }
-  const auto foretold = [&](const at::Tensor& known) {
-    return on_grid(fewer, known).at(values_of_all(1), Geometry::grid(lines))[0];
-  };
-  const at::Tensor plain_miss = (foretold(kept) - values).norm();
-  return ((plain_miss > 1e-9 * values.norm()) & (2 * (foretold(kept.log()).exp() - values).norm() < plain_miss))
-      .item<bool>();
+  const HalfGrid half(nodes, values);
+  const at::Tensor plain_miss = (half.foretold(on_grid(half.nodes, half.values)) - values).norm();
+  const at::Tensor miss = (half.foretold(on_grid(half.nodes, half.values.log())).exp() - values).norm();
+  return ((plain_miss > 1e-9 * values.norm()) & (2 * miss < plain_miss)).item<bool>();
 }
 
 Spline scattered(const at::Tensor& points, const at::Tensor& values, const std::string& origin) {
@@ -173,7 +190,8 @@ Expression derivative_of(const std::shared_ptr<const Spline>& spline, const ops:
 
 }  // namespace
 
-Tabulated Tabulated::read(const io::Table& table, const std::string& name, const std::vector<std::string>& candidates) {
+Tabulated Tabulated::read(const io::Table& table, const std::string& name, const std::vector<std::string>& candidates,
+                          std::optional<int> degree) {
   Tabulated found;
   std::vector<at::Tensor> columns, ranks;
   Nodes nodes;
@@ -205,9 +223,11 @@ Tabulated Tabulated::read(const io::Table& table, const std::string& name, const
   if (grid == static_cast<double>(kept.numel())) {
     for (size_t a = 0; a < nodes.size(); ++a) places.mul_(std::ssize(nodes[a])).add_(ranks[a]);
     const at::Tensor ordered = values.index_select(0, kept).index_select(0, places.index_select(0, kept).argsort());
-    found.logarithmic = suits_logarithms(nodes, ordered);
-    found.spline = on_grid(nodes, found.logarithmic ? ordered.log() : ordered);
+    found.logarithmic = !degree && suits_logarithms(nodes, ordered);
+    found.spline =
+        degree ? of_degree(*degree, nodes, ordered) : on_grid(nodes, found.logarithmic ? ordered.log() : ordered);
   } else {
+    require(degree != 1, "{}: its rows fill no grid, which task.interpolation = \"linear\" needs", table.origin);
     found.spline = scattered(points, values, table.origin);
   }
   const auto misfit = (found.spline.at(values_of_all(1), points)[0] - values).abs().max().item<double>();

@@ -10,9 +10,10 @@ namespace palmette::pde {
 struct Tabulated {
   /// Reads the column `name`, or else the only other one, as a function of the columns that are among `candidates`.
   ///
-  /// On a grid it is the cubic spline through the values, or the linear one if that would overshoot them. Scattered
+  /// On a grid it is the spline through the values, of that `degree` or else of the one that suits them. Scattered
   /// values get a cubic spline by least squares, which bends as little as it can between them.
-  static Tabulated read(const io::Table& table, const std::string& name, const std::vector<std::string>& candidates);
+  static Tabulated read(const io::Table& table, const std::string& name, const std::vector<std::string>& candidates,
+                        std::optional<int> degree);
 
   /// Returns it as a formula of the scope's coordinates and fields. It keeps its last value where a field leaves the
   /// table, and is NaN where a coordinate leaves its `range`.

@@ -335,6 +335,23 @@ std::string FittedFields::contradiction(const ErrorEstimate& found) const {
              : "";
 }
 
+std::string FittedFields::fitted_values(const ErrorEstimate& found) const {
+  if (!fits_unknowns() || found.error_bars.empty()) return "";
+  const std::vector<double> values = unknowns();
+  int64_t count = 0;
+  for (const Collocation::Site& site : measured_) count += site.set.size();
+  if (count <= std::ssize(values) && std::ranges::max(noise_) == 0) {
+    return fmt::format(
+        " The unknowns are {}. This takes the measurements as exact, since they are too few to show "
+        "their noise. For error bars, give task.noise.",
+        with_names(space(), values));
+  }
+  std::string text;
+  for (size_t i = 0; i < values.size(); ++i)
+    text += fmt::format(" {} is {:.6g} ± {:.2g}.", space().unknowns[i], values[i], found.error_bars[i]);
+  return text;
+}
+
 Verdict FittedFields::verdict_of(const ErrorEstimate& found, const std::string& advice) const {
   Verdict verdict{.solved = accepts(found), .error_estimate = found.reported()};
   for (size_t i = 0; i < found.error_bars.size() && found.determined; ++i)
@@ -347,8 +364,7 @@ Verdict FittedFields::verdict_of(const ErrorEstimate& found, const std::string& 
     verdict.text = fmt::format("Not solved: {}.", doubt);
   } else if (verdict.solved) {
     verdict.text = fmt::format("Solved: {}.", size);
-    for (size_t i = 0; i < found.error_bars.size() && fits_unknowns(); ++i)
-      verdict.text += fmt::format(" {} is {:.6g} ± {:.2g}.", space().unknowns[i], unknowns()[i], found.error_bars[i]);
+    verdict.text += fitted_values(found);
     if (is_higher_mode())
       verdict.text +=
           " This mode is the nearest to the first guess. It changes sign, so it may not be the fundamental.";
@@ -374,9 +390,13 @@ Verdict FittedFields::verdict_of(const ErrorEstimate& found, const std::string& 
     verdict.text = fmt::format(
         "Not solved: {}, and task.accuracy is {}. {}", size, accuracy_,
         found.is_from_noise()
-            ? "That is what the scatter of the measurements about this fit leaves. If it is far from them, try other "
-              "first guesses."
+            ? "That is what the scatter of the measurements about this fit leaves. If that will do, raise "
+              "task.accuracy. "
+              "If the fit is far from them, try other first guesses." +
+                  fitted_values(found)
             : (found.term.empty() ? "" : fmt::format("The largest residual is that of '{}'. ", found.term)) + advice);
+    if (const std::string spare = contradicting_conditions(posed(), *solution(), accuracy_); !spare.empty())
+      verdict.text += fmt::format(" Also, {}.", spare);
   }
   if (doubt.empty() && found.determined && !found.rival.empty()) {
     verdict.text += fmt::format(" The measurements fit {} as well, but that is further from the first guesses.",

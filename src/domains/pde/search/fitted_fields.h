@@ -63,6 +63,8 @@ class FittedFields final : public FieldTask {
   [[nodiscard]] std::string objection() const;
   /// Why a high estimate comes from measurements that the equations do not describe, or an empty text.
   [[nodiscard]] std::string contradiction(const ErrorEstimate& found) const;
+  /// The sentences that give the unknowns, if measurements have fitted any.
+  [[nodiscard]] std::string fitted_values(const ErrorEstimate& found) const;
   /// A field's standard deviation as a share of its size, if that is small. Otherwise 1.
   [[nodiscard]] double variation_of(const std::string& name) const;
 

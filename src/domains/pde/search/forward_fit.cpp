@@ -60,10 +60,10 @@ class ForwardFit final : public Attempt {
   bool descend() {
     constexpr int kMostSteps = 25;
     const at::Tensor deviations = model_.deviations_of(fit_);
-    const at::Tensor jacobian = model_.jacobian_at(fit_, deviations, /*central=*/true);
+    const auto [jacobian, of_fields] = model_.jacobians(fit_, deviations);
     if (!jacobian.isfinite().all().item<bool>()) return false;
     const at::Tensor inverse = jacobian.pinverse(ForwardModel::kLeastSingular);
-    estimate_ = estimate_of(jacobian, inverse, deviations);
+    estimate_ = estimate_of(jacobian, of_fields, inverse, deviations);
     adopt();
     const at::Tensor change = inverse.mv(fit_.misses / deviations);
     const bool has_settled = (change.abs() <= (0.1 * inverse.norm(2, {1})).clamp_max(3e-5)).all().item<bool>();
@@ -74,11 +74,11 @@ class ForwardFit final : public Attempt {
     return true;
   }
 
-  /// After a good fit they get twice the work so far and some seconds. After a poor one they get all that is left.
+  /// After a good fit they get twice the work so far and some seconds. After a poor one they get far more.
   bool begin_restarts() {
     if (!has_solution() || work() > allowed_) return false;
-    const bool is_poor = fields->misses_measurements() || estimate_.error > 0.1;
-    const double most = is_poor ? allowed_ : std::min(allowed_, 3 * work() + 2e11);
+    const bool is_poor = fields->misses_measurements() || !estimate_.determined || estimate_.error > 0.1;
+    const double most = std::min(allowed_, is_poor ? 10 * work() + 1e12 : 3 * work() + 2e11);
     restarts_ = std::make_unique<Restarts>(model_, fit_, guesses_, is_poor, most);
     return true;
   }
@@ -105,24 +105,41 @@ class ForwardFit final : public Attempt {
     fields->adopt(std::make_shared<WithUnknowns>(fit_.task->expansion(), fit_.unknowns), found);
   }
 
-  /// The forward solution's own error counts as if it all pushed an unknown one way.
-  [[nodiscard]] ErrorEstimate estimate_of(const at::Tensor& jacobian, const at::Tensor& inverse,
-                                          const at::Tensor& deviations) const {
+  /// By how much Student's t widens two standard errors, if a scatter of few measurements stands in for their noise.
+  [[nodiscard]] double widening() const {
+    const auto freedom = static_cast<double>(fit_.misses.numel() - guesses_.numel());
+    const bool is_given = std::ranges::min(fields->posed().noise) > 0;
+    return is_given || freedom < 1 ? 1 : 1 + 1.25 / freedom + 1.53 / (freedom * freedom);
+  }
+
+  /// `inverse` takes the misses, in units of their deviations, to the unknowns. The noise passes through those into the
+  /// fields, and grows in a forecast. The forward solution's own error counts as if it all pushed an unknown one way.
+  [[nodiscard]] ErrorEstimate estimate_of(const at::Tensor& jacobian, const at::Tensor& of_fields,
+                                          const at::Tensor& inverse, const at::Tensor& deviations) const {
+    constexpr int64_t kManyMeasurements = 50;
+    const Space& space = fields->posed().space;
     ErrorEstimate found = fit_.task->estimate([] {});
-    const at::Tensor sizes = fit_.unknowns.abs(), units = model_.units(fit_.unknowns);
-    const at::Tensor noise = inverse.norm(2, {1}) * units;
-    const at::Tensor unsettled = inverse.mv(fit_.misses / deviations) * units;
-    const at::Tensor bars = noise.hypot(noise * found.error * (model_.sizes() / deviations).norm()).hypot(unsettled);
-    const at::Tensor errors = (bars / sizes).nan_to_num(1, 1);
-    const at::Tensor freedoms = 1 - inverse.mm(jacobian).diagonal();
+    const at::Tensor misses = fit_.misses / deviations, units = model_.units(fit_.unknowns);
+    // Where the noise is uneven, the sandwich estimate (White 1980) is the larger one.
+    const bool is_uneven = misses.numel() >= kManyMeasurements &&
+                           ((inverse * misses).norm(2, {1}) > 1.3 * inverse.norm(2, {1})).any().item<bool>();
+    const at::Tensor root = is_uneven ? inverse * misses : inverse, noise = root.norm(2, {1}) * units;
+    const at::Tensor bars =
+        noise.hypot(noise * found.error * (model_.sizes() / deviations).norm()).hypot(inverse.mv(misses) * units);
+    const at::Tensor in_fields = (of_fields.matmul(root.mm(root.t())) * of_fields).sum({1, 2}).clamp_min(0).sqrt() /
+                                 model_.fields_of(fit_).norm(2, {1}).clamp_min(1e-300);
+    const auto shares = [&](const at::Tensor& own) {
+      return at::cat({(own / fit_.unknowns.abs()).nan_to_num(1, 1), in_fields}) * widening();
+    };
+    const at::Tensor errors = shares(bars), freedoms = 1 - inverse.mm(jacobian).diagonal();
     const bool determined = freedoms.max().item<double>() < 0.01;
     const auto worst = (determined ? errors : freedoms).argmax().item<int64_t>();
     found.error_bars = listed(bars);
     found.determined &= determined;
     if (determined && errors[worst].item<double>() <= found.error) return found;
     found.error = errors[worst].item<double>();
-    found.noise = (noise / sizes).nan_to_num(1, 1)[worst].item<double>();
-    found.worst = fields->posed().space.unknowns[worst];
+    found.noise = shares(noise)[worst].item<double>();
+    found.worst = worst < guesses_.numel() ? space.unknowns[worst] : space.fields[worst - guesses_.numel()];
     return found;
   }
 

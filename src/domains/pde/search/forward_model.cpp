@@ -62,16 +62,30 @@ ForwardModel::Trial ForwardModel::solved_at(const at::Tensor& unknowns) {
   return trial;
 }
 
-// The difference balances the curvature against the solutions' error.
-at::Tensor ForwardModel::jacobian_at(const Trial& trial, const at::Tensor& deviations, bool central) {
-  const double difference = std::clamp(std::cbrt(error_), 1e-4, 0.02);
+// The step of a Jacobian balances the curvature against the solutions' error.
+double ForwardModel::difference() const { return std::clamp(std::cbrt(error_), 1e-4, 0.02); }
+
+at::Tensor ForwardModel::rough_jacobian(const Trial& trial, const at::Tensor& deviations) {
   std::vector<at::Tensor> columns;
-  for (const at::Tensor& step : (difference * at::eye(start_.numel(), at::kDouble)).unbind()) {
-    const at::Tensor above = solved_at(moved(trial.unknowns, step)).misses;
-    const at::Tensor below = central ? solved_at(moved(trial.unknowns, -step)).misses : trial.misses;
-    columns.push_back((above - below) / (difference * (central ? 2 : 1)) / deviations);
+  for (const at::Tensor& step : (difference() * at::eye(start_.numel(), at::kDouble)).unbind())
+    columns.push_back((solved_at(moved(trial.unknowns, step)).misses - trial.misses) / deviations);
+  return at::stack(columns, 1) / difference();
+}
+
+std::pair<at::Tensor, at::Tensor> ForwardModel::jacobians(const Trial& trial, const at::Tensor& deviations) {
+  std::vector<at::Tensor> of_misses, of_fields;
+  for (const at::Tensor& step : (difference() * at::eye(start_.numel(), at::kDouble)).unbind()) {
+    const Trial above = solved_at(moved(trial.unknowns, step)), below = solved_at(moved(trial.unknowns, -step));
+    if (!above.task || !below.task) return {at::full({1}, NAN, at::kDouble), {}};
+    of_misses.push_back((above.misses - below.misses) / deviations);
+    of_fields.push_back(fields_of(above) - fields_of(below));
   }
-  return at::stack(columns, 1);
+  return {at::stack(of_misses, -1) / (2 * difference()), at::stack(of_fields, -1) / (2 * difference())};
+}
+
+at::Tensor ForwardModel::fields_of(const Trial& trial) const {
+  const Space& space = trial.task->posed().space;
+  return trial.task->expansion()->values(space.fitted(), space.geometry().interior(512, 0));
 }
 
 ForwardModel::Trial ForwardModel::improved(const Trial& trial, const at::Tensor& jacobian,

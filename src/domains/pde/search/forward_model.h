@@ -27,11 +27,15 @@ class ForwardModel {
   /// From now on a solution fails once it has taken this many times the work of the dearest so far.
   void limit_work(double factor) { most_work_ = factor * dearest_; }
 
-  /// The Jacobian of the misses in units of `deviations`, by central or by forward differences.
-  at::Tensor jacobian_at(const Trial& trial, const at::Tensor& deviations, bool central);
+  /// The Jacobian of the misses in units of `deviations`, by forward differences.
+  at::Tensor rough_jacobian(const Trial& trial, const at::Tensor& deviations);
+  /// That by central differences, and then the Jacobian of `fields_of`, with the unknowns along its last axis.
+  std::pair<at::Tensor, at::Tensor> jacobians(const Trial& trial, const at::Tensor& deviations);
   /// Returns a better fit, a Levenberg-Marquardt step away. It fails if a few ever shorter steps find none.
   Trial improved(const Trial& trial, const at::Tensor& jacobian, const at::Tensor& deviations);
 
+  /// The fields at points all over the domain: [fields, points].
+  [[nodiscard]] at::Tensor fields_of(const Trial& trial) const;
   /// How much each unknown changes in a step of 1.
   [[nodiscard]] at::Tensor units(const at::Tensor& unknowns) const;
   /// The length of the step between each pair of values. It is infinite between opposite signs.
@@ -49,6 +53,7 @@ class ForwardModel {
 
  private:
   [[nodiscard]] TaskSetup setup_at(const at::Tensor& unknowns) const;
+  [[nodiscard]] double difference() const;
   [[nodiscard]] at::Tensor moved(const at::Tensor& unknowns, const at::Tensor& step) const;
 
   FieldProblem problem_;

@@ -2,6 +2,8 @@
 
 #include <ATen/ATen.h>
 
+#include <numbers>
+
 namespace palmette::pde {
 namespace {
 
@@ -23,7 +25,8 @@ Restarts::Restarts(ForwardModel& model, const ForwardModel::Trial& fit, const at
       fits_{fit},
       least_deviance_(deviance(fit)),
       most_work_(work),
-      most_solutions_(model.solutions() + 600) {
+      most_solutions_(model.solutions() + (is_poor ? 1500 : 600)),
+      scans_left_(is_poor ? guesses.numel() : 0) {
   model_.limit_work(10);
   for (int64_t i = 0; is_poor && i < guesses.numel(); ++i) starts_.push_back(times(fit.unknowns, i, -1));
   start_about(fit.unknowns);
@@ -44,9 +47,28 @@ void Restarts::start_about(const at::Tensor& unknowns) {
 }
 
 bool Restarts::step() {
-  descend(model_.solved_at(starts_.front()));
-  starts_.pop_front();
+  if (scans_left_ > 0) {
+    descend(scanned(--scans_left_));
+  } else {
+    descend(model_.solved_at(starts_.front()));
+    starts_.pop_front();
+  }
   return !starts_.empty() && model_.work() < most_work_ && model_.solutions() < most_solutions_;
+}
+
+// A frequency or an exponent fits only within a few percent. The golden ratio spreads the values evenly wherever the
+// work cuts them off.
+ForwardModel::Trial Restarts::scanned(int64_t unknown) {
+  constexpr int kValues = 144;
+  constexpr double kWidest = 12;
+  const double most_work = std::lerp(model_.work(), most_work_, 1 / static_cast<double>(scans_left_ + 2));
+  ForwardModel::Trial best;
+  for (int i = 1; i <= kValues && model_.work() < most_work; ++i) {
+    const double place = 2 * std::fmod(i * std::numbers::phi, 1) - 1;
+    ForwardModel::Trial trial = model_.solved_at(times(guesses_, unknown, std::pow(kWidest, place)));
+    if (trial.task && deviance(trial) < (best.task ? deviance(best) : INFINITY)) best = std::move(trial);
+  }
+  return best;
 }
 
 void Restarts::descend(ForwardModel::Trial trial) {
@@ -60,7 +82,7 @@ void Restarts::descend(ForwardModel::Trial trial) {
     };
     if (std::ranges::any_of(fits_, leads_to)) return;
     const at::Tensor deviations = deviations_of(trial), misses = trial.misses / deviations;
-    const at::Tensor jacobian = model_.jacobian_at(trial, deviations, /*central=*/false);
+    const at::Tensor jacobian = model_.rough_jacobian(trial, deviations);
     if (!jacobian.isfinite().all().item<bool>()) return;
     const auto gain =
         jacobian.mv(jacobian.pinverse(ForwardModel::kLeastSingular).mv(misses)).square().sum().item<double>();

@@ -11,7 +11,8 @@ namespace palmette::pde {
 /// larger. Two rates in a chain can change places and leave the measurements the same, and no error bar shows that.
 class Restarts {
  public:
-  /// If the fit `is_poor`, each unknown is tried with the other sign too. It ends once the model has taken `work`.
+  /// If the fit `is_poor`, each unknown is also scanned about its first guess, and tried with the other sign. It ends
+  /// once the model has taken `work`.
   Restarts(ForwardModel& model, const ForwardModel::Trial& fit, const at::Tensor& guesses, bool is_poor, double work);
 
   /// Descends from one start. Returns false once it has ended.
@@ -21,6 +22,8 @@ class Restarts {
 
  private:
   void start_about(const at::Tensor& unknowns);
+  /// The best of many values of one unknown, with the others at their first guesses.
+  ForwardModel::Trial scanned(int64_t unknown);
   void descend(ForwardModel::Trial trial);
   [[nodiscard]] at::Tensor deviations_of(const ForwardModel::Trial& trial) const;
   /// Twice the negative logarithm of the likelihood.
@@ -31,7 +34,7 @@ class Restarts {
   std::deque<at::Tensor> starts_;
   std::vector<ForwardModel::Trial> fits_;
   double least_deviance_, most_work_;
-  int64_t most_solutions_;
+  int64_t most_solutions_, scans_left_;
 };
 
 }  // namespace palmette::pde
