@@ -22,11 +22,12 @@ double GenerationSpeed::rate(int64_t requests) const {
 Batcher::Batcher(const Decoder& decoder, int64_t batch, PrefixCache* prefixes)
     : decoder_(decoder), batch_(batch), prefixes_(prefixes), room_(0.7 * static_cast<double>(decoder.free_bytes())) {}
 
-// That is its cache, and its logits with the copies that sampling sorts and sums.
+// That is its cache, which a GPU pads, a token's activations, and its logits with the copies that sampling sorts and
+// sums.
 double Batcher::bytes_of(const Request& request) const {
   constexpr double kBytesPerLogit = 32;
   const DecoderConfig& config = decoder_.model().config();
-  return cache_bytes(config, std::ssize(request.prompt) + request.tokens - 1) +
+  return cache_bytes(config, std::ssize(request.prompt) + request.tokens + 15) + activation_bytes(config, 1) +
          kBytesPerLogit * static_cast<double>(config.vocabulary);
 }
 
