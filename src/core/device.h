@@ -35,7 +35,7 @@ void require_memory(double bytes, c10::Device device, const std::string& demand,
 /// What this process has in memory, and the most that it has had.
 int64_t resident_memory();
 int64_t peak_memory();
-/// Gives the system what malloc has freed between blocks that are in use. Large tensors could not reuse it.
+/// Returns the heap's free pages to the system. Large tensors are mapped afresh, so they could not reuse them.
 void trim_memory();
 
 }  // namespace palmette

@@ -13,7 +13,7 @@ import palmette
 import pytest
 import torch
 from equations import LINE, SQUARE, STRIP, train
-from support import ROOT
+from support import ROOT, shared
 
 MESHES = ROOT / "tests" / "fixtures" / "meshes"
 ROD = {"domain": LINE, "equation": "d(k*u_x, x)", "boundary": "u = x"}
@@ -237,6 +237,20 @@ def test_a_faulty_mesh_is_refused(contents, message, tmp_path):
     }
     with pytest.raises(ValueError, match=message):
         train(tmp_path, task)
+
+
+@pytest.mark.slow
+def test_a_box_in_ten_coordinates(tmp_path):
+    squares = " + ".join(f"{name}^2" for name in "abcefghijk")
+    task = {"domain": {name: [0, 1] for name in "abcefghijk"}, "equation": "laplace(u) = 20"}
+    assert train(tmp_path, task | {"boundary": f"u = {squares}", "exact": squares})["error"] < 1e-8
+
+
+@pytest.mark.slow
+def test_a_reference_from_matlab(tmp_path):
+    task = {"domain": {"x": [-1, 1], "t": [0, 1]}, "equation": "u_t + u*u_x = 0.01/pi*u_xx", "boundary": "u = 0"}
+    task |= {"initial": "u = -sin(pi*x)", "reference": f"{shared('data/pde/burgers_shock.mat')}:x,t,u=usol"}
+    assert train(tmp_path, task)["error"] < 1e-4
 
 
 def test_a_ball_in_five_coordinates(tmp_path):

@@ -365,3 +365,8 @@ def test_a_value_where_a_flow_leaves(value, solved, tmp_path):
     task = {"domain": {"x": [0, 10], "t": [0, 20]}, "equation": "C_t + C_x = -0.05*C", "initial": "C = exp(-0.05*x)"}
     done = train(tmp_path, task | {"boundary": ["C = 1 on x = 0", f"C = {value} on x = 10"]})
     assert done["solved"] == solved and ("carries C to x = 10" in done["verdict"]) != solved
+
+
+def test_one_field_with_two_equations(tmp_path):
+    task = {"domain": {"x": [0, 1], "t": [0, 1]}, "equation": ["u_x = t", "u_t = x"], "initial": "u = 0"}
+    assert train(tmp_path, task | {"boundary": "u = 0 on x = 0", "exact": "x*t"})["error"] < 1e-8

@@ -89,14 +89,26 @@ std::string in_time(const FieldProblem& problem, const Solution& solution, doubl
   return "";
 }
 
-/// A linear equation of first order carries its field to a side of a box, whatever a condition there asks.
+/// Whether a condition holds along the side of a box where a coordinate has this value.
+bool has_a_condition(const FieldProblem& problem, int64_t axis, double side) {
+  const Geometry& geometry = problem.space.geometry();
+  return std::ranges::any_of(problem.equations.conditions(), [&](const Equations::Condition& condition) {
+    return problem.equations.points_of(condition.term, geometry, 64).points[axis].eq(side).any().item<bool>();
+  });
+}
+
+/// A linear equation of first order carries its field out through a side of a box, whatever a condition there asks.
 std::string at_an_outflow(const FieldProblem& problem, const Solution& solution, double accuracy) {
   constexpr int64_t kLines = 32, kPlaces = 256;
   const Space& space = problem.space;
   const Geometry& geometry = space.geometry();
-  if (space.fields.size() > 1 || problem.equations.order() != 1 || !problem.is_linear() || !geometry.is_box())
-    return "";
   const Term& equation = *problem.equations.interior();
+  const auto rate = std::ranges::find_if(equation.slopes, [&](const Term::Partial& p) {
+    return p.by.kind == Symbol::Kind::kField && p.by.derivative[space.dimensions() - 1] == 1;
+  });
+  if (space.fields.size() > 1 || equation.residuals.size() > 1 || problem.equations.order() != 1 ||
+      rate == equation.slopes.end() || !problem.is_linear() || !geometry.is_box())
+    return "";
   const at::Tensor depths = 0.03 * at::linspace(0, 1, kPlaces, at::kDouble).pow(4);
   for (const Term::Partial& p : equation.slopes) {
     const int64_t axis = std::ranges::find(p.by.derivative, 1) - p.by.derivative.begin();
@@ -105,6 +117,8 @@ std::string at_an_outflow(const FieldProblem& problem, const Solution& solution,
          {std::pair(geometry.lower[axis], geometry.upper[axis]), {geometry.upper[axis], geometry.lower[axis]}}) {
       const PointSet lines{geometry.interior(kLines, 0).points.repeat_interleave(kPlaces, 1)};
       lines.points[axis].copy_((side + depths * (other - side)).repeat({kLines}));
+      const auto speed = solution.values({p.value, rate->value}, lines).prod(0).mean().item<double>();
+      if (speed * (side - other) <= 0 || !has_a_condition(problem, axis, side)) continue;
       const at::Tensor jumps =
           at::trapezoid(solution.values(equation.residuals, lines).view({kLines, kPlaces}), depths * (other - side));
       if (!exceed(jumps / std::max(size_of(p.value, problem, solution), 1e-300), {Symbol::Kind::kField, 0},
@@ -123,7 +137,8 @@ std::string at_an_outflow(const FieldProblem& problem, const Solution& solution,
 
 std::string contradicting_conditions(const FieldProblem& problem, const Solution& solution, double accuracy) {
   if (problem.space.dimensions() == 1) return on_a_line(problem, solution, accuracy);
-  const std::string text = problem.space.has_time() ? in_time(problem, solution, accuracy) : "";
+  if (!problem.space.has_time()) return "";
+  const std::string text = in_time(problem, solution, accuracy);
   return text.empty() ? at_an_outflow(problem, solution, accuracy) : text;
 }
 

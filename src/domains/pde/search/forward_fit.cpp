@@ -37,17 +37,21 @@ class ForwardFit final : public Attempt {
     if (!fit_.task) fit_ = model_.choose_method(fields->accuracy());
     if (!fit_.task) return false;
     if (!restarts_) return descend() || begin_restarts();
-    if (!equals_.empty()) return descend();
+    if (has_chosen_) return descend();
     if (restarts_->step()) return true;
     equals_ = restarts_->best_fits();
-    // Within the error bars the first fit stays, since it is the exact one.
     const auto is_first = [&](const Trial& other) { return other.task == fit_.task; };
-    if (std::ranges::any_of(equals_, is_first) && !differs(equals_.front())) {
-      adopt();
-      return false;
+    const bool stays = std::ranges::any_of(equals_, is_first) && !differs(equals_.front());  // It is refined already.
+    if (!stays) {
+      fit_ = equals_.front();
+      steps_ = 0;
+      estimate_ = {.error = 1, .worst = estimate_.worst, .error_bars = listed(fit_.unknowns.abs())};
+      model_.limit_work(INFINITY);
     }
-    std::tie(fit_, steps_) = std::pair(equals_.front(), 0);
-    return descend();
+    std::erase_if(equals_, is_first);
+    has_chosen_ = true;
+    adopt();
+    return !stays;
   }
 
   [[nodiscard]] bool has_solution() const override { return fields->expansion() != nullptr; }
@@ -74,7 +78,7 @@ class ForwardFit final : public Attempt {
     return true;
   }
 
-  /// After a good fit they get twice the work so far and some seconds. After a poor one they get far more.
+  /// Restarts get twice the work so far and some seconds, or far more after a poor fit.
   bool begin_restarts() {
     if (!has_solution() || work() > allowed_) return false;
     const bool is_poor = fields->misses_measurements() || !estimate_.determined || estimate_.error > 0.1;
@@ -94,7 +98,8 @@ class ForwardFit final : public Attempt {
   /// The first guesses choose between equal fits only if they are far nearer to one.
   void adopt() {
     ErrorEstimate found = estimate_;
-    const auto rival = std::ranges::find_if(equals_, [&](const Trial& other) { return differs(other); });
+    const auto rival = std::ranges::find_if(
+        equals_, [&](const Trial& other) { return differs(other) && !restarts_->is_clearly_worse(other, fit_); });
     if (found.determined && rival != equals_.end()) {
       const auto from_guesses = [&](const Trial& to) {
         return model_.distances(guesses_, to.unknowns).norm().item<double>();
@@ -109,7 +114,7 @@ class ForwardFit final : public Attempt {
   [[nodiscard]] double widening() const {
     const auto freedom = static_cast<double>(fit_.misses.numel() - guesses_.numel());
     const bool is_given = std::ranges::min(fields->posed().noise) > 0;
-    return is_given || freedom < 1 ? 1 : 1 + 1.25 / freedom + 1.53 / (freedom * freedom);
+    return is_given || freedom < 1 ? 1 : 1 + 1.25 / freedom + 1.53 / std::pow(freedom, 2) + 2.7 / std::pow(freedom, 4);
   }
 
   /// `inverse` takes the misses, in units of their deviations, to the unknowns. The noise passes through those into the
@@ -120,14 +125,19 @@ class ForwardFit final : public Attempt {
     const Space& space = fields->posed().space;
     ErrorEstimate found = fit_.task->estimate([] {});
     const at::Tensor misses = fit_.misses / deviations, units = model_.units(fit_.unknowns);
-    // Where the noise is uneven, the sandwich estimate (White 1980) is the larger one.
-    const bool is_uneven = misses.numel() >= kManyMeasurements &&
-                           ((inverse * misses).norm(2, {1}) > 1.3 * inverse.norm(2, {1})).any().item<bool>();
-    const at::Tensor root = is_uneven ? inverse * misses : inverse, noise = root.norm(2, {1}) * units;
+    const at::Tensor sizes = model_.fields_of(fit_).norm(2, {1}).clamp_min(1e-300);
+    const auto spreads =
+        [&](const at::Tensor& root) {  // Of the unknowns and then the fields, for the covariance R R^T.
+          const at::Tensor squares = (of_fields.matmul(root.mm(root.t())) * of_fields).sum({1, 2}).clamp_min(0);
+          return at::cat({root.norm(2, {1}) * units, squares.sqrt() / sizes});
+        };
+    // Where the noise is uneven, the sandwich estimate (White 1980) is clearly the larger one.
+    const at::Tensor even = spreads(inverse);
+    const at::Tensor uneven = misses.numel() >= kManyMeasurements ? spreads(inverse * misses) : even;
+    const at::Tensor all = at::where(uneven > 1.3 * even, uneven, even);
+    const at::Tensor noise = all.slice(0, 0, units.numel()), in_fields = all.slice(0, units.numel());
     const at::Tensor bars =
         noise.hypot(noise * found.error * (model_.sizes() / deviations).norm()).hypot(inverse.mv(misses) * units);
-    const at::Tensor in_fields = (of_fields.matmul(root.mm(root.t())) * of_fields).sum({1, 2}).clamp_min(0).sqrt() /
-                                 model_.fields_of(fit_).norm(2, {1}).clamp_min(1e-300);
     const auto shares = [&](const at::Tensor& own) {
       return at::cat({(own / fit_.unknowns.abs()).nan_to_num(1, 1), in_fields}) * widening();
     };
@@ -150,7 +160,8 @@ class ForwardFit final : public Attempt {
   Trial fit_;
   ErrorEstimate estimate_;  // Of that fit, as if there were no other.
   std::unique_ptr<Restarts> restarts_;
-  std::vector<Trial> equals_;  // What they have ended with.
+  bool has_chosen_ = false;    // Among the restarts' fits.
+  std::vector<Trial> equals_;  // The others that fit as well.
 };
 
 }  // namespace

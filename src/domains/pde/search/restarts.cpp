@@ -63,6 +63,7 @@ ForwardModel::Trial Restarts::scanned(int64_t unknown) {
   constexpr double kWidest = 12;
   const double most_work = std::lerp(model_.work(), most_work_, 1 / static_cast<double>(scans_left_ + 2));
   ForwardModel::Trial best;
+  if (guesses_[unknown].item<double>() == 0) return best;
   for (int i = 1; i <= kValues && model_.work() < most_work; ++i) {
     const double place = 2 * std::fmod(i * std::numbers::phi, 1) - 1;
     ForwardModel::Trial trial = model_.solved_at(times(guesses_, unknown, std::pow(kWidest, place)));
@@ -109,6 +110,10 @@ std::vector<ForwardModel::Trial> Restarts::best_fits() const {
     return model_.distances(guesses_, fit.unknowns).norm().item<double>();
   });
   return best;
+}
+
+bool Restarts::is_clearly_worse(const ForwardModel::Trial& fit, const ForwardModel::Trial& other) const {
+  return deviance(fit) > deviance(other) + kClearDeviance;
 }
 
 // Fits do not differ by what is within the forward solutions' own error.

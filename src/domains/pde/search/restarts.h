@@ -17,8 +17,9 @@ class Restarts {
 
   /// Descends from one start. Returns false once it has ended.
   bool step();
-  /// The distinct fits that the measurements cannot tell from the best one, from the nearest to the first guesses.
+  /// The fits that the measurements cannot tell from the best one. The nearest to the first guesses comes first.
   [[nodiscard]] std::vector<ForwardModel::Trial> best_fits() const;
+  [[nodiscard]] bool is_clearly_worse(const ForwardModel::Trial& fit, const ForwardModel::Trial& other) const;
 
  private:
   void start_about(const at::Tensor& unknowns);

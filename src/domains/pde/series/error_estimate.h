@@ -12,7 +12,7 @@ struct ErrorEstimate {
   std::string term;                ///< The equation or condition with the largest residual.
   std::vector<double> error_bars;  ///< One standard deviation for each unknown.
   std::vector<double> rival;       ///< Other values of the unknowns that fit the measurements as well, if any.
-  bool determined = true;          ///< If not, nothing chooses against the rival, or else `worst` is free.
+  bool determined = true;          ///< False if the rival is as likely to be meant, or if `worst` can change freely.
 
   /// An undetermined solution is nowhere near any particular one.
   [[nodiscard]] double reported() const { return determined ? error : std::max(error, 1.0); }
