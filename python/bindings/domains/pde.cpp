@@ -15,6 +15,7 @@ void bind_solution(py::module_& module) {
       .def(py::init(
           [](const std::string& run) { return std::make_unique<pde::StoredFields>(training::StoredModel(run)); }))
       .def("derivatives", &pde::StoredFields::derivatives, py::call_guard<py::gil_scoped_release>())
+      .def("extrapolates", &pde::StoredFields::extrapolates)
       .def_property_readonly("coordinates", [](const pde::StoredFields& own) { return own.space().scope.coordinates; })
       .def_property_readonly("fields", [](const pde::StoredFields& own) { return own.space().fields; });
 }

@@ -1,6 +1,7 @@
 """A PDE's solution as a torch module."""
 
 import os
+import warnings
 from typing import Any, Self
 
 import torch
@@ -47,7 +48,10 @@ class Solution(torch.nn.Module):  # type: ignore[misc]
     def forward(self, points: Tensor) -> Tensor:
         if not points.is_floating_point() or points.dim() == 0 or points.shape[-1] != len(self.coordinates):
             raise ValueError(f"the last axis of the points must hold {', '.join(self.coordinates)}, as floats")
-        found = _derivative(points.reshape(-1, points.shape[-1]), self._stored, (0,) * len(self.coordinates))
+        rows = points.reshape(-1, points.shape[-1])
+        if self._stored.extrapolates(rows):
+            warnings.warn("the values at points outside task.domain are extrapolated, and may be far off", stacklevel=4)
+        found = _derivative(rows, self._stored, (0,) * len(self.coordinates))
         return found.reshape(*points.shape[:-1], len(self.fields))
 
     def extra_repr(self) -> str:

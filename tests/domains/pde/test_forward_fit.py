@@ -180,5 +180,33 @@ def test_noise_in_proportion_to_the_values(tmp_path):
     task = {"domain": {"t": [0, 200]}, "unknowns": {"k": 0.1}, "equation": "N_t = -k*N", "initial": "N = 1e4"}
     exact = 1e4 * np.exp(-0.05 * t)
     done = train(tmp_path, task | measured(tmp_path, 0, t=t, N=exact * (1 + 0.02 * random.normal(size=400))))
-    bar = np.linalg.norm(t * exact * 0.02 * exact) / np.linalg.norm(t * exact) ** 2
-    assert done["solved"] and done["metrics"]["error_bars.k"] == pytest.approx(bar, rel=0.25)
+    assert done["solved"] and done["metrics"]["error_bars.k"] == pytest.approx(0.02 / np.linalg.norm(t), rel=0.1)
+
+
+def test_noise_that_is_larger_where_the_fit_depends_on_it(tmp_path):
+    t = np.linspace(0, 1800, 400)
+    slopes, noise = 60 * t * np.exp(-t / 600), np.where(abs(t - 600) < 100, 0.5, 0.02)
+    task = COOLING | {"unknowns": {"k": 1e-3}, "equation": "T_t = -k*(T - 293)"}
+    done = train(tmp_path, task | measured(tmp_path, noise, t=t, T=293 + 60 * np.exp(-t / 600)))
+    assert done["metrics"]["error_bars.k"] == pytest.approx(
+        np.linalg.norm(slopes * noise) / (slopes @ slopes), rel=0.15
+    )
+
+
+@pytest.mark.parametrize("noise", [{}, {"noise": "N = 0.03*N"}], ids=["estimated", "given"])
+def test_growth_whose_noise_grows_with_it(noise, tmp_path):
+    """In logarithms the noise is even, and the fit is a line."""
+    t, errors = np.arange(13.0), 0.03 * np.random.default_rng(2).normal(size=13)
+    task = {"domain": {"t": [0, 30]}, "unknowns": {"r": 0.3}, "equation": "N_t = r*N", "initial": "N = 10"}
+    done = train(tmp_path, task | measured(tmp_path, 0, t=t, N=10 * np.exp(0.5 * t + errors)) | noise)
+    bar = 0.03 / np.linalg.norm(t)
+    assert done["metrics"]["unknowns.r"] == pytest.approx(0.5 + t @ errors / (t @ t), abs=0.5 * bar)
+    assert not done["solved"] and done["metrics"]["error_bars.r"] == pytest.approx(bar, rel=0.4)
+
+
+def test_unknowns_in_every_term_do_not_all_vanish(tmp_path):
+    t = np.linspace(0.5, 20, 40)
+    task = {"domain": {"t": [0, 20]}, "unknowns": {"m": 50, "c": 0.1}, "equation": "m*v_t = m*9.81 - c*v^2"}
+    done = train(tmp_path, task | {"initial": "v = 0"} | measured(tmp_path, 0.3, t=t, v=56 * np.tanh(9.81 * t / 56)))
+    assert not done["solved"] and "do not determine" in done["verdict"]
+    assert done["metrics"]["unknowns.c"] / done["metrics"]["unknowns.m"] == pytest.approx(9.81 / 56**2, rel=0.01)

@@ -312,5 +312,7 @@ def test_a_solution_is_a_differentiable_module(model, tmp_path):
         lambda p: solution(p * points.detach()), torch.ones_like(points).requires_grad_()
     )
     assert solution(points.float()).dtype == torch.float32
+    with pytest.warns(UserWarning, match="extrapolated"):
+        solution(points * 10)
     with pytest.raises(ValueError, match="must hold x, t"):
         solution(torch.zeros(3))

@@ -357,4 +357,25 @@ double unbalanced_load(const FieldProblem& problem, const Solution& solution, co
   return (lost / loads).nan_to_num(0, 0).clamp_max(1).item<double>();
 }
 
+std::string vanished_unknown(const FieldProblem& problem, const Solution& solution, const Solution& guessed) {
+  constexpr double kVanished = 1e-4;
+  const Space& space = problem.space;
+  const PointSet set = space.geometry().interior(64, 0);
+  const Term& equations = *problem.equations.interior();
+  std::map<size_t, double>
+      largest;  // For each equation, of the factors of its fields as shares of those at the guesses.
+  for (const Term::Partial& p : equations.slopes) {
+    if (p.by.kind != Symbol::Kind::kField) continue;
+    const auto size_in = [&](const Solution& own) { return own.values({p.value}, set).norm().item<double>(); };
+    if (const double usual = size_in(guessed); usual > 0 && std::isfinite(usual))
+      largest[p.residual] = std::max(largest[p.residual], size_in(solution) / usual);
+  }
+  if (std::ranges::none_of(largest, [](const auto& own) { return own.second < kVanished; })) return "";
+  const auto unknowns_of = [&](const Solution& own) {
+    return own.values(space.fitted(), set).slice(0, std::ssize(space.fields)).select(1, 0);
+  };
+  const at::Tensor shares = (unknowns_of(solution) / unknowns_of(guessed)).abs().nan_to_num(1, 1);
+  return shares.min().item<double>() < kVanished ? space.unknowns[shares.argmin().item<int64_t>()] : "";
+}
+
 }  // namespace palmette::pde

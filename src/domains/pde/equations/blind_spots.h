@@ -32,4 +32,8 @@ double leak_of_slender_parts(const FieldProblem& problem, const Solution& soluti
 /// beam shed its load in that way, and the estimate, which is by least squares too, would not see it.
 double unbalanced_load(const FieldProblem& problem, const Solution& solution, const Solution& zero);
 
+/// Unknowns that multiply every term of an equation fit any measurements by all being 0, which leaves 0 = 0. Returns
+/// the name of one that has, or an empty text. `guessed` has the unknowns at their first guesses.
+std::string vanished_unknown(const FieldProblem& problem, const Solution& solution, const Solution& guessed);
+
 }  // namespace palmette::pde

@@ -150,7 +150,7 @@ void FittedFields::choose_sizes(const Options& task) {
 
 void FittedFields::add_measurements(const Options& task, PointSet all) {
   all = all.chosen(at::tensor(Random(setup_.seed).permutation(all.size())));  // Coarse levels take the first.
-  const Expressions noises = space().formulas_by_field(items_of(task, "noise"), "task.noise");
+  const Expressions noises = space().formulas_by_field(items_of(task, "noise"), "task.noise", /*of_given=*/true);
   for (int64_t i = 0; i < std::ssize(space().fields); ++i) {
     const PointSet own = all.chosen(all.given[i].isfinite().nonzero().flatten());
     Expression misfit = call("-", {symbol({Symbol::Kind::kField, i}), symbol({Symbol::Kind::kGiven, i})});
@@ -229,7 +229,8 @@ void FittedFields::require_determined() const {
   const std::string free = undetermined_in(problem, zero_solution(space()), /*is_solved=*/false);
   require(free.empty(),
           "the equations and conditions do not determine {}, so there are many solutions, or none. A condition may be "
-          "missing: an equation of second order in time also needs an initial rate, and conditions on derivatives "
+          "missing: a beam needs four, an equation of second order in time needs an initial rate, and conditions on "
+          "derivatives "
           "alone need one value, in task.measurements. A coordinate that only labels the problem belongs in "
           "task.parameters. Or else the problem is at a resonance or a critical load, or diffuses backwards.",
           free);
@@ -252,6 +253,9 @@ ErrorEstimate FittedFields::estimate(const std::function<void()>& heartbeat) con
   found.error = std::max(found.error, unbalanced_load(posed(), solution, zero_solution(space())));
   if (crosses_a_pole(solution, {posed().equations.interior(), space().geometry().interior(4096, 0)}))
     found.error = std::max(found.error, 1.0);
+  if (const std::string vanished = fits_unknowns() ? vanished_unknown(posed(), solution, zero_solution(space())) : "";
+      !vanished.empty())
+    return {.error = 1, .worst = vanished, .determined = false};
   // Only a series goes in windows so short that it follows such growth.
   constexpr double kMostGrowth = 10;
   const Geometry& geometry = space().geometry();
@@ -395,8 +399,10 @@ Verdict FittedFields::verdict_of(const ErrorEstimate& found, const std::string& 
               "If the fit is far from them, try other first guesses." +
                   fitted_values(found)
             : (found.term.empty() ? "" : fmt::format("The largest residual is that of '{}'. ", found.term)) + advice);
-    if (const std::string spare = contradicting_conditions(posed(), *solution(), accuracy_); !spare.empty())
-      verdict.text += fmt::format(" Also, {}.", spare);
+  }
+  if (doubt.empty() && !verdict.solved) {
+    const std::string spare = contradicting_conditions(posed(), *solution(), accuracy_);
+    if (!spare.empty()) verdict.text += fmt::format(" Also, {}.", spare);
   }
   if (doubt.empty() && found.determined && !found.rival.empty()) {
     verdict.text += fmt::format(" The measurements fit {} as well, but that is further from the first guesses.",

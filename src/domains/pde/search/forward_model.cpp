@@ -3,6 +3,21 @@
 #include <ATen/ATen.h>
 
 namespace palmette::pde {
+namespace {
+
+/// How the noise varies among measurements, up to a factor: not at all, or in proportion to the fitted values above
+/// some floor. The latter must be likelier by three standard deviations.
+at::Tensor shape_of_scatter(const at::Tensor& misses, const at::Tensor& fitted) {
+  constexpr int64_t kFewest = 8;
+  if (misses.numel() < kFewest) return at::ones_like(misses);
+  const at::Tensor floors = at::logspace(0, -4, 9, 10, at::kDouble).unsqueeze(1) * fitted.abs().max();
+  const at::Tensor shapes = at::cat({at::ones_like(misses).unsqueeze(0), fitted.hypot(floors)});
+  const at::Tensor deviances = 2 * shapes.log().sum(1) + misses.numel() * (misses / shapes).square().mean(1).log();
+  deviances[0].sub_(9);
+  return shapes[deviances.nan_to_num(HUGE_VAL, HUGE_VAL, HUGE_VAL).argmin().item<int64_t>()];
+}
+
+}  // namespace
 
 ForwardModel::ForwardModel(const FieldProblem& problem, TaskSetup setup, const training::TrainPlan& plan,
                            const at::Tensor& start, double work)
@@ -129,7 +144,10 @@ at::Tensor ForwardModel::deviations_of(const Trial& trial) const {
   std::vector<at::Tensor> all;
   for (int64_t first = 0; const Collocation::Site& site : problem_.measured) {
     const at::Tensor own = trial.misses.narrow(0, std::exchange(first, first + site.set.size()), site.set.size());
-    all.push_back((own.square().mean() * count / freedom).sqrt().clamp_min(problem_.noise[all.size()]).expand_as(own));
+    const double noise = problem_.noise[all.size()];
+    const at::Tensor fitted = own + site.set.given[site.term->slopes[0].by.index];
+    const at::Tensor shape = noise > 0 ? at::ones_like(own) : shape_of_scatter(own, fitted);
+    all.push_back(shape * ((own / shape).square().mean() * count / freedom).sqrt().clamp_min(noise));
   }
   return at::cat(all).maximum(1e-9 * sizes() + 1e-300);
 }

@@ -43,6 +43,7 @@ class ForwardModel {
   /// The root mean square of each measurement's field.
   [[nodiscard]] at::Tensor sizes() const;
   /// Of each measurement: the noise that is given, or else the scatter of its field about the fit if that is larger.
+  /// Without a given noise, the scatter grows with the field if that is clearly likelier.
   [[nodiscard]] at::Tensor deviations_of(const Trial& trial) const;
 
   [[nodiscard]] double error() const { return error_; }  ///< Relative, of the first solution.

@@ -40,7 +40,12 @@ at::Tensor StoredFields::derivatives(const at::Tensor& points, const std::vector
   Expressions formulas;
   for (; s.index < std::ssize(space_.fields); ++s.index) formulas.push_back(symbol(s));
   if (points.size(0) == 0) return at::empty({0, std::ssize(formulas)}, at::kDouble);
-  return values(formulas, {points.detach().to(at::kCPU, at::kDouble).t().contiguous()}, order, at::kCPU).t();
+  const at::Tensor places = points.detach().to(at::kCPU, at::kDouble).t().contiguous();
+  return values(formulas, {places}, order, at::kCPU).t();
+}
+
+bool StoredFields::extrapolates(const at::Tensor& points) const {
+  return space_.geometry().is_beyond(points.detach().to(at::kCPU, at::kDouble).t()).any().item<bool>();
 }
 
 training::Prediction predict_pde(const training::StoredModel& stored, const training::Query& query) {

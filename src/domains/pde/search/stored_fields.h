@@ -15,6 +15,8 @@ class StoredFields {
   [[nodiscard]] at::Tensor values(const Expressions& formulas, const PointSet& set, int order, at::Device device) const;
   /// Returns one derivative of every field, as float64 [points, fields], for points [points, coordinates].
   [[nodiscard]] at::Tensor derivatives(const at::Tensor& points, const std::vector<int>& orders) const;
+  /// Whether any of those points lies outside the domain.
+  [[nodiscard]] bool extrapolates(const at::Tensor& points) const;
 
  private:
   training::StoredModel stored_;

@@ -225,12 +225,14 @@ Expressions Space::fitted() const {
   return all;
 }
 
-Expressions Space::formulas_by_field(const std::vector<std::string>& items, const std::string& origin) const {
+Expressions Space::formulas_by_field(const std::vector<std::string>& items, const std::string& origin,
+                                     bool of_given) const {
   Expressions found(fields.size());
   for (const std::string& item : items) {
     const Statement s = parse_statement(item, scope, origin);
     const std::optional<Symbol> named = s.right ? s.left->symbol : Symbol{Symbol::Kind::kField, 0};
-    const Expression formula = s.right ? s.right : s.left;
+    Expression formula = s.right ? s.right : s.left;
+    if (of_given && named) formula = substituted(formula, {{*named, symbol({Symbol::Kind::kGiven, named->index})}});
     require(named && *named == Symbol{Symbol::Kind::kField, named->index} && (s.right || fields.size() == 1) &&
                 !s.place && !formula->fitted,
             "{}: '{}' must give a field by the coordinates alone, as in {} = sin({})", origin, item, fields[0],

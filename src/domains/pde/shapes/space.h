@@ -31,7 +31,9 @@ class Space {
   /// Returns the scope of boundary conditions, which adds the normal, and the shapes as places.
   [[nodiscard]] Scope boundary_scope() const;
   /// Parses items such as "u = sin(x)", or a bare formula if there is one field. A field that has none gets null.
-  [[nodiscard]] Expressions formulas_by_field(const std::vector<std::string>& items, const std::string& origin) const;
+  /// With `of_given`, a formula may name its own field, which stands for that field's given values.
+  [[nodiscard]] Expressions formulas_by_field(const std::vector<std::string>& items, const std::string& origin,
+                                              bool of_given = false) const;
   /// Returns a table's points, as [coordinates, count], which must lie in the domain. A table without a header has
   /// `width` columns. The names of this space's coordinates and fields become the table's reserved names, which match
   /// only in their own letter case.
