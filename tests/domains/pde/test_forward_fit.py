@@ -210,3 +210,20 @@ def test_unknowns_in_every_term_do_not_all_vanish(tmp_path):
     done = train(tmp_path, task | {"initial": "v = 0"} | measured(tmp_path, 0.3, t=t, v=56 * np.tanh(9.81 * t / 56)))
     assert not done["solved"] and "do not determine" in done["verdict"]
     assert done["metrics"]["unknowns.c"] / done["metrics"]["unknowns.m"] == pytest.approx(9.81 / 56**2, rel=0.01)
+
+
+@pytest.mark.slow
+def test_rates_that_change_places_in_a_diffusing_chain(tmp_path):
+    x, t = (a.ravel() for a in np.meshgrid(np.linspace(0.1, 0.9, 7), np.linspace(0.2, 6, 15)))
+    made = (
+        np.exp(-0.01 * np.pi**2 * t) * np.sin(np.pi * x) * (1 - (1.2 * np.exp(-0.3 * t) - 0.3 * np.exp(-1.2 * t)) / 0.9)
+    )
+    task = {
+        "domain": {"x": [0, 1], "t": [0, 6]},
+        "unknowns": {"j": 0.5, "k": 0.7},
+        "equation": ["A_t = 0.01*A_xx - j*A", "B_t = 0.01*B_xx + j*A - k*B", "C_t = 0.01*C_xx + k*B"],
+        "initial": ["A = sin(pi*x)", "B = 0", "C = 0"],
+        "boundary": ["A = 0", "B = 0", "C = 0"],
+    }
+    done = train(tmp_path, task | measured(tmp_path, 3e-4, x=x, t=t, C=made))
+    assert not done["solved"] and "as well as" in done["verdict"]

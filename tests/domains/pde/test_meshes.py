@@ -1,5 +1,6 @@
 """The problems that need a grid or a mesh: fronts, corners and jumps."""
 
+import math
 import shutil
 
 import palmette
@@ -172,3 +173,14 @@ def test_a_stored_table_and_mesh():
     found = palmette.predict(run, [[1.5, 0.2]], evaluate=["k", "u_x"])
     assert [found[name].item() for name in ("u", "k", "u_x")] == pytest.approx([2.25, 2.5, 3], abs=1e-6)
     assert palmette.predict(run, grid=3, at={"x": 0.7})["u"].isnan().tolist() == [False, True, False]
+
+
+@pytest.mark.slow
+def test_a_step_at_the_face_of_a_slab_whose_properties_vary(tmp_path):
+    """With k and the heat capacity both in proportion to 1 - 0.4 u, u - 0.2 u^2 solves the linear equation."""
+    task = {"domain": {"x": [0, 1], "t": [0, 1]}, "equation": "(1 - 0.4*u)*u_t = d((1 - 0.4*u)*u_x, x)"}
+    done = train(tmp_path, task | {"initial": "u = 0", "boundary": ["u = 1 on x = 0", "u_x = 0 on x = 1"]})
+    u = palmette.predict(tmp_path / "run", [[1, 0.5]])["u"].item()
+    assert done["solved"] and u - 0.2 * u * u == pytest.approx(
+        0.8 * (1 - 4 / math.pi * math.exp(-(math.pi**2) / 8)), rel=1e-3
+    )

@@ -63,8 +63,16 @@ class MeshAttempt final : public Attempt {
     const Refinements& levels = solver_->levels;
     if (!levels.solution()) return goes_on;
     ErrorEstimate estimate = levels.estimate();
-    if (checked_ && estimate.error < 0.5)
-      estimate.error = std::max(estimate.error, estimate_error(problem_, *levels.solution(), [] {}).error);
+    if (checked_ && estimate.error < 0.5) {
+      // At a step in the data the check grows noisier as the cells shrink, so that of an earlier mesh may be the
+      // better.
+      const double own = estimate_error(problem_, *levels.solution(), [] {}).error;
+      const double check = std::min(own, earlier_check_ + estimate.error);
+      earlier_check_ = std::min(earlier_check_, own + estimate.error);
+      estimate.error = std::max(estimate.error, check);
+    } else {
+      earlier_check_ = INFINITY;
+    }
     fields->adopt(levels.solution(), estimate);
     return goes_on;
   }
@@ -76,6 +84,7 @@ class MeshAttempt final : public Attempt {
   FieldProblem problem_;
   std::unique_ptr<MeshSolver> solver_;
   bool checked_;
+  double earlier_check_ = INFINITY;  // The least error that a check has shown for the limit of the meshes.
 };
 
 /// If it ends with weights that do much worse on fresh points than earlier ones, it goes back to those.

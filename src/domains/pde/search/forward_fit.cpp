@@ -25,6 +25,7 @@ class ForwardFit final : public Attempt {
  public:
   ForwardFit(std::shared_ptr<FittedFields> own, TaskSetup setup, const training::TrainPlan& plan, double work)
       : model_(own->posed(), std::move(setup), plan, start_of(*own), work / 20),
+        is_smooth_(own->expansion() != nullptr),
         allowed_(work),
         guesses_(at::tensor(own->posed().space.guesses, at::kDouble)) {
     model_.require_determined();
@@ -34,7 +35,7 @@ class ForwardFit final : public Attempt {
   }
 
   bool step() override {
-    if (!fit_.task) fit_ = model_.choose_method(fields->accuracy());
+    if (!fit_.task) fit_ = model_.choose_method(fields->accuracy(), is_smooth_);
     if (!fit_.task) return false;
     if (!restarts_) return descend() || begin_restarts();
     if (has_chosen_) return descend();
@@ -154,6 +155,7 @@ class ForwardFit final : public Attempt {
   }
 
   ForwardModel model_;
+  bool is_smooth_;  // One series has come near the solution.
   double allowed_;
   at::Tensor guesses_;
   int steps_ = 0;

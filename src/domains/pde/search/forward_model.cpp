@@ -37,8 +37,8 @@ TaskSetup ForwardModel::setup_at(const at::Tensor& unknowns) const {
 
 void ForwardModel::require_determined() const { FittedFields(setup_at(start_)).require_determined(); }
 
-ForwardModel::Trial ForwardModel::choose_method(double accuracy) {
-  const bool flows = problem_.space.has_time() && problem_.space.dimensions() > 1;
+ForwardModel::Trial ForwardModel::choose_method(double accuracy, bool is_smooth) {
+  const bool flows = !is_smooth && problem_.space.has_time() && problem_.space.dimensions() > 1;
   for (const Approach method :
        flows ? std::vector{kLines, kSmallSeries, kSplines} : std::vector{kSmallSeries, kSplines}) {
     std::tie(method_, levels_, dearest_) = std::tuple(method, 0, 0.0);

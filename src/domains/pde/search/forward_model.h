@@ -22,7 +22,8 @@ class ForwardModel {
   /// Throws an InputError if the forward problem is not determined.
   void require_determined() const;
   /// Takes the first method that solves the problem at the start, and returns that solution. It fails if none does.
-  Trial choose_method(double accuracy);
+  /// A series comes first if the solution `is_smooth`.
+  Trial choose_method(double accuracy, bool is_smooth);
   Trial solved_at(const at::Tensor& unknowns);
   /// From now on a solution fails once it has taken this many times the work of the dearest so far.
   void limit_work(double factor) { most_work_ = factor * dearest_; }

@@ -172,9 +172,11 @@ class Search final : public Task {
   [[nodiscard]] bool is_roughly_right() const { return best_.fields && best_.estimate.reported() < 0.3; }
 
   /// A series bends the equations towards the measurements, most of all if those are few. On a line it is cheap not to.
+  /// Nor does it see that two unknowns can change places.
   [[nodiscard]] bool wants_forward_fit() const {
     const FieldProblem problem = first_->posed();
-    return first_->fits_unknowns() && (!is_solved() || problem.space.dimensions() == 1 || !problem.has_noise());
+    return first_->fits_unknowns() && (!is_solved() || problem.space.dimensions() == 1 || !problem.has_noise() ||
+                                       problem.space.unknowns.size() > 1);
   }
 
   bool begin_attempt(const training::TrainPlan& plan) {
