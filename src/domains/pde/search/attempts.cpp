@@ -74,7 +74,8 @@ class MeshAttempt final : public Attempt {
       earlier_check_ = INFINITY;
     }
     fields->adopt(levels.solution(), estimate);
-    return goes_on;
+    const bool is_held_by_check = estimate.error > 10 * levels.estimate().error;  // No finer mesh would lower it.
+    return goes_on && !(is_held_by_check && fields->accepts(estimate));
   }
 
   [[nodiscard]] bool has_solution() const override { return fields->expansion() != nullptr; }
