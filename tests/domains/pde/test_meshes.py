@@ -176,9 +176,12 @@ def test_a_stored_table_and_mesh():
 
 
 @pytest.mark.slow
-def test_a_step_at_the_face_of_a_slab_whose_properties_vary(tmp_path):
+@pytest.mark.parametrize("k", ["(1 - 0.4*u)", "k"], ids=["formula", "table"])
+def test_a_step_at_the_face_of_a_slab_whose_properties_vary(k, tmp_path):
     """With k and the heat capacity both in proportion to 1 - 0.4 u, u - 0.2 u^2 solves the linear equation."""
-    task = {"domain": {"x": [0, 1], "t": [0, 1]}, "equation": "(1 - 0.4*u)*u_t = d((1 - 0.4*u)*u_x, x)"}
+    task = {"domain": {"x": [0, 1], "t": [0, 1]}, "equation": f"(1 - 0.4*u)*u_t = d({k}*u_x, x)"}
+    (tmp_path / "k.csv").write_text("u,k\n0,1\n0.25,0.9\n0.5,0.8\n1,0.6\n1.25,0.5\n")
+    task |= {"tables": {"k": tmp_path / "k.csv"}} if k == "k" else {}
     done = train(tmp_path, task | {"initial": "u = 0", "boundary": ["u = 1 on x = 0", "u_x = 0 on x = 1"]})
     u = palmette.predict(tmp_path / "run", [[1, 0.5]])["u"].item()
     assert done["solved"] and u - 0.2 * u * u == pytest.approx(

@@ -75,9 +75,17 @@ Expressions sharp_couplings_in(const Expressions& formulas) {
   for (const Expression& formula : formulas) {
     const auto [steps, count] = steps_of(formula, known);
     if (count < 2 || symbols_in(steps).size() < 2) continue;
-    bool moves = false;  // Steps of the coordinates alone are among the spikes of the data.
-    visit_parts({steps}, [&](const Expression& e) { return !(moves |= e->fitted && is_sharp_call(e)); });
-    if (moves) all.push_back(steps);
+    std::set<Symbol> stepping;
+    bool moves = false, has_a_table = false;
+    visit_parts({steps}, [&](const Expression& e) {
+      if (!is_sharp_call(e)) return true;
+      stepping.merge(symbols_in(e));
+      moves |= e->fitted;
+      has_a_table |= e->function->name == "table";
+      return true;
+    });
+    // Steps of the coordinates alone are among the spikes of the data. Those of a table of one field make its bands.
+    if (moves && !(has_a_table && stepping.size() == 1)) all.push_back(steps);
   }
   return all;
 }
