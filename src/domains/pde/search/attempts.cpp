@@ -45,6 +45,24 @@ class SeriesAttempt final : public Attempt {
   SeriesSolver solver_;
 };
 
+/// Whether one field spreads, by coefficients that stay within a factor of ten, and neither flows nor reacts. Such an
+/// equation damps every error, as a linear one does, however its coefficients depend on the field.
+bool only_diffuses(const FieldProblem& problem, const Solution& solution) {
+  if (problem.space.fields.size() > 1 || problem.state().size() > 1 || problem.equations.order() != 2) return false;
+  const PointSet set = problem.space.geometry().interior(4096, 0);
+  return std::ranges::all_of(problem.equations.interior()->slopes, [&](const Term::Partial& p) {
+    if (ops::order_of(p.by.derivative) == 2 || p.by.derivative[problem.space.dimensions() - 1] > 0) {
+      const at::Tensor factors = solution.values({p.value}, set);
+      return ((factors / factors.median()).min() > 0.1 * (factors / factors.median()).max()).item<bool>();
+    }
+    std::map<Symbol, Expression> at_rest;
+    for (const Symbol& s : symbols_in(p.value)) {
+      if (ops::order_of(s.derivative) > 0) at_rest[s] = number(0);
+    }
+    return solution.values({substituted(p.value, at_rest)}, set).eq(0).all().item<bool>();
+  });
+}
+
 class MeshAttempt final : public Attempt {
  public:
   using Maker = std::unique_ptr<MeshSolver> (*)(const FieldProblem&, const Allowance&);
@@ -63,19 +81,10 @@ class MeshAttempt final : public Attempt {
     const Refinements& levels = solver_->levels;
     if (!levels.solution()) return goes_on;
     ErrorEstimate estimate = levels.estimate();
-    if (checked_ && estimate.error < 0.5) {
-      // At a step in the data the check grows noisier as the cells shrink, so that of an earlier mesh may be the
-      // better.
-      const double own = estimate_error(problem_, *levels.solution(), [] {}).error;
-      const double check = std::min(own, earlier_check_ + estimate.error);
-      earlier_check_ = std::min(earlier_check_, own + estimate.error);
-      estimate.error = std::max(estimate.error, check);
-    } else {
-      earlier_check_ = INFINITY;
-    }
+    if (checked_ && estimate.error < 0.5 && !only_diffuses(problem_, *levels.solution()))
+      estimate.error = std::max(estimate.error, estimate_error(problem_, *levels.solution(), [] {}).error);
     fields->adopt(levels.solution(), estimate);
-    const bool is_held_by_check = estimate.error > 10 * levels.estimate().error;  // No finer mesh would lower it.
-    return goes_on && !(is_held_by_check && fields->accepts(estimate));
+    return goes_on;
   }
 
   [[nodiscard]] bool has_solution() const override { return fields->expansion() != nullptr; }
@@ -85,7 +94,6 @@ class MeshAttempt final : public Attempt {
   FieldProblem problem_;
   std::unique_ptr<MeshSolver> solver_;
   bool checked_;
-  double earlier_check_ = INFINITY;  // The least error that a check has shown for the limit of the meshes.
 };
 
 /// If it ends with weights that do much worse on fresh points than earlier ones, it goes back to those.
