@@ -227,3 +227,12 @@ def test_rates_that_change_places_in_a_diffusing_chain(tmp_path):
     }
     done = train(tmp_path, task | measured(tmp_path, 3e-4, x=x, t=t, C=made))
     assert not done["solved"] and "as well as" in done["verdict"]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_largest_of_a_few_values_does_not_hide_its_noise(seed, tmp_path):
+    t, errors = np.linspace(0, 60, 7), 0.04 * np.random.default_rng(seed).normal(size=7)
+    task = {"domain": {"t": [0, 60]}, "unknowns": {"N0": 1e6, "k": 0.05}, "equation": "N_t = -k*N", "initial": "N = N0"}
+    found = train(tmp_path, task | measured(tmp_path, 0, t=t, N=5e6 * np.exp(-0.1 * t) * (1 + errors)))["metrics"]
+    assert found["unknowns.N0"] == pytest.approx(5e6, abs=4 * found["error_bars.N0"])
+    assert found["error_bars.N0"] < 0.1 * 5e6

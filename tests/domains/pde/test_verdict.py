@@ -370,3 +370,11 @@ def test_a_value_where_a_flow_leaves(value, solved, tmp_path):
 def test_one_field_with_two_equations(tmp_path):
     task = {"domain": {"x": [0, 1], "t": [0, 1]}, "equation": ["u_x = t", "u_t = x"], "initial": "u = 0"}
     assert train(tmp_path, task | {"boundary": "u = 0 on x = 0", "exact": "x*t"})["error"] < 1e-8
+
+
+def test_the_point_kinetics_of_a_reactor(tmp_path):
+    rates, start = torch.tensor([[-225, 0.08], [325, -0.08]], dtype=torch.float64), [1, 4062.5]
+    task = {"domain": {"t": [0, 60]}, "equation": ["n_t = -225*n + 0.08*C", "C_t = 325*n - 0.08*C"]}
+    assert train(tmp_path, task | {"initial": ["n = 1", "C = 4062.5"]})["solved"]
+    expected = (60 * rates).matrix_exp() @ torch.tensor(start, dtype=torch.float64)
+    assert palmette.predict(tmp_path / "run", [[60]])["n"].item() == pytest.approx(expected[0].item(), rel=1e-6)

@@ -66,6 +66,7 @@ Series zero_solution(const Space& space) {
 /// Values of the unknowns, such as "(a = 1, b = 2)".
 std::string with_names(const Space& space, const std::vector<double>& values) {
   std::vector<std::string> each;
+  each.reserve(values.size());
   for (const double value : values) each.push_back(fmt::format("{} = {:.4g}", space.unknowns[each.size()], value));
   return fmt::format("({})", fmt::join(each, ", "));
 }
@@ -225,7 +226,10 @@ void FittedFields::require_determined() const {
   const FieldProblem problem = posed();
   refuse_open_boundary(space(), equations());
   refuse_crowded_boundary(space(), equations());
-  if (!problem.is_linear()) return;
+  // A stiff ODE would look free at the sizes that are guessed for its fields. Its solution is checked afterwards.
+  const size_t starts = equations().initial() ? equations().initial()->residuals.size() : 0;
+  const bool is_started = space().dimensions() == 1 && starts > 0 && starts == problem.state().size();
+  if (!problem.is_linear() || is_started) return;
   const std::string free = undetermined_in(problem, zero_solution(space()), /*is_solved=*/false);
   require(free.empty(),
           "the equations and conditions do not determine {}, so there are many solutions, or none. A condition may be "

@@ -61,10 +61,10 @@ class ForwardFit final : public Attempt {
  private:
   using Trial = ForwardModel::Trial;
 
-  /// Adopts the fit in hand, and returns whether it has then found a better one.
+  /// Adopts the fit in hand, and returns whether it has then found a better one, or a likelier form of the noise.
   bool descend() {
     constexpr int kMostSteps = 25;
-    const at::Tensor deviations = model_.deviations_of(fit_);
+    const at::Tensor deviations = model_.scatter.deviations(fit_.misses);
     const auto [jacobian, of_fields] = model_.jacobians(fit_, deviations);
     if (!jacobian.isfinite().all().item<bool>()) return false;
     const at::Tensor inverse = jacobian.pinverse(ForwardModel::kLeastSingular);
@@ -72,9 +72,9 @@ class ForwardFit final : public Attempt {
     adopt();
     const at::Tensor change = inverse.mv(fit_.misses / deviations);
     const bool has_settled = (change.abs() <= (0.1 * inverse.norm(2, {1})).clamp_max(3e-5)).all().item<bool>();
-    if (has_settled || ++steps_ == kMostSteps || work() > allowed_) return false;
-    Trial next = model_.improved(fit_, jacobian, deviations);
-    if (!next.task) return false;
+    if (++steps_ == kMostSteps || work() > allowed_) return false;
+    Trial next = has_settled ? Trial{} : model_.improved(fit_, jacobian, deviations);
+    if (!next.task) return model_.scatter.choose(fit_.misses, jacobian * deviations.unsqueeze(1));
     fit_ = std::move(next);
     return true;
   }
@@ -84,6 +84,7 @@ class ForwardFit final : public Attempt {
     if (!has_solution() || work() > allowed_) return false;
     const bool is_poor = fields->misses_measurements() || !estimate_.determined || estimate_.error > 0.1;
     const double most = std::min(allowed_, is_poor ? 10 * work() + 1e12 : 3 * work() + 2e11);
+    if (is_poor) model_.scatter.make_even();  // Its misses were not noise.
     restarts_ = std::make_unique<Restarts>(model_, fit_, guesses_, is_poor, most);
     return true;
   }
@@ -127,20 +128,22 @@ class ForwardFit final : public Attempt {
     ErrorEstimate found = fit_.task->estimate([] {});
     const at::Tensor misses = fit_.misses / deviations, units = model_.units(fit_.unknowns);
     const at::Tensor sizes = model_.fields_of(fit_).norm(2, {1}).clamp_min(1e-300);
-    const auto spreads =
-        [&](const at::Tensor& root) {  // Of the unknowns and then the fields, for the covariance R R^T.
-          const at::Tensor squares = (of_fields.matmul(root.mm(root.t())) * of_fields).sum({1, 2}).clamp_min(0);
-          return at::cat({root.norm(2, {1}) * units, squares.sqrt() / sizes});
-        };
-    // Where the noise is uneven, the sandwich estimate (White 1980) is clearly the larger one.
-    const at::Tensor even = spreads(inverse);
-    const at::Tensor uneven = misses.numel() >= kManyMeasurements ? spreads(inverse * misses) : even;
-    const at::Tensor all = at::where(uneven > 1.3 * even, uneven, even);
+    // Of the unknowns and then the fields, for the covariance R R^T.
+    const auto spreads = [&](const at::Tensor& root) {
+      const at::Tensor squares = (of_fields.matmul(root.mm(root.t())) * of_fields).sum({1, 2}).clamp_min(0);
+      return at::cat({root.norm(2, {1}) * units, squares.sqrt() / sizes});
+    };
+    // Another form of noise counts if it gives clearly more. So does the sandwich estimate (White 1980).
+    const at::Tensor own = spreads(inverse);
+    at::Tensor most = misses.numel() >= kManyMeasurements ? spreads(inverse * misses) : own;
+    for (const at::Tensor& other : model_.scatter.plausible_deviations(fit_.misses, jacobian * deviations.unsqueeze(1)))
+      most = most.maximum(spreads(inverse * other / deviations));
+    const at::Tensor all = at::where(most > 1.3 * own, most, own);
     const at::Tensor noise = all.slice(0, 0, units.numel()), in_fields = all.slice(0, units.numel());
-    const at::Tensor bars =
-        noise.hypot(noise * found.error * (model_.sizes() / deviations).norm()).hypot(inverse.mv(misses) * units);
-    const auto shares = [&](const at::Tensor& own) {
-      return at::cat({(own / fit_.unknowns.abs()).nan_to_num(1, 1), in_fields}) * widening();
+    const at::Tensor bars = noise.hypot(noise * found.error * (model_.scatter.sizes() / deviations).norm())
+                                .hypot(inverse.mv(misses) * units);
+    const auto shares = [&](const at::Tensor& spread) {
+      return at::cat({(spread / fit_.unknowns.abs()).nan_to_num(1, 1), in_fields}) * widening();
     };
     const at::Tensor errors = shares(bars), freedoms = 1 - inverse.mm(jacobian).diagonal();
     const bool determined = freedoms.max().item<double>() < 0.01;

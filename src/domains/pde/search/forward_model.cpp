@@ -3,25 +3,10 @@
 #include <ATen/ATen.h>
 
 namespace palmette::pde {
-namespace {
-
-/// How the noise varies among measurements, up to a factor: not at all, or in proportion to the fitted values above
-/// some floor. The latter must be likelier by three standard deviations.
-at::Tensor shape_of_scatter(const at::Tensor& misses, const at::Tensor& fitted) {
-  constexpr int64_t kFewest = 8;
-  if (misses.numel() < kFewest) return at::ones_like(misses);
-  const at::Tensor floors = at::logspace(0, -4, 9, 10, at::kDouble).unsqueeze(1) * fitted.abs().max();
-  const at::Tensor shapes = at::cat({at::ones_like(misses).unsqueeze(0), fitted.hypot(floors)});
-  const at::Tensor deviances = 2 * shapes.log().sum(1) + misses.numel() * (misses / shapes).square().mean(1).log();
-  deviances[0].sub_(9);
-  return shapes[deviances.nan_to_num(HUGE_VAL, HUGE_VAL, HUGE_VAL).argmin().item<int64_t>()];
-}
-
-}  // namespace
 
 ForwardModel::ForwardModel(const FieldProblem& problem, TaskSetup setup, const training::TrainPlan& plan,
                            const at::Tensor& start, double work)
-    : problem_(problem), setup_(std::move(setup)), plan_(plan), start_(start), mesh_work_(work) {
+    : scatter(problem), problem_(problem), setup_(std::move(setup)), plan_(plan), start_(start), mesh_work_(work) {
   setup_.sink = [](const Event&) {};
   for (const char* key : {"measurements", "measurement_weight", "noise", "reference", "allow_overlap", "exact"})
     setup_.settings.erase(fmt::format("task.{}", key));
@@ -129,27 +114,6 @@ at::Tensor ForwardModel::units(const at::Tensor& unknowns) const { return at::wh
 
 at::Tensor ForwardModel::distances(const at::Tensor& from, const at::Tensor& to) const {
   return at::where((start_ != 0) & (from != 0), (to / from).clamp_min(0).log(), to - from).abs();
-}
-
-at::Tensor ForwardModel::sizes() const {
-  std::vector<at::Tensor> all;
-  for (const Collocation::Site& site : problem_.measured)
-    all.push_back(site.set.given[site.term->slopes[0].by.index].square().mean().sqrt().expand({site.set.size()}));
-  return at::cat(all);
-}
-
-at::Tensor ForwardModel::deviations_of(const Trial& trial) const {
-  const auto count = static_cast<double>(trial.misses.numel());
-  const double freedom = std::max(1.0, count - static_cast<double>(start_.numel()));
-  std::vector<at::Tensor> all;
-  for (int64_t first = 0; const Collocation::Site& site : problem_.measured) {
-    const at::Tensor own = trial.misses.narrow(0, std::exchange(first, first + site.set.size()), site.set.size());
-    const double noise = problem_.noise[all.size()];
-    const at::Tensor fitted = own + site.set.given[site.term->slopes[0].by.index];
-    const at::Tensor shape = noise > 0 ? at::ones_like(own) : shape_of_scatter(own, fitted);
-    all.push_back(shape * ((own / shape).square().mean() * count / freedom).sqrt().clamp_min(noise));
-  }
-  return at::cat(all).maximum(1e-9 * sizes() + 1e-300);
 }
 
 }  // namespace palmette::pde

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "domains/pde/search/attempts.h"
+#include "domains/pde/search/scatter.h"
 
 namespace palmette::pde {
 
@@ -41,17 +42,14 @@ class ForwardModel {
   [[nodiscard]] at::Tensor units(const at::Tensor& unknowns) const;
   /// The length of the step between each pair of values. It is infinite between opposite signs.
   [[nodiscard]] at::Tensor distances(const at::Tensor& from, const at::Tensor& to) const;
-  /// The root mean square of each measurement's field.
-  [[nodiscard]] at::Tensor sizes() const;
-  /// Of each measurement: the noise that is given, or else the scatter of its field about the fit if that is larger.
-  /// Without a given noise, the scatter grows with the field if that is clearly likelier.
-  [[nodiscard]] at::Tensor deviations_of(const Trial& trial) const;
 
   [[nodiscard]] double error() const { return error_; }  ///< Relative, of the first solution.
   [[nodiscard]] double work() const { return work_; }
   [[nodiscard]] int64_t solutions() const { return solutions_; }
 
   static constexpr double kLeastSingular = 1e-5;  ///< As a share of a Jacobian's largest. The differences hide less.
+
+  Scatter scatter;
 
  private:
   [[nodiscard]] TaskSetup setup_at(const at::Tensor& unknowns) const;

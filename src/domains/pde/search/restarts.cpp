@@ -118,7 +118,7 @@ bool Restarts::is_clearly_worse(const ForwardModel::Trial& fit, const ForwardMod
 
 // Fits do not differ by what is within the forward solutions' own error.
 at::Tensor Restarts::deviations_of(const ForwardModel::Trial& trial) const {
-  return model_.deviations_of(trial).maximum(std::max(1e-6, 3 * model_.error()) * model_.sizes());
+  return model_.scatter.deviations(trial.misses).maximum(std::max(1e-6, 3 * model_.error()) * model_.scatter.sizes());
 }
 
 double Restarts::deviance(const ForwardModel::Trial& trial) const {
