@@ -133,12 +133,14 @@ class ForwardFit final : public Attempt {
       const at::Tensor squares = (of_fields.matmul(root.mm(root.t())) * of_fields).sum({1, 2}).clamp_min(0);
       return at::cat({root.norm(2, {1}) * units, squares.sqrt() / sizes});
     };
-    // Another form of noise counts if it gives clearly more. So does the sandwich estimate (White 1980).
+    // Another form of noise counts if it gives clearly more. With many measurements, so does the sandwich estimate
+    // (White 1980).
     const at::Tensor own = spreads(inverse);
-    at::Tensor most = misses.numel() >= kManyMeasurements ? spreads(inverse * misses) : own;
+    at::Tensor most = own;
     for (const at::Tensor& other : model_.scatter.plausible_deviations(fit_.misses, jacobian * deviations.unsqueeze(1)))
       most = most.maximum(spreads(inverse * other / deviations));
-    const at::Tensor all = at::where(most > 1.3 * own, most, own);
+    at::Tensor all = at::where(most > 1.3 * own, most, own);
+    if (misses.numel() >= kManyMeasurements) all = all.maximum(spreads(inverse * misses));
     const at::Tensor noise = all.slice(0, 0, units.numel()), in_fields = all.slice(0, units.numel());
     const at::Tensor bars = noise.hypot(noise * found.error * (model_.scatter.sizes() / deviations).norm())
                                 .hypot(inverse.mv(misses) * units);
