@@ -13,6 +13,13 @@ bool is_sharp_call(const Expression& e) {
          !(second && (name == "/" || (*second > 0 && *second < 16)));
 }
 
+/// Whether a call may turn from one level to another, as a test, a tanh or a table does.
+bool is_step(const Expression& e) {
+  if (!is_sharp_call(e)) return false;
+  const std::string_view name = e->function->name;
+  return name != "/" && name != "^" && name != "sqrt" && name != "log";
+}
+
 /// The largest parts of some formulas that have no other symbol, and that have such a call.
 Expressions sharp_parts_in(const Expressions& formulas, const Symbol& only) {
   const auto is_sharp = [](const Expression& part) {
@@ -50,7 +57,7 @@ std::pair<Expression, int> steps_of(const Expression& e, std::map<Expression, st
   if (e->function == nullptr) return {};
   if (known.contains(e)) return known.at(e);
   const std::string_view name = e->function->name;
-  if (is_sharp_call(e) && name != "/" && name != "^" && name != "sqrt" && name != "log") return {e, 1};
+  if (is_step(e)) return {e, 1};
   Expressions arguments = e->arguments;
   int count = 0;
   for (Expression& argument : arguments) {
@@ -79,7 +86,7 @@ Expressions sharp_couplings_in(const Expressions& formulas) {
     bool moves = false, has_a_table = false;
     visit_parts({steps}, [&](const Expression& e) {
       if (!is_sharp_call(e)) return true;
-      stepping.merge(symbols_in(e));
+      if (is_step(e)) stepping.merge(symbols_in(e));
       moves |= e->fitted;
       has_a_table |= e->function->name == "table";
       return true;
