@@ -13,6 +13,12 @@ namespace {
 
 using Values = std::vector<double>;
 
+Values losses_of(const Settings& settings, const std::string& device, const fs::path& output) {
+  const TrainResult result =
+      training::train_on(distributed::solo(), {.output = output, .settings = settings, .device = device}, {});
+  return {result.loss, result.validation_loss};
+}
+
 Values trained(const Settings& own, const std::string& device, const fs::path& inputs, const fs::path& output) {
   Settings settings = {{"task.text", inputs / "text.txt"},
                        {"task.validation_tokens", "256"},
@@ -21,9 +27,7 @@ Values trained(const Settings& own, const std::string& device, const fs::path& i
                        {"train.batch", "2"},
                        {"train.steps", "10"}};
   settings.insert(own.begin(), own.end());
-  const TrainResult result =
-      training::train_on(distributed::solo(), {.output = output, .settings = settings, .device = device}, {});
-  return {result.loss, result.validation_loss};
+  return losses_of(settings, device, output);
 }
 
 /// Conversations of unequal lengths, which are packed.
@@ -31,9 +35,7 @@ Values fine_tuned(const std::string& device, const fs::path& inputs, const fs::p
   const Settings settings = {{"task.kind", "chat"}, {"task.data", inputs / "chats.jsonl"},
                              {"model.width", "64"}, {"train.dtype", "bfloat16"},
                              {"train.batch", "4"},  {"train.steps", "4"}};
-  const TrainResult result =
-      training::train_on(distributed::solo(), {.output = output, .settings = settings, .device = device}, {});
-  return {result.loss, result.validation_loss};
+  return losses_of(settings, device, output);
 }
 
 Values pruned(const std::string& method, const std::string& device, const fs::path& inputs, const fs::path& output) {

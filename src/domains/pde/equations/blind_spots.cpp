@@ -362,8 +362,8 @@ std::string vanished_unknown(const FieldProblem& problem, const Solution& soluti
   const Space& space = problem.space;
   const PointSet set = space.geometry().interior(64, 0);
   const Term& equations = *problem.equations.interior();
-  std::map<size_t, double>
-      largest;  // For each equation, of the factors of its fields as shares of those at the guesses.
+  // For each equation, the largest factor of a field, as a share of that at the guesses.
+  std::map<size_t, double> largest;
   for (const Term::Partial& p : equations.slopes) {
     if (p.by.kind != Symbol::Kind::kField) continue;
     const auto size_in = [&](const Solution& own) { return own.values({p.value}, set).norm().item<double>(); };

@@ -10,6 +10,16 @@
 namespace palmette::pde {
 namespace {
 
+/// The highest derivative of each field along an axis.
+std::map<int64_t, int> orders_along(const Term& equations, int64_t axis) {
+  std::map<int64_t, int> orders;
+  for (const Term::Partial& p : equations.slopes) {
+    if (p.by.kind == Symbol::Kind::kField)
+      orders[p.by.index] = std::max<int>(orders[p.by.index], p.by.derivative[axis]);
+  }
+  return orders;
+}
+
 double size_of(const Expression& formula, const FieldProblem& problem, const Solution& solution) {
   return solution.values({formula}, problem.space.geometry().interior(256, 0)).square().mean().sqrt().item<double>();
 }
@@ -24,11 +34,7 @@ bool exceed(const at::Tensor& jumps, const Symbol& of, double share, const Field
 std::string on_a_line(const FieldProblem& problem, const Solution& solution, double accuracy) {
   const Geometry& geometry = problem.space.geometry();
   const Term& equations = *problem.equations.interior();
-  std::map<int64_t, int> orders;
-  for (const Term::Partial& p : equations.slopes) {
-    if (p.by.kind == Symbol::Kind::kField)
-      orders[p.by.index] = std::max(orders[p.by.index], ops::order_of(p.by.derivative));
-  }
+  const std::map<int64_t, int> orders = orders_along(equations, 0);
   int64_t needed = std::ssize(problem.space.unknowns), given = 0;
   for (const auto& [field, order] : orders) needed += order;
   for (const Collocation::Site& site : problem.equations.sites(geometry.interior(1, 0), 8, 0)) {
@@ -42,7 +48,7 @@ std::string on_a_line(const FieldProblem& problem, const Solution& solution, dou
   places[-1].fill_(geometry.upper[0] - geometry.lower[0]);
   const PointSet set{(places + geometry.lower[0]).unsqueeze(0)};
   for (const Term::Partial& p : equations.slopes) {
-    if (p.by.kind != Symbol::Kind::kField || p.by.derivative[0] != std::max(orders[p.by.index], 1)) continue;
+    if (p.by.kind != Symbol::Kind::kField || p.by.derivative[0] != std::max(orders.at(p.by.index), 1)) continue;
     Symbol lower = p.by;
     --lower.derivative[0];
     const at::Tensor both = solution.values({equations.residuals[p.residual], p.value}, set);
@@ -61,11 +67,7 @@ std::string in_time(const FieldProblem& problem, const Solution& solution, doubl
   const Geometry& geometry = problem.space.geometry();
   const Term& equations = *problem.equations.interior();
   const int64_t time = problem.space.dimensions() - 1;
-  std::map<int64_t, int> orders;
-  for (const Term::Partial& p : equations.slopes) {
-    if (p.by.kind == Symbol::Kind::kField)
-      orders[p.by.index] = std::max<int>(orders[p.by.index], p.by.derivative[time]);
-  }
+  const std::map<int64_t, int> orders = orders_along(equations, time);
   int64_t needed = 0, given = 0;
   for (const auto& [field, order] : orders) needed += order;
   std::vector<PointSet> ends;
@@ -77,8 +79,9 @@ std::string in_time(const FieldProblem& problem, const Solution& solution, doubl
     ends.push_back(geometry.interior(256, 0));
     ends.back().points = ends.back().points.select_scatter(site.set.points[time][0].expand({256}), 0, time);
   }
-  for (const Term::Partial& p : given > needed ? equations.slopes : std::vector<Term::Partial>()) {
-    if (p.by.kind != Symbol::Kind::kField || p.by.derivative[time] != std::max(orders[p.by.index], 1)) continue;
+  if (given <= needed) return "";
+  for (const Term::Partial& p : equations.slopes) {
+    if (p.by.kind != Symbol::Kind::kField || p.by.derivative[time] != std::max(orders.at(p.by.index), 1)) continue;
     for (const PointSet& end : ends) {
       const at::Tensor both = solution.values({equations.residuals[p.residual], p.value}, end);
       if (!exceed((both[0] / both[1]).nan_to_num(0, 0, 0), p.by, 5 * accuracy, problem, solution)) continue;

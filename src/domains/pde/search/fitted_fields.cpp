@@ -234,9 +234,8 @@ void FittedFields::require_determined() const {
   require(free.empty(),
           "the equations and conditions do not determine {}, so there are many solutions, or none. A condition may be "
           "missing: a beam needs four, an equation of second order in time needs an initial rate, and conditions on "
-          "derivatives "
-          "alone need one value, in task.measurements. A coordinate that only labels the problem belongs in "
-          "task.parameters. Or else the problem is at a resonance or a critical load, or diffuses backwards.",
+          "derivatives alone need one value, in task.measurements. A coordinate that only labels the problem belongs "
+          "in task.parameters. Or else the problem is at a resonance or a critical load, or diffuses backwards.",
           free);
 }
 
@@ -399,8 +398,7 @@ Verdict FittedFields::verdict_of(const ErrorEstimate& found, const std::string& 
         "Not solved: {}, and task.accuracy is {}. {}", size, accuracy_,
         found.is_from_noise()
             ? "That is what the scatter of the measurements about this fit leaves. If that will do, raise "
-              "task.accuracy. "
-              "If the fit is far from them, try other first guesses." +
+              "task.accuracy. If the fit is far from them, try other first guesses." +
                   fitted_values(found)
             : (found.term.empty() ? "" : fmt::format("The largest residual is that of '{}'. ", found.term)) + advice);
   }

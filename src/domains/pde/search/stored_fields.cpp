@@ -40,8 +40,7 @@ at::Tensor StoredFields::derivatives(const at::Tensor& points, const std::vector
   Expressions formulas;
   for (; s.index < std::ssize(space_.fields); ++s.index) formulas.push_back(symbol(s));
   if (points.size(0) == 0) return at::empty({0, std::ssize(formulas)}, at::kDouble);
-  const at::Tensor places = points.detach().to(at::kCPU, at::kDouble).t().contiguous();
-  return values(formulas, {places}, order, at::kCPU).t();
+  return values(formulas, {points.detach().to(at::kCPU, at::kDouble).t().contiguous()}, order, at::kCPU).t();
 }
 
 bool StoredFields::extrapolates(const at::Tensor& points) const {
