@@ -236,3 +236,13 @@ def test_the_largest_of_a_few_values_does_not_hide_its_noise(seed, tmp_path):
     found = train(tmp_path, task | measured(tmp_path, 0, t=t, N=5e6 * np.exp(-0.1 * t) * (1 + errors)))["metrics"]
     assert found["unknowns.N0"] == pytest.approx(5e6, abs=4 * found["error_bars.N0"])
     assert found["error_bars.N0"] < 0.1 * 5e6
+
+
+def test_noise_that_grows_with_a_field_that_also_diffuses(tmp_path):
+    t, errors = np.arange(1.0, 13), 0.04 * np.random.default_rng(6).normal(size=12)
+    grown = 10 * np.exp((0.5 - 0.01 * np.pi**2) * t) * (1 + errors)
+    task = {"domain": {"x": [0, 1], "t": [0, 14]}, "unknowns": {"r": 0.4}, "equation": "N_t = 0.01*N_xx + r*N"}
+    task |= {"initial": "N = 10*sin(pi*x)", "boundary": "N = 0"}
+    done = train(tmp_path, task | measured(tmp_path, 0, x=np.full(12, 0.5), t=t, N=grown))
+    assert not done["solved"]
+    assert done["metrics"]["unknowns.r"] == pytest.approx(0.5, abs=3 * done["metrics"]["error_bars.r"])

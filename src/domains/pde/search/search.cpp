@@ -171,16 +171,8 @@ class Search final : public Task {
 
   [[nodiscard]] bool is_roughly_right() const { return best_.fields && best_.estimate.reported() < 0.3; }
 
-  /// A series bends the equations towards the measurements, most of all if those are few. On a line it is cheap not to.
-  /// Nor does it see that two unknowns can change places.
-  [[nodiscard]] bool wants_forward_fit() const {
-    const FieldProblem problem = first_->posed();
-    return first_->fits_unknowns() && (!is_solved() || problem.space.dimensions() == 1 || !problem.has_noise() ||
-                                       problem.space.unknowns.size() > 1);
-  }
-
   bool begin_attempt(const training::TrainPlan& plan) {
-    if (first_->fits_unknowns() && is_solved() && !(next_ == kForwardFit && wants_forward_fit())) return false;
+    if (first_->fits_unknowns() && is_solved() && next_ != kForwardFit) return false;
     try {
       attempt_ = make_attempt(static_cast<Approach>(next_),
                               next_ == kForwardFit && is_roughly_right() ? *best_.fields : *first_, setup_, plan,
@@ -211,7 +203,8 @@ class Search final : public Task {
     const ErrorEstimate& best = best_.estimate;
     if (!obstacle_.empty()) return true;  // The series is right up to there, which no network would be.
     if (work_ > 0.9 * kWorkInAll) return true;
-    if (next_ == kSmallSeries && wants_forward_fit()) return false;
+    // A series bends the equations towards the measurements, takes their noise to be even, and finds only one fit.
+    if (next_ == kSmallSeries && first_->fits_unknowns()) return false;
     if (best_.attempt == kForwardFit && (is_solved() || best.is_from_noise() || !best.determined)) return true;
     // Meshes are cheap, and may do far better than a series that only just passes.
     if (next_ < kSplines && is_solved() && best.error > first_->aim() / 100 && !best.is_from_noise())
