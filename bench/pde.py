@@ -174,9 +174,10 @@ def operator(folder: Path, kind: str, steps: int) -> Measurement:
     return {"error": float(error), "seconds": done["train_seconds"]}
 
 
-def by_default(folder: Path, name: str) -> Measurement:
-    done = train(folder, name, {"task.reference": reference(folder, name), "task.exact": '""'})
-    return {key: done[key] for key in ("error", "error_estimate", "seconds")}
+def as_written(folder: Path, name: str) -> Measurement:
+    references = {"plate": shared("cases/pde/poisson2d-c.csv")} | {key: reference(folder, key) for key in REFERENCES}
+    done = train(folder, name, {"task.reference": references[name]} if name in references else {})
+    return {key: done[key] for key in ("error", "error_estimate", "train_seconds", "seconds") if key in done}
 
 
 def in_ten_seconds(folder: Path, method: str) -> Measurement:
@@ -297,8 +298,8 @@ def cases(folder: Path, arguments: argparse.Namespace) -> Iterator[Case]:
         yield f"fourier/neuraloperator/{width}-{rate}-{epochs}", partial(neuraloperator, folder, width, rate, epochs)
     for kind, steps in (("fno", 300), ("fno", 400), ("fno", 600), ("fno", 0), ("mlp", 2000)):
         yield f"fourier/{kind}/{steps or 'default'}", partial(operator, folder, kind, steps)
-    for name in ("poisson", "allen-cahn"):
-        yield f"example/{name}", partial(by_default, folder, name)
+    for name in ("poisson", "klein-gordon", "allen-cahn", "plate", "inverse", "burgers"):
+        yield f"example/{name}", partial(as_written, folder, name)
     for name in ("lorenz", "robertson", "boundary-layer"):
         yield f"scipy/{name}", partial(scipy, folder, name)
     for dimensions, points, width in ((1, 1024, 32), (2, 1024, 32), (3, 1024, 32), (2, 8192, 20), (2, 1024, 128)):

@@ -133,6 +133,25 @@ def test_near_first_guesses_choose_between_equal_fits(guesses, meant, tmp_path):
     assert [done["metrics"][f"unknowns.{name}"] for name in names] == pytest.approx(meant, rel=3e-3)
 
 
+SWAPPING = DOSE | {"equation": ["A_t = -ka*A", "C_t = ka*A/V - ke*C"], "unknowns": {"ka": 0.5, "ke": 1, "V": 10}}
+
+
+def test_no_budget_lets_a_search_overlook_rates_that_change_places(tmp_path):
+    task, verdicts = SWAPPING | measured(tmp_path, 1e-3, t=HOURS, C=PLASMA) | {"search": True}, []
+    for steps in (2, 4, 7, 12):
+        done = train(tmp_path, task, train={"steps": steps})
+        assert not done["solved"]
+        verdicts.append(done["verdict"])
+    assert any("the budget ended before the search for other values" in verdict for verdict in verdicts)
+
+
+@pytest.mark.parametrize(("guesses", "solved"), [((0.5, 0.4, 10), False), ((1, 0.1, 25), True)])
+def test_a_network_is_checked_for_rates_that_change_places(guesses, solved, tmp_path):
+    task = SWAPPING | {"unknowns": dict(zip(("ka", "ke", "V"), guesses, strict=True))}
+    done = train(tmp_path, task | measured(tmp_path, 1e-3, t=HOURS, C=PLASMA), train={"steps": 150})
+    assert done["solved"] == solved and "as well" in done["verdict"]
+
+
 def test_equal_first_guesses_find_the_one_fit_of_a_chain(tmp_path):
     task = DOSE | {"equation": ["A_t = -ka*A", "C_t = ka*A/30 - ke*C"], "unknowns": {"ka": 1, "ke": 1}}
     done = train(tmp_path, task | measured(tmp_path, 1e-3, t=HOURS, C=PLASMA))

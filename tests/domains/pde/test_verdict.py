@@ -8,7 +8,7 @@ import numpy as np
 import palmette
 import pytest
 import torch
-from equations import HEAT, LINE, PLATE, STRIP, train
+from equations import HEAT, LINE, PLATE, SQUARE, STRIP, train
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from support import ROOT, result, run
@@ -364,7 +364,33 @@ def test_an_initial_rate_that_the_equation_already_gives(rate, solved, tmp_path)
 def test_a_value_where_a_flow_leaves(value, solved, tmp_path):
     task = {"domain": {"x": [0, 10], "t": [0, 20]}, "equation": "C_t + C_x = -0.05*C", "initial": "C = exp(-0.05*x)"}
     done = train(tmp_path, task | {"boundary": ["C = 1 on x = 0", f"C = {value} on x = 10"]})
-    assert done["solved"] == solved and ("carries C to x = 10" in done["verdict"]) != solved
+    assert done["solved"] == solved and ("at x = 10," in done["verdict"]) != solved
+
+
+SLOWING = {"domain": STRIP | {"t": [0, 2]}, "equation": "u_t + u*u_x = 0", "initial": "u = 1"}
+TWO_FLOWS = {"domain": STRIP, "equation": ["a_t + a_x = 0", "b_t - b_x = 0"], "initial": ["a = 1 + x", "b = 1 + x"]}
+ON_A_DISC = {
+    "domain": SQUARE | STRIP,
+    "region": "ball(0.5, 0.5, 0.5)",
+    "equation": "u_t + u_x = 0",
+    "initial": "u = 1 + x",
+}
+
+
+@pytest.mark.parametrize(
+    ("task", "needed", "spare"),
+    [
+        (SLOWING, ["u = 1 - 0.3*tanh(2*t)^2 on x = 0"], "u = 1 on x = 1"),
+        (TWO_FLOWS, ["a = 1 - t on x = 0", "b = 2 + t on x = 1"], "a = 2 - t + 0.2*t^2 on x = 1"),
+        (ON_A_DISC, ["u = 1 + x - t on n_x < 0"], "u = 1 + x on n_x > 0.8"),
+    ],
+    ids=["nonlinear", "a system", "on a disc"],
+)
+def test_a_condition_where_any_flow_leaves(task, needed, spare, tmp_path):
+    budget = {"task": {"kind": "pde", "search": True} | task | {"boundary": [*needed, spare]}, "train": {"steps": 8}}
+    done = palmette.train(None, tmp_path / "spare", settings=budget)
+    assert not done["solved"] and "only by a jump" in done["verdict"]
+    assert train(tmp_path, task | {"boundary": needed})["solved"]
 
 
 def test_one_field_with_two_equations(tmp_path):

@@ -371,10 +371,7 @@ std::string vanished_unknown(const FieldProblem& problem, const Solution& soluti
       largest[p.residual] = std::max(largest[p.residual], size_in(solution) / usual);
   }
   if (std::ranges::none_of(largest, [](const auto& own) { return own.second < kVanished; })) return "";
-  const auto unknowns_of = [&](const Solution& own) {
-    return own.values(space.fitted(), set).slice(0, std::ssize(space.fields)).select(1, 0);
-  };
-  const at::Tensor shares = (unknowns_of(solution) / unknowns_of(guessed)).abs().nan_to_num(1, 1);
+  const at::Tensor shares = (solution.unknowns(space) / guessed.unknowns(space)).abs().nan_to_num(1, 1);
   return shares.min().item<double>() < kVanished ? space.unknowns[shares.argmin().item<int64_t>()] : "";
 }
 

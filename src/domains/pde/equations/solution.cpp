@@ -6,6 +6,10 @@
 
 namespace palmette::pde {
 
+at::Tensor Solution::unknowns(const Space& space) const {
+  return values(space.fitted(), space.geometry().interior(1, 0)).slice(0, std::ssize(space.fields)).select(1, 0);
+}
+
 at::Tensor Solution::values(const Expressions& formulas, const PointSet& set) const {
   constexpr int64_t kMostPoints = 1 << 14;
   std::set<Symbol> fitted;

@@ -17,6 +17,8 @@ class Solution {
   [[nodiscard]] virtual Values at(const std::set<Symbol>& fitted, const at::Tensor& points) const = 0;
   /// Evaluates formulas, as [formulas, points].
   [[nodiscard]] at::Tensor values(const Expressions& formulas, const PointSet& set) const;
+  /// The values of the unknowns.
+  [[nodiscard]] at::Tensor unknowns(const Space& space) const;
 };
 
 /// A solution that is a sum of fixed functions, and is stored as one tensor.

@@ -92,46 +92,72 @@ std::string in_time(const FieldProblem& problem, const Solution& solution, doubl
   return "";
 }
 
-/// Whether a condition holds along the side of a box where a coordinate has this value.
-bool has_a_condition(const FieldProblem& problem, int64_t axis, double side) {
-  const Geometry& geometry = problem.space.geometry();
-  return std::ranges::any_of(problem.equations.conditions(), [&](const Equations::Condition& condition) {
-    return problem.equations.points_of(condition.term, geometry, 64).points[axis].eq(side).any().item<bool>();
-  });
+/// The conditions that equations of first order take at each point of the boundary: one for each characteristic that
+/// comes in, or half of them all where some field has no derivative by time.
+at::Tensor conditions_taken(const FieldProblem& problem, const Solution& solution, const PointSet& edge) {
+  const Space& space = problem.space;
+  const auto fields = std::ssize(space.fields);
+  const at::Tensor rates = at::zeros({fields, fields, edge.size()}, at::kDouble), across = rates.clone();
+  for (const Term::Partial& p : problem.equations.interior()->slopes) {
+    const int64_t axis = std::ranges::find(p.by.derivative, 1) - p.by.derivative.begin();
+    if (p.by.kind != Symbol::Kind::kField || axis >= space.dimensions()) continue;
+    const at::Tensor factor = solution.values({p.value}, edge)[0];
+    const auto row = static_cast<int64_t>(p.residual);
+    if (axis < space.scope.space()) across[row][p.by.index].addcmul_(factor, edge.given[axis]);
+    if (axis == space.dimensions() - 1) rates[row][p.by.index].add_(factor);
+  }
+  const at::Tensor flow = std::get<0>(at::linalg_solve_ex(rates.permute({2, 0, 1}), across.permute({2, 0, 1})));
+  if (!flow.isfinite().all().item<bool>()) return at::full({edge.size()}, fields / 2, at::kLong);
+  const at::Tensor speeds = at::real(at::linalg_eigvals(flow));
+  return (speeds < -1e-9 * speeds.abs().max()).sum(1);
 }
 
-/// A linear equation of first order carries its field out through a side of a box, whatever a condition there asks.
-std::string at_an_outflow(const FieldProblem& problem, const Solution& solution, double accuracy) {
-  constexpr int64_t kLines = 32, kPlaces = 256;
-  const Space& space = problem.space;
-  const Geometry& geometry = space.geometry();
-  const Term& equation = *problem.equations.interior();
-  const auto rate = std::ranges::find_if(equation.slopes, [&](const Term::Partial& p) {
-    return p.by.kind == Symbol::Kind::kField && p.by.derivative[space.dimensions() - 1] == 1;
-  });
-  if (space.fields.size() > 1 || equation.residuals.size() > 1 || problem.equations.order() != 1 ||
-      rate == equation.slopes.end() || !problem.is_linear() || !geometry.is_box())
-    return "";
-  const at::Tensor depths = 0.03 * at::linspace(0, 1, kPlaces, at::kDouble).pow(4);
-  for (const Term::Partial& p : equation.slopes) {
+/// The largest jump of any equation's flux just inside each point of the boundary, as a share of that flux.
+at::Tensor jumps_inside(const FieldProblem& problem, const Solution& solution, const PointSet& edge) {
+  constexpr int64_t kPlaces = 256;
+  const Geometry& geometry = problem.space.geometry();
+  const Term& equations = *problem.equations.interior();
+  const int64_t space = problem.space.scope.space();
+  const at::Tensor normals = at::zeros_like(edge.points).slice_scatter(edge.given.slice(0, 0, space), 0, 0, space);
+  const at::Tensor depths =
+      at::outer(0.06 / (normals / geometry.half_sides()).norm(2, {0}), at::linspace(0, 1, kPlaces, at::kDouble).pow(4));
+  const PointSet lines{(edge.points.unsqueeze(2) - normals.unsqueeze(2) * depths).flatten(1)};
+  const at::Tensor residuals = solution.values(equations.residuals, lines).where(geometry.contains(lines.points), 0);
+  const at::Tensor jumps = at::trapezoid(residuals.view({-1, edge.size(), kPlaces}), depths.unsqueeze(0));
+  const at::Tensor fluxes = at::zeros_like(jumps);
+  for (const Term::Partial& p : equations.slopes) {
     const int64_t axis = std::ranges::find(p.by.derivative, 1) - p.by.derivative.begin();
-    if (p.by.kind != Symbol::Kind::kField || axis >= space.scope.space()) continue;
-    for (const auto& [side, other] :
-         {std::pair(geometry.lower[axis], geometry.upper[axis]), {geometry.upper[axis], geometry.lower[axis]}}) {
-      const PointSet lines{geometry.interior(kLines, 0).points.repeat_interleave(kPlaces, 1)};
-      lines.points[axis].copy_((side + depths * (other - side)).repeat({kLines}));
-      const auto speed = solution.values({p.value, rate->value}, lines).prod(0).mean().item<double>();
-      if (speed * (side - other) <= 0 || !has_a_condition(problem, axis, side)) continue;
-      const at::Tensor jumps =
-          at::trapezoid(solution.values(equation.residuals, lines).view({kLines, kPlaces}), depths * (other - side));
-      if (!exceed(jumps / std::max(size_of(p.value, problem, solution), 1e-300), {Symbol::Kind::kField, 0},
-                  3 * accuracy, problem, solution))
-        continue;
-      return fmt::format(
-          "the equation carries {} to {} = {:.6g}, and the condition there contradicts it. Give one only where the "
-          "flow comes in",
-          space.fields[0], space.scope.coordinates[axis], side);
-    }
+    if (p.by.kind != Symbol::Kind::kField || axis >= space) continue;
+    const Symbol field{Symbol::Kind::kField, p.by.index};
+    const double size =
+        std::max(size_of(symbol(field), problem, solution), 1e-6 * problem.scales.size_of(field, geometry.lengths()));
+    fluxes[static_cast<int64_t>(p.residual)].add_(normals[axis].abs().clamp_min(0.1),
+                                                  size_of(p.value, problem, solution) * size);
+  }
+  return (jumps / fluxes).nan_to_num(0, 0, 0).abs().amax(0);
+}
+
+/// Equations of first order carry their fields out through the boundary, whatever a condition there asks.
+std::string at_an_outflow(const FieldProblem& problem, const Solution& solution, double accuracy) {
+  constexpr int64_t kFewestLines = 4;
+  const Geometry& geometry = problem.space.geometry();
+  if (problem.equations.order() != 1 || problem.equations.interior()->residuals.size() != problem.space.fields.size())
+    return "";
+  for (const Equations::Condition& condition : problem.equations.conditions()) {
+    const PointSet edge = geometry.boundary(128, 0, condition.place);
+    if (edge.size() < kFewestLines) continue;
+    const at::Tensor given = at::zeros({edge.size()}, at::kLong), taken = conditions_taken(problem, solution, edge);
+    for (const Equations::Condition& each : problem.equations.conditions())
+      given.add_(geometry.selects(each.place, edge));
+    const at::Tensor spare = (given > taken).nonzero().flatten();
+    if (spare.numel() < kFewestLines) continue;
+    const at::Tensor jumps = jumps_inside(problem, solution, edge.chosen(spare));
+    if (jumps.quantile(0.75).item<double>() <= 3 * accuracy) continue;
+    const auto worst = spare[jumps.argmax()].item<int64_t>();
+    return fmt::format(
+        "the solution meets the conditions at {} only by a jump, so they contradict the others. Give one for each "
+        "flow or wave that comes in there, and none for those that leave",
+        problem.space.describe(edge.points.select(1, worst)));
   }
   return "";
 }
@@ -140,7 +166,7 @@ std::string at_an_outflow(const FieldProblem& problem, const Solution& solution,
 
 std::string contradicting_conditions(const FieldProblem& problem, const Solution& solution, double accuracy) {
   if (problem.space.dimensions() == 1) return on_a_line(problem, solution, accuracy);
-  if (!problem.space.has_time()) return "";
+  if (!problem.space.has_time()) return "";  // A steady fit spreads the difference out, and its error shows that.
   const std::string text = in_time(problem, solution, accuracy);
   return text.empty() ? at_an_outflow(problem, solution, accuracy) : text;
 }

@@ -147,6 +147,11 @@ class NetworkAttempt final : public Attempt {
   at::Tensor best_weights_;
 };
 
+template <typename Own>
+std::unique_ptr<Attempt> if_it_suits(std::unique_ptr<Own> attempt) {
+  return attempt->suits() ? std::move(attempt) : nullptr;
+}
+
 /// Multiplies the defaults of the network's width and of its points, and gives it sines.
 void enlarge(TaskSetup& setup, double width, double points) {
   for (const Options& section : FittedFields(setup).sections()) {
@@ -170,17 +175,12 @@ std::shared_ptr<FittedFields> fields_for(Approach approach, const FittedFields& 
 }
 
 // Two cores do about 4e10 multiplications a second.
-std::unique_ptr<Attempt> make_attempt(Approach approach, const FittedFields& first, const TaskSetup& setup,
-                                      const training::TrainPlan& plan, double work) {
-  const std::shared_ptr<FittedFields> fields = fields_for(approach, first, setup);
+std::unique_ptr<Attempt> make_classical_attempt(Approach approach, const std::shared_ptr<FittedFields>& fields,
+                                                double work) {
   const bool marches = !fields->posed().state().empty();
-  const auto if_it_suits = [](auto attempt) -> std::unique_ptr<Attempt> {
-    return attempt->suits() ? std::move(attempt) : nullptr;
-  };
   const bool is_an_ode = marches && fields->posed().space.dimensions() == 1;
   if (approach == kSmallSeries)
     return std::make_unique<SeriesAttempt>(fields, marches ? 1200 : 3000, is_an_ode ? 5e11 : (marches ? 5e10 : 1.5e11));
-  if (approach == kForwardFit) return make_forward_fit(fields, setup, plan, work / 2);
   // Explicit steps shrink with the power of the spacing that is the equation's order.
   const double on_lines = std::min(work, fields->posed().equations.order() > 2 ? 5e11 : 1.2e13);
   if (approach == kLines) return if_it_suits(std::make_unique<MeshAttempt>(fields, make_line_solver, on_lines));
@@ -191,8 +191,14 @@ std::unique_ptr<Attempt> make_attempt(Approach approach, const FittedFields& fir
     if ((is_risky && fields->posed().equations.order() > 2) != (approach == kLateSplines)) return nullptr;
     return if_it_suits(std::make_unique<MeshAttempt>(fields, make_spline_solver, std::min(work, 5e12), is_risky));
   }
-  if (approach == kLargeSeries)
-    return std::make_unique<SeriesAttempt>(fields, marches ? 3000 : 5000, std::min(work / 2, 6e12), is_an_ode);
+  return std::make_unique<SeriesAttempt>(fields, marches ? 3000 : 5000, std::min(work / 2, 6e12), is_an_ode);
+}
+
+std::unique_ptr<Attempt> make_attempt(Approach approach, const FittedFields& first, const TaskSetup& setup,
+                                      const training::TrainPlan& plan, double work) {
+  const std::shared_ptr<FittedFields> fields = fields_for(approach, first, setup);
+  if (approach == kForwardFit) return make_forward_fit(fields, setup, work / 2);
+  if (approach < kNetwork) return make_classical_attempt(approach, fields, work);
   if (!setup.value_of("task.guess").empty()) return nullptr;  // A network would not start from it.
   return if_it_suits(std::make_unique<NetworkAttempt>(fields, plan, std::min(work, 5e12)));
 }

@@ -6,6 +6,9 @@
 
 namespace palmette::pde {
 
+/// The multiplications of a whole search: about seven minutes on two cores.
+constexpr double kWorkInAll = 1.6e13;
+
 /// One try at a solution, which goes a step at a time.
 class Attempt {
  public:
@@ -42,6 +45,10 @@ enum Approach : uint8_t {
 
 /// The task for an approach, before any work on it. `first` is that task as `setup` gives it.
 std::shared_ptr<FittedFields> fields_for(Approach approach, const FittedFields& first, TaskSetup setup);
+
+/// Makes an attempt by a series or a mesh, which needs nothing of the run's plan. See `make_attempt`.
+std::unique_ptr<Attempt> make_classical_attempt(Approach approach, const std::shared_ptr<FittedFields>& fields,
+                                                double work);
 
 /// Makes an attempt, or null if the approach does not suit the problem or needs more than the `work` that is left. Each
 /// is a function of these arguments alone, so it can be begun again.

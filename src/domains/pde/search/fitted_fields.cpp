@@ -12,6 +12,7 @@
 #include "domains/pde/equations/singular_values.h"
 #include "domains/pde/equations/spare_conditions.h"
 #include "domains/pde/equations/well_posed.h"
+#include "domains/pde/search/forward_fit.h"
 #include "domains/pde/series/nearest_mode.h"
 #include "train/task/repeated_rows.h"
 
@@ -310,7 +311,11 @@ bool FittedFields::accepts(const ErrorEstimate& found) const {
          found.error <= std::max(1e-9, 3 * accuracy_ * variation_of(found.worst));
 }
 
-std::string FittedFields::objection() const {
+std::string FittedFields::objection(const ErrorEstimate& found) const {
+  if (found.has_untried_values) {
+    return fmt::format("{} fits the measurements, but the budget ended before the search for other values that do",
+                       with_names(space(), unknowns()));
+  }
   const std::shared_ptr<const Solution> held = solution();
   const Solution& solution = *held;
   for (const std::string& text :
@@ -328,8 +333,8 @@ std::string FittedFields::objection() const {
 }
 
 std::vector<double> FittedFields::unknowns() const {
-  const at::Tensor all = solution()->values(space().fitted(), space().geometry().interior(1, 0)).contiguous();
-  return {all.const_data_ptr<double>() + space().fields.size(), all.const_data_ptr<double>() + all.numel()};
+  const at::Tensor all = solution()->unknowns(space()).contiguous();
+  return {all.const_data_ptr<double>(), all.const_data_ptr<double>() + all.numel()};
 }
 
 bool FittedFields::misses_measurements() const {
@@ -365,7 +370,7 @@ Verdict FittedFields::verdict_of(const ErrorEstimate& found, const std::string& 
     verdict.metrics["error_bars." + space().unknowns[i]] = found.error_bars[i];
   const int digits = std::abs(found.error / accuracy_ - 1) < 0.05 ? 4 : 2;
   const std::string size = fmt::format("the relative error of {} is about {:.{}g}", found.worst, found.error, digits);
-  const std::string doubt = verdict.solved ? objection() : contradiction(found);
+  const std::string doubt = verdict.solved ? objection(found) : contradiction(found);
   if (!doubt.empty()) {
     verdict.solved = false;
     verdict.text = fmt::format("Not solved: {}.", doubt);
@@ -415,7 +420,9 @@ Verdict FittedFields::verdict_of(const ErrorEstimate& found, const std::string& 
 
 std::optional<Verdict> FittedFields::judge(const std::function<void()>& heartbeat) {
   if (accuracy_ == 0) return std::nullopt;
-  return verdict_of(estimate(heartbeat),
+  ErrorEstimate found = estimate(heartbeat);
+  if (fits_unknowns() && accepts(found)) found = checked_by_forward_fit(*this, setup_, found, heartbeat);
+  return verdict_of(found,
                     "Train for longer, or leave out train.steps, [model] and [optimizer] to let Palmette choose.");
 }
 

@@ -16,16 +16,17 @@ std::vector<double> listed(const at::Tensor& numbers) {
   return {dense.const_data_ptr<double>(), dense.const_data_ptr<double>() + dense.numel()};
 }
 
-/// The unknowns of the task's solution if it has one, and otherwise their first guesses.
-at::Tensor start_of(const FittedFields& fields) {
-  return at::tensor(fields.expansion() ? fields.unknowns() : fields.posed().space.guesses, at::kDouble);
+double relative_distance(const std::vector<double>& from, const std::vector<double>& to) {
+  return (at::tensor(to) / at::tensor(from) - 1).norm().item<double>();
 }
 
 class ForwardFit final : public Attempt {
  public:
-  ForwardFit(std::shared_ptr<FittedFields> own, TaskSetup setup, const training::TrainPlan& plan, double work)
-      : model_(own->posed(), std::move(setup), plan, start_of(*own), work / 20),
-        is_smooth_(own->expansion() != nullptr),
+  /// It starts from the unknowns of `own` if that `is_near` the solution, and otherwise from their first guesses.
+  ForwardFit(std::shared_ptr<FittedFields> own, TaskSetup setup, bool is_near, double work)
+      : model_(own->posed(), std::move(setup),
+               at::tensor(is_near ? own->unknowns() : own->posed().space.guesses, at::kDouble), work / 20),
+        is_smooth_(is_near),
         allowed_(work),
         guesses_(at::tensor(own->posed().space.guesses, at::kDouble)) {
     model_.require_determined();
@@ -39,7 +40,7 @@ class ForwardFit final : public Attempt {
     if (!fit_.task) return false;
     if (!restarts_) return descend() || begin_restarts();
     if (has_chosen_) return descend();
-    if (restarts_->step()) return true;
+    if (restarts_->step() && work() <= allowed_) return true;
     equals_ = restarts_->best_fits();
     const auto is_first = [&](const Trial& other) { return other.task == fit_.task; };
     const bool stays = std::ranges::any_of(equals_, is_first) && !differs(equals_.front());  // It is refined already.
@@ -100,6 +101,7 @@ class ForwardFit final : public Attempt {
   /// The first guesses choose between equal fits only if they are far nearer to one.
   void adopt() {
     ErrorEstimate found = estimate_;
+    found.has_untried_values = !has_chosen_ || restarts_->has_swaps_left();
     const auto rival = std::ranges::find_if(
         equals_, [&](const Trial& other) { return differs(other) && !restarts_->is_clearly_worse(other, fit_); });
     if (found.determined && rival != equals_.end()) {
@@ -160,7 +162,7 @@ class ForwardFit final : public Attempt {
   }
 
   ForwardModel model_;
-  bool is_smooth_;  // One series has come near the solution.
+  bool is_smooth_;  // One series or network has come near the solution.
   double allowed_;
   at::Tensor guesses_;
   int steps_ = 0;
@@ -171,18 +173,46 @@ class ForwardFit final : public Attempt {
   std::vector<Trial> equals_;  // The others that fit as well.
 };
 
-}  // namespace
-
-std::unique_ptr<Attempt> make_forward_fit(std::shared_ptr<FittedFields> fields, const TaskSetup& setup,
-                                          const training::TrainPlan& plan, double work) {
+std::unique_ptr<Attempt> make_fit(std::shared_ptr<FittedFields> fields, const TaskSetup& setup, bool is_near,
+                                  double work) {
   const FieldProblem problem = fields->posed();
   if (!fields->fits_unknowns() || problem.equations.interior()->residuals.size() < problem.space.fields.size())
     return nullptr;
   try {
-    return std::make_unique<ForwardFit>(std::move(fields), setup, plan, work);
+    return std::make_unique<ForwardFit>(std::move(fields), setup, is_near, work);
   } catch (const InputError&) {
     return nullptr;
   }
+}
+
+}  // namespace
+
+std::unique_ptr<Attempt> make_forward_fit(std::shared_ptr<FittedFields> fields, const TaskSetup& setup, double work) {
+  const bool is_near = fields->expansion() != nullptr;
+  return make_fit(std::move(fields), setup, is_near, work);
+}
+
+ErrorEstimate checked_by_forward_fit(const FittedFields& network, const TaskSetup& setup, ErrorEstimate found,
+                                     const std::function<void()>& heartbeat) {
+  const auto fit = make_fit(std::make_shared<FittedFields>(network), setup, /*is_near=*/true, kWorkInAll / 2);
+  while (fit && fit->step()) heartbeat();
+  if (!fit || !fit->has_solution()) return found;
+  ErrorEstimate checked = fit->fields->estimate(heartbeat);
+  const std::vector<double> own = network.unknowns(), best = fit->fields->unknowns();
+  if (!checked.determined) {
+    if (!checked.rival.empty() && relative_distance(own, checked.rival) < relative_distance(own, best))
+      checked.rival = best;
+    return checked;
+  }
+  for (size_t i = 0; i < own.size(); ++i) {
+    checked.error_bars[i] = std::hypot(checked.error_bars[i], own[i] - best[i]);
+    if (const double share = checked.error_bars[i] / std::abs(best[i]); share > checked.error)
+      std::tie(checked.error, checked.worst) = std::pair(share, network.posed().space.unknowns[i]);
+  }
+  if (found.error > checked.error)
+    std::tie(checked.error, checked.noise, checked.worst) = std::tie(found.error, found.noise, found.worst);
+  checked.term = found.term;
+  return checked;
 }
 
 }  // namespace palmette::pde

@@ -4,9 +4,8 @@
 
 namespace palmette::pde {
 
-ForwardModel::ForwardModel(const FieldProblem& problem, TaskSetup setup, const training::TrainPlan& plan,
-                           const at::Tensor& start, double work)
-    : scatter(problem), problem_(problem), setup_(std::move(setup)), plan_(plan), start_(start), mesh_work_(work) {
+ForwardModel::ForwardModel(const FieldProblem& problem, TaskSetup setup, const at::Tensor& start, double work)
+    : scatter(problem), problem_(problem), setup_(std::move(setup)), start_(start), mesh_work_(work) {
   setup_.sink = [](const Event&) {};
   for (const char* key : {"measurements", "measurement_weight", "noise", "reference", "allow_overlap", "exact"})
     setup_.settings.erase(fmt::format("task.{}", key));
@@ -39,8 +38,8 @@ ForwardModel::Trial ForwardModel::solved_at(const at::Tensor& unknowns) {
   Trial trial{unknowns, at::full({1}, NAN, at::kDouble)};
   ++solutions_;
   try {
-    const TaskSetup setup = setup_at(unknowns);
-    const std::unique_ptr<Attempt> attempt = make_attempt(method_, FittedFields(setup), setup, plan_, mesh_work_);
+    const std::unique_ptr<Attempt> attempt =
+        make_classical_attempt(method_, std::make_shared<FittedFields>(setup_at(unknowns)), mesh_work_);
     if (!attempt) return trial;
     const auto is_fine = [&] {
       return attempt->fields->known_error() && attempt->fields->known_error()->error < attempt->fields->aim() / 30;

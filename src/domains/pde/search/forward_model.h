@@ -17,8 +17,7 @@ class ForwardModel {
   };
 
   /// `work` is the most for a mesh.
-  ForwardModel(const FieldProblem& problem, TaskSetup setup, const training::TrainPlan& plan, const at::Tensor& start,
-               double work);
+  ForwardModel(const FieldProblem& problem, TaskSetup setup, const at::Tensor& start, double work);
 
   /// Throws an InputError if the forward problem is not determined.
   void require_determined() const;
@@ -58,7 +57,6 @@ class ForwardModel {
 
   FieldProblem problem_;
   TaskSetup setup_;
-  const training::TrainPlan& plan_;
   at::Tensor start_;
   Approach method_ = kSmallSeries;
   int levels_ = 0;

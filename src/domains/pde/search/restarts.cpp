@@ -35,10 +35,11 @@ Restarts::Restarts(ForwardModel& model, const ForwardModel::Trial& fit, const at
 void Restarts::start_about(const at::Tensor& unknowns) {
   constexpr double kFar = 30;
   const int64_t count = unknowns.numel();
+  swaps_.clear();  // They were those of a worse fit.
   for (int64_t i = 0; i < count; ++i) {
     for (int64_t j = 0; j < i; ++j) {
       const auto ratio = (unknowns[j] / unknowns[i]).abs().item<double>();
-      if (std::abs(std::log10(ratio)) < 4) starts_.push_back(times(times(unknowns, i, ratio), j, 1 / ratio));
+      if (std::abs(std::log10(ratio)) < 4) swaps_.push_back(times(times(unknowns, i, ratio), j, 1 / ratio));
     }
   }
   for (const double factor : {1 / kFar, kFar}) {
@@ -46,14 +47,18 @@ void Restarts::start_about(const at::Tensor& unknowns) {
   }
 }
 
+bool Restarts::has_work_left() const { return model_.work() < most_work_ && model_.solutions() < most_solutions_; }
+
 bool Restarts::step() {
   if (scans_left_ > 0) {
     descend(scanned(--scans_left_));
   } else {
-    descend(model_.solved_at(starts_.front()));
-    starts_.pop_front();
+    std::deque<at::Tensor>& from = !starts_.empty() && (has_work_left() || swaps_.empty()) ? starts_ : swaps_;
+    const at::Tensor start = from.front();
+    from.pop_front();
+    descend(model_.solved_at(start));
   }
-  return !starts_.empty() && model_.work() < most_work_ && model_.solutions() < most_solutions_;
+  return has_swaps_left() || (!starts_.empty() && has_work_left());
 }
 
 // A frequency or an exponent fits only within a few percent. The golden ratio spreads the values evenly wherever the

@@ -12,16 +12,18 @@ namespace palmette::pde {
 class Restarts {
  public:
   /// If the fit `is_poor`, each unknown is also scanned about its first guess, and tried with the other sign. It ends
-  /// once the model has taken `work`.
+  /// once the model has taken `work`, but not before it has tried each swap.
   Restarts(ForwardModel& model, const ForwardModel::Trial& fit, const at::Tensor& guesses, bool is_poor, double work);
 
   /// Descends from one start. Returns false once it has ended.
   bool step();
+  [[nodiscard]] bool has_swaps_left() const { return !swaps_.empty(); }
   /// The fits that the measurements cannot tell from the best one. The nearest to the first guesses comes first.
   [[nodiscard]] std::vector<ForwardModel::Trial> best_fits() const;
   [[nodiscard]] bool is_clearly_worse(const ForwardModel::Trial& fit, const ForwardModel::Trial& other) const;
 
  private:
+  [[nodiscard]] bool has_work_left() const;
   void start_about(const at::Tensor& unknowns);
   /// The best of many values of one unknown, with the others at their first guesses.
   ForwardModel::Trial scanned(int64_t unknown);
@@ -32,7 +34,7 @@ class Restarts {
 
   ForwardModel& model_;
   at::Tensor guesses_;
-  std::deque<at::Tensor> starts_;
+  std::deque<at::Tensor> starts_, swaps_;
   std::vector<ForwardModel::Trial> fits_;
   double least_deviance_, most_work_;
   int64_t most_solutions_, scans_left_;

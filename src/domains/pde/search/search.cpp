@@ -9,9 +9,6 @@
 namespace palmette::pde {
 namespace {
 
-/// The multiplications of a whole search: about seven minutes on two cores.
-constexpr double kWorkInAll = 1.6e13;
-
 /// A solution that an attempt has ended with.
 struct Candidate {
   int64_t attempt = -1;
@@ -51,8 +48,10 @@ class Search final : public Task {
   [[nodiscard]] std::optional<Verdict> judge(const std::function<void()>& heartbeat) override {
     if (!best_.fields) latest_ = shown();
     conclude(heartbeat);
+    ErrorEstimate found = best_.estimate;
+    found.has_untried_values |= first_->fits_unknowns() && next_ <= kForwardFit;
     const std::string reason = next_ < kAllApproaches ? "The budget ended the search." : "No other method did better.";
-    Verdict verdict = shown()->verdict_of(best_.estimate, obstacle_.empty() ? reason : obstacle_);
+    Verdict verdict = shown()->verdict_of(found, obstacle_.empty() ? reason : obstacle_);
     if (verdict.solved && has_rivals_)
       verdict.text += " The problem has other solutions too, which task.guess can choose.";
     verdict.metrics.merge(validate(heartbeat));
@@ -99,6 +98,7 @@ class Search final : public Task {
                        {"worst", known->worst},
                        {"error_bars", known->error_bars},
                        {"rival", known->rival},
+                       {"untried", known->has_untried_values},
                        {"determined", known->determined}});
       }
       return record;
@@ -149,7 +149,8 @@ class Search final : public Task {
                                 .worst = io::text_of(own, "worst"),
                                 .error_bars = list("error_bars"),
                                 .rival = list("rival"),
-                                .determined = io::value_or(own, "determined", true)};
+                                .determined = io::value_or(own, "determined", true),
+                                .has_untried_values = io::value_or(own, "untried", false)};
       fields->adopt(stored_expansion(space, io::text_of(own, "tensor"), numbers),
                     own.contains("error") ? std::optional(known) : std::nullopt);
       return {approach, fields};
