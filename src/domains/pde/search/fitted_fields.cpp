@@ -311,11 +311,7 @@ bool FittedFields::accepts(const ErrorEstimate& found) const {
          found.error <= std::max(1e-9, 3 * accuracy_ * variation_of(found.worst));
 }
 
-std::string FittedFields::objection(const ErrorEstimate& found) const {
-  if (found.has_untried_values) {
-    return fmt::format("{} fits the measurements, but the budget ended before the search for other values that do",
-                       with_names(space(), unknowns()));
-  }
+std::string FittedFields::objection() const {
   const std::shared_ptr<const Solution> held = solution();
   const Solution& solution = *held;
   for (const std::string& text :
@@ -370,7 +366,9 @@ Verdict FittedFields::verdict_of(const ErrorEstimate& found, const std::string& 
     verdict.metrics["error_bars." + space().unknowns[i]] = found.error_bars[i];
   const int digits = std::abs(found.error / accuracy_ - 1) < 0.05 ? 4 : 2;
   const std::string size = fmt::format("the relative error of {} is about {:.{}g}", found.worst, found.error, digits);
-  const std::string doubt = verdict.solved ? objection(found) : contradiction(found);
+  std::string doubt = verdict.solved ? objection() : contradiction(found);
+  if (doubt.empty() && !found.doubt.empty() && found.determined && (verdict.solved || found.is_from_noise()))
+    doubt = fmt::format("{} fits the measurements, but {}", with_names(space(), unknowns()), found.doubt);
   if (!doubt.empty()) {
     verdict.solved = false;
     verdict.text = fmt::format("Not solved: {}.", doubt);

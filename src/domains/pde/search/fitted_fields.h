@@ -60,7 +60,7 @@ class FittedFields final : public FieldTask {
   [[nodiscard]] bool is_higher_mode() const;
   [[nodiscard]] bool may_have_skipped_a_mode() const;
   /// Why a solution with a low estimate is not to be trusted, or an empty text.
-  [[nodiscard]] std::string objection(const ErrorEstimate& found) const;
+  [[nodiscard]] std::string objection() const;
   /// Why a high estimate comes from measurements that the equations do not describe, or an empty text.
   [[nodiscard]] std::string contradiction(const ErrorEstimate& found) const;
   /// The sentences that give the unknowns, if measurements have fitted any.

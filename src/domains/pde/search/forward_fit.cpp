@@ -25,8 +25,7 @@ class ForwardFit final : public Attempt {
   /// It starts from the unknowns of `own` if that `is_near` the solution, and otherwise from their first guesses.
   ForwardFit(std::shared_ptr<FittedFields> own, TaskSetup setup, bool is_near, double work)
       : model_(own->posed(), std::move(setup),
-               at::tensor(is_near ? own->unknowns() : own->posed().space.guesses, at::kDouble), work / 20),
-        is_smooth_(is_near),
+               at::tensor(is_near ? own->unknowns() : own->posed().space.guesses, at::kDouble), is_near, work / 20),
         allowed_(work),
         guesses_(at::tensor(own->posed().space.guesses, at::kDouble)) {
     model_.require_determined();
@@ -36,9 +35,9 @@ class ForwardFit final : public Attempt {
   }
 
   bool step() override {
-    if (!fit_.task) fit_ = model_.choose_method(fields->accuracy(), is_smooth_);
+    if (!fit_.task) fit_ = model_.next_method(model_.start(), fields->accuracy());
     if (!fit_.task) return false;
-    if (!restarts_) return descend() || begin_restarts();
+    if (!restarts_) return descend() || change_method() || begin_restarts();
     if (has_chosen_) return descend();
     if (restarts_->step() && work() <= allowed_) return true;
     equals_ = restarts_->best_fits();
@@ -70,6 +69,11 @@ class ForwardFit final : public Attempt {
     if (!jacobian.isfinite().all().item<bool>()) return false;
     const at::Tensor inverse = jacobian.pinverse(ForwardModel::kLeastSingular);
     estimate_ = estimate_of(jacobian, of_fields, inverse, deviations);
+    if (may_be_an_alias(of_fields)) {
+      estimate_.doubt =
+          "it swings faster than they were taken, so other frequencies fit them too. Measure more often, or give "
+          "first guesses within 5% of the values that you mean";
+    }
     adopt();
     const at::Tensor change = inverse.mv(fit_.misses / deviations);
     const bool has_settled = (change.abs() <= (0.1 * inverse.norm(2, {1})).clamp_max(3e-5)).all().item<bool>();
@@ -80,10 +84,29 @@ class ForwardFit final : public Attempt {
     return true;
   }
 
+  /// The unknowns may have moved to where the method fails, as explicit steps do once diffusion is fast.
+  bool change_method() {
+    if (work() > allowed_ || fit_.task->estimate([] {}).reported() <= fields->accuracy() / 3) return false;
+    Trial better = model_.next_method(fit_.unknowns, fields->accuracy());
+    if (!better.task) return false;
+    fit_ = std::move(better);
+    steps_ = 0;
+    return true;
+  }
+
+  /// Whether the fit is undersampled, at a frequency that an unknown sets and that its first guess does not vouch for.
+  /// Such an unknown shifts every later swing, and so changes a field by many times its own change.
+  [[nodiscard]] bool may_be_an_alias(const at::Tensor& of_fields) const {
+    const at::Tensor gains = of_fields.square().mean(1).sqrt() / model_.fields_of(fit_).std(1, true, true);
+    const at::Tensor is_free = (gains > 2).any(0) & (model_.distances(guesses_, fit_.unknowns) > 0.05);
+    return is_free.any().item<bool>() && model_.is_undersampled(fit_);
+  }
+
   /// Restarts get twice the work so far and some seconds, or far more after a poor fit.
   bool begin_restarts() {
     if (!has_solution() || work() > allowed_) return false;
-    const bool is_poor = fields->misses_measurements() || !estimate_.determined || estimate_.error > 0.1;
+    const bool is_poor =
+        fields->misses_measurements() || !estimate_.determined || estimate_.error > 0.1 || !estimate_.doubt.empty();
     const double most = std::min(allowed_, is_poor ? 10 * work() + 1e12 : 3 * work() + 2e11);
     if (is_poor) model_.scatter.make_even();  // Its misses were not noise.
     restarts_ = std::make_unique<Restarts>(model_, fit_, guesses_, is_poor, most);
@@ -101,7 +124,7 @@ class ForwardFit final : public Attempt {
   /// The first guesses choose between equal fits only if they are far nearer to one.
   void adopt() {
     ErrorEstimate found = estimate_;
-    found.has_untried_values = !has_chosen_ || restarts_->has_swaps_left();
+    if (!has_chosen_ || restarts_->has_swaps_left()) found.doubt = kUntriedValues;
     const auto rival = std::ranges::find_if(
         equals_, [&](const Trial& other) { return differs(other) && !restarts_->is_clearly_worse(other, fit_); });
     if (found.determined && rival != equals_.end()) {
@@ -162,7 +185,6 @@ class ForwardFit final : public Attempt {
   }
 
   ForwardModel model_;
-  bool is_smooth_;  // One series or network has come near the solution.
   double allowed_;
   at::Tensor guesses_;
   int steps_ = 0;

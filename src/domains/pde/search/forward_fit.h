@@ -5,6 +5,9 @@
 
 namespace palmette::pde {
 
+/// The doubt about a fit that has not come to the end of its restarts.
+constexpr const char* kUntriedValues = "the budget ended before the search for other values that do";
+
 /// Makes that attempt, or null unless the problem has unknowns and measurements, and would be determined if the
 /// unknowns were given. If `fields` has a solution already, the fit starts from its unknowns.
 std::unique_ptr<Attempt> make_forward_fit(std::shared_ptr<FittedFields> fields, const TaskSetup& setup, double work);

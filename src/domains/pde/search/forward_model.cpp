@@ -2,14 +2,19 @@
 
 #include <ATen/ATen.h>
 
+#include <numbers>
+
 namespace palmette::pde {
 
-ForwardModel::ForwardModel(const FieldProblem& problem, TaskSetup setup, const at::Tensor& start, double work)
+ForwardModel::ForwardModel(const FieldProblem& problem, TaskSetup setup, const at::Tensor& start, bool is_smooth,
+                           double work)
     : scatter(problem), problem_(problem), setup_(std::move(setup)), start_(start), mesh_work_(work) {
   setup_.sink = [](const Event&) {};
   for (const char* key : {"measurements", "measurement_weight", "noise", "reference", "allow_overlap", "exact"})
     setup_.settings.erase(fmt::format("task.{}", key));
   for (const std::string& name : problem_.space.unknowns) setup_.settings.erase("task.unknowns." + name);
+  const bool flows = !is_smooth && problem_.space.has_time() && problem_.space.dimensions() > 1;
+  untried_ = flows ? std::deque{kLines, kSmallSeries, kSplines} : std::deque{kSmallSeries, kSplines};
 }
 
 TaskSetup ForwardModel::setup_at(const at::Tensor& unknowns) const {
@@ -21,15 +26,16 @@ TaskSetup ForwardModel::setup_at(const at::Tensor& unknowns) const {
 
 void ForwardModel::require_determined() const { FittedFields(setup_at(start_)).require_determined(); }
 
-ForwardModel::Trial ForwardModel::choose_method(double accuracy, bool is_smooth) {
-  const bool flows = !is_smooth && problem_.space.has_time() && problem_.space.dimensions() > 1;
-  for (const Approach method :
-       flows ? std::vector{kLines, kSmallSeries, kSplines} : std::vector{kSmallSeries, kSplines}) {
-    std::tie(method_, levels_, dearest_) = std::tuple(method, 0, 0.0);
-    Trial trial = solved_at(start_);
+ForwardModel::Trial ForwardModel::next_method(const at::Tensor& unknowns, double accuracy) {
+  const std::tuple before(method_, levels_, dearest_, error_);
+  while (!untried_.empty()) {
+    std::tie(method_, levels_, dearest_) = std::tuple(untried_.front(), 0, 0.0);
+    untried_.pop_front();
+    Trial trial = solved_at(unknowns);
     error_ = trial.task ? trial.task->estimate([] {}).reported() : 1;
     if (error_ <= accuracy / 3) return trial;
   }
+  std::tie(method_, levels_, dearest_, error_) = before;
   return {};
 }
 
@@ -85,6 +91,24 @@ std::pair<at::Tensor, at::Tensor> ForwardModel::jacobians(const Trial& trial, co
 at::Tensor ForwardModel::fields_of(const Trial& trial) const {
   const Space& space = trial.task->posed().space;
   return trial.task->expansion()->values(space.fitted(), space.geometry().interior(512, 0));
+}
+
+// The field's angular frequency is the size of its slope over its deviation, and Nyquist's limit is pi over the gap.
+bool ForwardModel::is_undersampled(const Trial& trial) const {
+  const PointSet set = problem_.space.geometry().interior(512, 0);
+  for (const Collocation::Site& site : problem_.measured) {
+    for (int64_t axis = 0; axis < problem_.space.dimensions(); ++axis) {
+      const at::Tensor places = std::get<0>(at::_unique(site.set.points[axis]));
+      if (places.numel() < 2) continue;
+      Symbol slope = site.term->slopes[0].by;
+      const Expression field = symbol(slope);
+      ++slope.derivative[axis];
+      const at::Tensor both = trial.task->expansion()->values({field, symbol(slope)}, set);
+      if ((both[1].square().mean().sqrt() * places.diff().min() > std::numbers::pi * both[0].std()).item<bool>())
+        return true;
+    }
+  }
+  return false;
 }
 
 ForwardModel::Trial ForwardModel::improved(const Trial& trial, const at::Tensor& jacobian,

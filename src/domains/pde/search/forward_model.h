@@ -1,6 +1,8 @@
 // The map from values of the unknowns to what the problem's solution then leaves of each measurement.
 #pragma once
 
+#include <deque>
+
 #include "domains/pde/search/attempts.h"
 #include "domains/pde/search/scatter.h"
 
@@ -16,14 +18,13 @@ class ForwardModel {
     std::shared_ptr<FittedFields> task;
   };
 
-  /// `work` is the most for a mesh.
-  ForwardModel(const FieldProblem& problem, TaskSetup setup, const at::Tensor& start, double work);
+  /// `work` is the most for a mesh. A series is the first method to try if the solution `is_smooth`.
+  ForwardModel(const FieldProblem& problem, TaskSetup setup, const at::Tensor& start, bool is_smooth, double work);
 
   /// Throws an InputError if the forward problem is not determined.
   void require_determined() const;
-  /// Takes the first method that solves the problem at the start, and returns that solution. It fails if none does.
-  /// A series comes first if the solution `is_smooth`.
-  Trial choose_method(double accuracy, bool is_smooth);
+  /// Takes the next method that solves the problem at these values, and returns that solution. It fails if none does.
+  Trial next_method(const at::Tensor& unknowns, double accuracy);
   Trial solved_at(const at::Tensor& unknowns);
   /// From now on a solution fails once it has taken this many times the work of the dearest so far.
   void limit_work(double factor) { most_work_ = factor * dearest_; }
@@ -37,11 +38,14 @@ class ForwardModel {
 
   /// The fields at points all over the domain: [fields, points].
   [[nodiscard]] at::Tensor fields_of(const Trial& trial) const;
+  /// Whether a measured field swings faster than two of its closest measurements can show, along some coordinate.
+  [[nodiscard]] bool is_undersampled(const Trial& trial) const;
   /// How much each unknown changes in a step of 1.
   [[nodiscard]] at::Tensor units(const at::Tensor& unknowns) const;
   /// The length of the step between each pair of values. It is infinite between opposite signs.
   [[nodiscard]] at::Tensor distances(const at::Tensor& from, const at::Tensor& to) const;
 
+  [[nodiscard]] const at::Tensor& start() const { return start_; }
   [[nodiscard]] double error() const { return error_; }  ///< Relative, of the first solution.
   [[nodiscard]] double work() const { return work_; }
   [[nodiscard]] int64_t solutions() const { return solutions_; }
@@ -58,6 +62,7 @@ class ForwardModel {
   FieldProblem problem_;
   TaskSetup setup_;
   at::Tensor start_;
+  std::deque<Approach> untried_;
   Approach method_ = kSmallSeries;
   int levels_ = 0;
   int64_t solutions_ = 0;

@@ -51,7 +51,7 @@ bool Restarts::has_work_left() const { return model_.work() < most_work_ && mode
 
 bool Restarts::step() {
   if (scans_left_ > 0) {
-    descend(scanned(--scans_left_));
+    scan(--scans_left_);
   } else {
     std::deque<at::Tensor>& from = !starts_.empty() && (has_work_left() || swaps_.empty()) ? starts_ : swaps_;
     const at::Tensor start = from.front();
@@ -62,19 +62,21 @@ bool Restarts::step() {
 }
 
 // A frequency or an exponent fits only within a few percent. The golden ratio spreads the values evenly wherever the
-// work cuts them off.
-ForwardModel::Trial Restarts::scanned(int64_t unknown) {
+// work cuts them off. An alias may hide the frequency that the measurements resolve, so each kind has its own best.
+void Restarts::scan(int64_t unknown) {
   constexpr int kValues = 144;
   constexpr double kWidest = 12;
   const double most_work = std::lerp(model_.work(), most_work_, 1 / static_cast<double>(scans_left_ + 2));
-  ForwardModel::Trial best;
-  if (guesses_[unknown].item<double>() == 0) return best;
+  if (guesses_[unknown].item<double>() == 0) return;
+  std::array<ForwardModel::Trial, 2> bests;
   for (int i = 1; i <= kValues && model_.work() < most_work; ++i) {
     const double place = 2 * std::fmod(i * std::numbers::phi, 1) - 1;
     ForwardModel::Trial trial = model_.solved_at(times(guesses_, unknown, std::pow(kWidest, place)));
-    if (trial.task && deviance(trial) < (best.task ? deviance(best) : INFINITY)) best = std::move(trial);
+    if (!trial.task) continue;
+    ForwardModel::Trial& best = bests.at(model_.is_undersampled(trial) ? 1 : 0);
+    if (deviance(trial) < (best.task ? deviance(best) : INFINITY)) best = std::move(trial);
   }
-  return best;
+  for (ForwardModel::Trial& best : bests) descend(std::move(best));
 }
 
 void Restarts::descend(ForwardModel::Trial trial) {

@@ -25,8 +25,8 @@ class Restarts {
  private:
   [[nodiscard]] bool has_work_left() const;
   void start_about(const at::Tensor& unknowns);
-  /// The best of many values of one unknown, with the others at their first guesses.
-  ForwardModel::Trial scanned(int64_t unknown);
+  /// Descends from the best of many values of one unknown, with the others at their first guesses.
+  void scan(int64_t unknown);
   void descend(ForwardModel::Trial trial);
   [[nodiscard]] at::Tensor deviations_of(const ForwardModel::Trial& trial) const;
   /// Twice the negative logarithm of the likelihood.

@@ -4,6 +4,7 @@
 
 #include "core/text.h"
 #include "domains/pde/search/attempts.h"
+#include "domains/pde/search/forward_fit.h"
 #include "domains/pde/search/with_unknowns.h"
 
 namespace palmette::pde {
@@ -49,7 +50,7 @@ class Search final : public Task {
     if (!best_.fields) latest_ = shown();
     conclude(heartbeat);
     ErrorEstimate found = best_.estimate;
-    found.has_untried_values |= first_->fits_unknowns() && next_ <= kForwardFit;
+    if (first_->fits_unknowns() && next_ <= kForwardFit) found.doubt = kUntriedValues;
     const std::string reason = next_ < kAllApproaches ? "The budget ended the search." : "No other method did better.";
     Verdict verdict = shown()->verdict_of(found, obstacle_.empty() ? reason : obstacle_);
     if (verdict.solved && has_rivals_)
@@ -98,7 +99,7 @@ class Search final : public Task {
                        {"worst", known->worst},
                        {"error_bars", known->error_bars},
                        {"rival", known->rival},
-                       {"untried", known->has_untried_values},
+                       {"doubt", known->doubt},
                        {"determined", known->determined}});
       }
       return record;
@@ -150,7 +151,7 @@ class Search final : public Task {
                                 .error_bars = list("error_bars"),
                                 .rival = list("rival"),
                                 .determined = io::value_or(own, "determined", true),
-                                .has_untried_values = io::value_or(own, "untried", false)};
+                                .doubt = io::value_or<std::string>(own, "doubt", "")};
       fields->adopt(stored_expansion(space, io::text_of(own, "tensor"), numbers),
                     own.contains("error") ? std::optional(known) : std::nullopt);
       return {approach, fields};

@@ -6,14 +6,14 @@
 namespace palmette::pde {
 
 struct ErrorEstimate {
-  double error = 0;                 ///< Relative, in the L2 norm, of the field or unknown for which that is largest.
-  double noise = 0;                 ///< The part of it that comes from the scatter of the measurements.
-  std::string worst;                ///< The field or unknown with the largest error.
-  std::string term;                 ///< The equation or condition with the largest residual.
-  std::vector<double> error_bars;   ///< One standard deviation for each unknown.
-  std::vector<double> rival;        ///< Other values of the unknowns that fit the measurements as well, if any.
-  bool determined = true;           ///< False if the rival is as likely to be meant, or if `worst` can change freely.
-  bool has_untried_values = false;  ///< Whether the work ran out before a rival was looked for.
+  double error = 0;                ///< Relative, in the L2 norm, of the field or unknown for which that is largest.
+  double noise = 0;                ///< The part of it that comes from the scatter of the measurements.
+  std::string worst;               ///< The field or unknown with the largest error.
+  std::string term;                ///< The equation or condition with the largest residual.
+  std::vector<double> error_bars;  ///< One standard deviation for each unknown.
+  std::vector<double> rival;       ///< Other values of the unknowns that fit the measurements as well, if any.
+  bool determined = true;          ///< False if the rival is as likely to be meant, or if `worst` can change freely.
+  std::string doubt;               ///< Why other values of the unknowns may fit as well, although none were found.
 
   /// An undetermined solution is nowhere near any particular one.
   [[nodiscard]] double reported() const { return determined ? error : std::max(error, 1.0); }
