@@ -233,15 +233,22 @@ Twins rounding_twins(Inputs& in) {
   });
 }
 
-/// Codes for normal values: rotated ones, or with masks for the share of them that is `zeros`.
+/// Codes for normal values: rotated ones, or with masks for the share of them that is `zeros`. With three bits and no
+/// zeros, it has two tiers.
 PanelMatrix coded(const at::Tensor& normal, int bits, double zeros) {
   const int64_t half = 1 << (bits - 1), width = divide_up(normal.size(1), 64) * 64;
   const at::Tensor values = normal.masked_fill(normal.div(std::numbers::sqrt2).erf().abs() < zeros, 0);
   const at::Tensor codes = at::constant_pad_nd(values, {0, width - normal.size(1)}).mul(half / 2).add(half);
-  return pack_codes({normal.size(1), codes.clamp(0, 2 * half - 1).to(at::kByte),
-                     at::arange(-half, half) * (bits > 4 ? 1 : 3), (normal.slice(1, 0, width / 64) * 20).to(at::kChar),
-                     normal.slice(1, 0, 1) / 1000, zeros > 0 ? at::Tensor() : normal.flatten().slice(0, 0, width),
-                     zeros > 0 ? values.count_nonzero().item<int64_t>() : 0});
+  CodedWeights w{normal.size(1),
+                 codes.clamp(0, 2 * half - 1).to(at::kByte),
+                 at::arange(-half, half) * (bits > 4 ? 1 : 3),
+                 (normal.slice(1, 0, width / 64) * 20).to(at::kChar),
+                 normal.slice(1, 0, 1) / 1000,
+                 zeros > 0 ? at::Tensor() : normal.flatten().slice(0, 0, width),
+                 zeros > 0 ? values.count_nonzero().item<int64_t>() : 0};
+  if (bits == 3 && zeros == 0)
+    std::tie(w.leading, w.codes) = std::pair(w.codes.slice(0, 0, 64) * 9, w.codes.slice(0, 64));
+  return pack_codes(w);
 }
 
 /// `bits` are those of codes, or 0 for values of the `stored` type.
@@ -421,7 +428,7 @@ std::span<const TunedOperation> tuned_operations() {
       {"packed product, 60% zeros", kHalf, drawn(panels_twins, at::kBFloat16, 0.45, 0), kPanels},
       {"packed product, int8", kHalf, drawn(panels_twins, at::kChar, 0, 0), kPanels},
       {"packed product, int8 with 60% zeros", kHalf, drawn(panels_twins, at::kChar, 0.45, 0), kPanels},
-      {"packed product, 3 bits", kHalf, drawn(panels_twins, at::kByte, 0, 3), kPanels},
+      {"packed product, 3 bits after a tier of 6", kHalf, drawn(panels_twins, at::kByte, 0, 3), kPanels},
       {"packed product, 4 bits", kHalf, drawn(panels_twins, at::kByte, 0, 4), kPanels},
       {"packed product, 6 bits with 60% zeros", kHalf, drawn(panels_twins, at::kByte, 0.6, 6), kPanels},
       {"experts' products for a token", kHalf, drawn(routed_twins), kRoutedPanels, false},

@@ -162,7 +162,7 @@ void packed(const std::string& bytes) {
   for (const auto& [name, matrix] : file.matrices()) {
     ops::PanelMatrix::Parts parts = matrix.panels.parts();
     for (at::Tensor* part : {&parts.values, &parts.masks, &parts.offsets, &parts.negative_zeros, &parts.scales,
-                             &parts.steps, &parts.levels, &parts.input_scales}) {
+                             &parts.steps, &parts.levels, &parts.input_scales, &parts.leading}) {
       if (part->defined()) *part = part->clone();
     }
     const ops::PanelMatrix panels(parts);

@@ -80,6 +80,28 @@ TEST_P(Codes, MasksStandForTheZerosAndCanBeSpread) {
   }
 }
 
+TEST_P(Codes, TwoTiersActAsTwoMatrices) {
+  const ops::CodedWeights first = random_codes(6, 128, 100);
+  for (int bits = 2; bits <= 5; ++bits) {
+    ops::CodedWeights rest = random_codes(bits, 75, 100);
+    rest.input_scales = first.input_scales;
+    ops::CodedWeights both = rest;
+    both.leading = first.codes;
+    both.steps = at::cat({first.steps, rest.steps});
+    both.scales = at::cat({first.scales, rest.scales});
+    const ops::PanelMatrix a = ops::pack_codes(first), b = ops::pack_codes(rest), packed = ops::pack_codes(both);
+    EXPECT_EQ(packed.size().bytes, ops::coded_bytes(bits, 203, 100, 0, 128));
+    EXPECT_TRUE(packed.unpack(100).equal(at::cat({a.unpack(100), b.unpack()})));
+    for (const at::Tensor& x : {at::randn({1, 100}), at::randn({9, 100})})
+      EXPECT_TRUE(ops::multiply(x, packed, {}).equal(at::cat({ops::multiply(x, a, {}), ops::multiply(x, b, {})}, 1)));
+    ops::PanelMatrix::Parts parts = packed.parts();
+    parts.leading = parts.leading.slice(0, 4);
+    EXPECT_THAT([&] { return ops::PanelMatrix(parts); }, refused_with("its values should be"));
+    parts.leading = parts.leading.slice(0, 1);
+    EXPECT_THAT([&] { return ops::PanelMatrix(parts); }, refused_with("its leading codes"));
+  }
+}
+
 TEST_P(Codes, TheLargestProductsDoNotOverflowAndNanSpreads) {
   ops::CodedWeights w = random_codes(6, 16, 64);
   w.codes.fill_(63);

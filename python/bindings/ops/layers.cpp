@@ -46,13 +46,14 @@ PanelState state_of(const PanelMatrix& weight) {
           p.inputs,
           p.group,
           {copy(p.values), copy(p.masks), copy(p.offsets), copy(p.negative_zeros), copy(p.scales), copy(p.steps),
-           copy(p.levels), copy(p.input_scales)}};
+           copy(p.levels), copy(p.input_scales), copy(p.leading)}};
 }
 
 PanelMatrix from_state(const PanelState& state) {
   const auto& [outputs, inputs, group, tensors] = state;
   const auto part = [&](size_t i) { return i < tensors.size() ? tensors[i].value_or(at::Tensor()) : at::Tensor(); };
-  return PanelMatrix({outputs, inputs, part(0), part(1), part(2), part(3), part(4), group, part(5), part(6), part(7)});
+  return PanelMatrix(
+      {outputs, inputs, part(0), part(1), part(2), part(3), part(4), group, part(5), part(6), part(7), part(8)});
 }
 
 void bind_panels(py::module_& module) {

@@ -130,6 +130,8 @@ struct Panels {
   int64_t group;                       ///< A multiple of kWarp.
   Buffer steps, levels, input_scales;  ///< For codes. Without input scales, the inputs are not rotated.
   int bits = 0;                        ///< Of the codes, if it has them.
+  Buffer leading;                      ///< Codes of 6 bits for the first outputs, which `values` then lacks.
+  int64_t leading_outputs = 0;         ///< A multiple of kWidth.
 };
 
 /// x W^T + bias for a few rows, without unpacking W.

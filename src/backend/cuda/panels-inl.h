@@ -78,6 +78,8 @@ class CodedRun {
       : first_input((block_down() * kRunsInSplit + warp_index()) * kWarp),
         output(panel * Panels::kWidth + lane_index()),
         w_(w),
+        leads_(output < w.leading_outputs),
+        bits_(leads_ ? 6 : w.bits),
         groups_((w.inputs + kGroup - 1) / kGroup),
         table_{element<uint64_t>(w.levels, 0), element<uint64_t>(w.levels, 1)} {
     if (first_input >= groups_ * kGroup) return;
@@ -126,20 +128,23 @@ class CodedRun {
   /// An output's codes of one line, a byte for each.
   [[nodiscard]] PALMETTE_DEVICE uint32_t four_codes(int64_t own, int line) const {
     const auto plane = [&](int64_t first, int width) {
-      const int64_t word =
-          (tile_of(own) * w_.bits + first) * kPlaneWords + int64_t{line * width / 8} * kStrip + own % kStrip;
-      return element<uint32_t>(w_.values, word) >> line * width % 8 & 0x01010101U * ((1U << width) - 1);
+      const int64_t word = (tile_of(leads_ ? own : own - w_.leading_outputs) * bits_ + first) * kPlaneWords +
+                           int64_t{line * width / 8} * kStrip + own % kStrip;
+      return element<uint32_t>(leads_ ? w_.leading : w_.values, word) >> line * width % 8 &
+             0x01010101U * ((1U << width) - 1);
     };
-    const int low = w_.bits < 4 ? 2 : 4;
-    return w_.bits > low ? plane(0, low) | plane(low, w_.bits - low) << low : plane(0, low);
+    const int low = bits_ < 4 ? 2 : 4;
+    return bits_ > low ? plane(0, low) | plane(low, bits_ - low) << low : plane(0, low);
   }
 
   [[nodiscard]] PALMETTE_DEVICE float level_of(uint32_t code) const {
-    if (w_.bits > 4) return static_cast<float>(static_cast<int>(code) - (1 << (w_.bits - 1)));
+    if (bits_ > 4) return static_cast<float>(static_cast<int>(code) - (1 << (bits_ - 1)));
     return static_cast<int8_t>((code < 8 ? table_[0] : table_[1]) >> 8 * (code % 8));
   }
 
   const Panels& w_;
+  bool leads_;
+  int bits_;
   int64_t groups_;
   uint64_t table_[2];
 };

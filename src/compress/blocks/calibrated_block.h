@@ -9,6 +9,7 @@
 #include <vector>
 
 #include <optional>
+#include "compress/blocks/emphasis.h"
 #include "nn/modules.h"
 
 namespace palmette::compress {
@@ -24,6 +25,7 @@ struct BlockLayer {
   at::ScalarType bias_type = at::kFloat;
   bool routed = false;             ///< Which rows it gets depends on the stream, as for an expert.
   std::optional<size_t> residual;  ///< The number of the stream to which its output is added, if that can be observed.
+  Emphasis emphasis;               ///< For its rounding.
 };
 
 /// A block with its inputs: windows that came through the pruned blocks before it, and through the dense ones.

@@ -2,6 +2,8 @@
 
 #include <ATen/ATen.h>
 
+#include "compress/rounding/packed_grids.h"
+
 namespace palmette::compress {
 
 std::vector<double> grid_losses(const Sensitivity& matrix, std::span<const Grid> grids, const RoundingRecipe& recipe) {
@@ -16,7 +18,7 @@ std::vector<double> grid_losses(const Sensitivity& matrix, std::span<const Grid>
     const auto [place, is_new] = pruned.try_emplace(grid.sparsity, sample.rows, at::Tensor());
     auto& [rows, kept] = place->second;
     if (is_new && grid.is_masked()) kept = chain.kept_of(sample.rows, rows, gram, grid);
-    results.push_back(chain.round(rows, seen, grid, kept).weight(grid, rows.size(1)));
+    results.push_back(round_rows(chain, rows, sample.indices, seen, grid, kept).weight(grid, rows.size(1)));
   }
   return sample.losses(results);
 }

@@ -46,54 +46,84 @@ class Stage {
   Stage(CalibratedBlock& block, std::span<const BlockLayer> layers, std::vector<nn::Linear>& dense)
       : block_(block), layers_(layers), dense_(dense) {}
 
-  /// One pass of the rounded stream. It leaves the Gram matrices regularised.
+  /// One pass of the rounded stream, and for aiming one of the dense stream beside it.
   void gather(const RoundingRecipe& recipe, const std::function<void()>& tick) {
     if (!recipe.chain.needs_gram()) return;
-    if (layers_[0].routed || !recipe.aim)
+    if (layers_[0].routed)
       statistics_ = gather_statistics(block_, layers_, true, tick);
     else
-      gather_and_aim(recipe.aim->real("ridge"), tick);
-    for (auto& [index, input] : statistics_) input.gram = recipe.regularised(input.gram, input.rows);
+      gather_shared(recipe.aim.has_value(), tick);
   }
 
   [[nodiscard]] RoundedMatrix round(const BlockLayer& layer, const RoundingRecipe& recipe, const Grid& grid) const {
     const at::Tensor& dense = layer.linear->weight();
     at::Tensor weight = dense, gram;
-    if (cross_.defined()) weight = dense + (layer.residual ? cross_ : ops::matmul(dense, cross_));
-    if (const auto input = statistics_.find(layer.input); input != statistics_.end()) gram = input->second.gram;
+    if (const auto found = statistics_.find(layer.input); found != statistics_.end()) {
+      const InputStatistics& input = found->second;
+      if (cross_.defined()) weight = aimed(layer, input, recipe.aim->real("ridge"));
+      gram = emphasised(recipe.regularised(input.gram, input.rows), first_inputs_, layer);
+    }
     const at::Tensor kept = recipe.chain.kept_of(dense, weight, gram, grid);
-    return recipe.chain.round(weight, LayerInputs(gram, weight.square().mean(0)), grid, kept);
+    const LayerInputs inputs(gram, weight.square().mean(0));
+    const HeadFeedback& heads = layer.emphasis.heads;
+    return heads.order.defined() && !kept.defined() ? heads.round(recipe.chain, weight, inputs, grid)
+                                                    : recipe.chain.round(weight, inputs, grid, kept);
   }
 
  private:
-  /// Runs the dense stream beside the rounded one.
-  void gather_and_aim(double ridge, const std::function<void()>& tick) {
+  /// Adds to a sum of products with the inputs what the first tokens count for besides, given their other factors.
+  [[nodiscard]] at::Tensor emphasised(at::Tensor sum, const std::vector<at::Tensor>& first,
+                                      const BlockLayer& layer) const {
+    if (first.empty() || !layer.emphasis.first_tokens.defined()) return sum;
+    const at::Tensor weighted = (at::stack(first) * layer.emphasis.first_tokens.unsqueeze(1)).flatten(0, 1);
+    ops::matmul_into(sum, weighted.t(), ops::PackedMatrix(at::cat(first_inputs_)), {.accumulate = true});
+    return sum;
+  }
+
+  [[nodiscard]] at::Tensor aimed(const BlockLayer& layer, const InputStatistics& input, double ridge) const {
+    const at::Tensor &dense = layer.linear->weight(), cross = emphasised(cross_.clone(), first_lacks_, layer);
+    const at::Tensor change = layer.residual ? cross : ops::matmul(dense, cross);
+    double shift = 0;
+    std::vector<std::string> notes;
+    ridge *= static_cast<double>(cross_.size(1)) / static_cast<double>(input.rows + 1);
+    const at::Tensor root =
+        factor_with_damping(emphasised(with_ridge(input.gram, ridge), first_inputs_, layer), shift, notes);
+    ops::CholeskySolver(root).solve(change);
+    return change.add_(dense);
+  }
+
+  /// For layers that all read one input.
+  void gather_shared(bool aims, const std::function<void()>& tick) {
     const BlockLayer& first = layers_[0];
+    const auto keep_first = [&](std::vector<at::Tensor>& all, const at::Tensor& rows) {
+      if (first.emphasis.first_tokens.defined()) all.push_back(rows.slice(0, 0, Emphasis::kFirstTokens).clone());
+    };
     ops::GramSum gram;
     InputStatistics& input = statistics_[first.input];
     const at::Tensor& weight = first.linear->weight();
-    cross_ = weight.new_zeros({weight.size(first.residual ? 0 : 1), weight.size(1)});
+    if (aims) cross_ = weight.new_zeros({weight.size(first.residual ? 0 : 1), weight.size(1)});
     gram.add(weight.new_zeros({1, weight.size(1)}));  // No window may reach it.
     for (int64_t window = 0; window < block_.samples; ++window, tick()) {
-      auto seen = observed(CalibratedBlock::Stream::kPruned, window),
-           wanted = observed(CalibratedBlock::Stream::kDense, window);
-      const at::Tensor &x = seen[first.input], &dense = wanted[first.input];
+      auto seen = observed(CalibratedBlock::Stream::kPruned, window);
+      const at::Tensor& x = seen[first.input];
       if (!x.defined()) continue;
       gram.add(x);
       input.rows += x.size(0);
+      keep_first(first_inputs_, x);
+      if (!aims) continue;
+      auto wanted = observed(CalibratedBlock::Stream::kDense, window);
+      const at::Tensor& dense = wanted[first.input];
       if (!dense.defined() || dense.sizes() != x.sizes()) continue;
       at::Tensor lack = dense - x;
       if (first.residual)
         lack = ops::matmul(lack, weight.t()).add_(wanted.at(*first.residual)).sub_(seen.at(*first.residual));
       ops::matmul_into(cross_, lack.t(), ops::PackedMatrix(x), {.accumulate = true});
+      keep_first(first_lacks_, lack);
     }
     input.gram = gram.finish();
-    if (!(input.gram.diagonal().sum() + cross_.sum()).isfinite().item<bool>())
+    const at::Tensor sum = input.gram.diagonal().sum();
+    if (!(aims ? sum + cross_.sum() : sum).isfinite().item<bool>())
       throw RunError(fmt::format("the inputs of {} hold NaN or overflow float32", first.name));
-    double shift = 0;
-    std::vector<std::string> notes;
-    ridge *= static_cast<double>(cross_.size(1)) / static_cast<double>(input.rows + 1);
-    ops::CholeskySolver(factor_with_damping(with_ridge(input.gram, ridge), shift, notes)).solve(cross_);
   }
 
   std::map<size_t, at::Tensor> observed(CalibratedBlock::Stream stream, int64_t window) {
@@ -112,7 +142,8 @@ class Stage {
   std::span<const BlockLayer> layers_;
   std::vector<nn::Linear>& dense_;
   BlockStatistics statistics_;
-  at::Tensor cross_;  // The fit's correction: of the weight for a layer with a residual, and otherwise of the inputs.
+  at::Tensor cross_;  // E^T X~ for a layer with a residual, and otherwise that with what the inputs lack in E's place.
+  std::vector<at::Tensor> first_inputs_, first_lacks_;  // The first rows of each window.
 };
 
 }  // namespace

@@ -10,6 +10,12 @@ void Observations::add_gradient(const at::Tensor& gradient) {
   const at::Tensor squares = gradient.to(at::kFloat).square();
   influence.push_back(squares.sum(1));
   add_importance(squares.sum(0));
+  if (head_width == 0) return;
+  // A few tokens have huge gradients, so each counts by its length and not by the square of that.
+  const at::Tensor heads = gradient.to(at::kFloat).unflatten(1, {-1, head_width}).transpose(0, 1);
+  const at::Tensor gram = (heads / heads.norm(2, {2}, true).clamp_min(1e-30)).mT().bmm(heads);
+  at::Tensor& sum = head_grams.at((influence.size() + 1) % 2);
+  sum = sum.defined() ? sum + gram : gram;
 }
 
 void Observations::add_importance(const at::Tensor& more) {
@@ -18,7 +24,7 @@ void Observations::add_importance(const at::Tensor& more) {
 
 Sensitivity Observations::sensitivity(double factor, std::function<at::Tensor(const at::Tensor&)> rows) const {
   return {at::cat(inputs).to(at::kFloat), at::cat(influence) * factor, importance / importance.sum().clamp_min(1e-30),
-          std::move(rows)};
+          std::move(rows), head_grams};
 }
 
 RowSample::RowSample(const Sensitivity& matrix)
@@ -30,7 +36,8 @@ RowSample::RowSample(const Sensitivity& matrix)
   // Rows are drawn in proportion to their importance, so each then counts alike.
   const at::Tensor shares = matrix.importance.to(at::kDouble).cumsum(0);
   const at::Tensor places = (at::arange(kRows, shares.options()) + 0.5) / kRows * shares[-1];
-  rows = matrix.rows(at::searchsorted(shares, places).clamp_max(shares.numel() - 1));
+  indices = at::searchsorted(shares, places).clamp_max(shares.numel() - 1);
+  rows = matrix.rows(indices);
 }
 
 std::vector<double> RowSample::losses(const std::vector<at::Tensor>& results) const {

@@ -3,6 +3,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <array>
 #include <functional>
 #include <vector>
 
@@ -15,6 +16,9 @@ struct Sensitivity {
   at::Tensor importance;  ///< [outputs]
   /// Returns these rows of the matrix, in float32.
   std::function<at::Tensor(const at::Tensor&)> rows;
+  /// If its outputs are those of attention heads: the Gram matrices of their gradients, [heads, width, width], from
+  /// the even and the odd passes.
+  std::array<at::Tensor, 2> head_grams;
 };
 
 /// What one matrix has seen in some passes, with the squares of the gradients at its outputs.
@@ -27,6 +31,8 @@ struct Observations {
 
   std::vector<at::Tensor> inputs, influence;
   at::Tensor importance;
+  int64_t head_width = 0;  ///< If its outputs are those of attention heads.
+  std::array<at::Tensor, 2> head_grams;
 };
 
 /// Some rows of a matrix to try things on, and the tokens to do it with. Other tokens judge the results.
@@ -41,7 +47,7 @@ class RowSample {
   /// For each of some stand-ins for the rows, the Sensitivity's sum if the whole matrix were treated alike.
   [[nodiscard]] std::vector<double> losses(const std::vector<at::Tensor>& results) const;
 
-  at::Tensor rows;
+  at::Tensor indices, rows;
   at::Tensor gram;
   int64_t tokens;  ///< Those of the Gram matrix.
 

@@ -91,7 +91,10 @@ const bool kFeedbackRegistered = register_rounder(
      .paper = "After GPTQ: Frantar et al. 2023, arXiv:2210.17323",
      .options = {count_option("trials", 64, "The scales that each group tries.", 1, 1024),
                  real_option("ridge", 0.01, "Added to each diagonal entry of the Gram matrix, as a share of it.", 0,
-                             1e3)},
+                             1e3),
+                 flag_option("emphasis", true,
+                             "In a language model, weigh the first tokens by their gradients, and let the rows of an "
+                             "attention head make up for each other.")},
      .fidelity = Fidelity::kInvariant,
      .evidence = "With uncorrelated inputs and one trial it is nearest rounding, and with correlated ones it loses "
                  "less than gptq. The search among scales is Palmette's own."},

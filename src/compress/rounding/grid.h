@@ -25,6 +25,9 @@ struct Grid {
   at::ScalarType scale_type = at::kHalf;
   bool rotated = false;  ///< It rounds the weights of scaled and rotated inputs.
   double sparsity = 0;   ///< If above 0, at least this share of the weights are zeros, which a mask stands for.
+  /// If there is a `rest`, the rows from `leading` on take only its levels, and are stored with its bits.
+  const Grid* rest = nullptr;
+  int64_t leading = 0;
 
   [[nodiscard]] int bits() const;
   [[nodiscard]] bool has_steps() const { return highest_step > 1; }

@@ -11,6 +11,14 @@ namespace palmette::compress {
 /// Their number is always the same.
 std::vector<Grid> masked_grids(const at::Tensor& weight, const RoundingChain& chain, const Grid* type);
 
+/// Grids for a table of tokens, whose first rows keep six bits. A vocabulary begins with its commonest tokens: a
+/// twelfth of them take about 70% of the loss.
+std::vector<Grid> two_tier_grids(int64_t outputs);
+
+/// Rounds the rows of a matrix that have these indices, on a grid that may have two tiers.
+RoundedMatrix round_rows(const RoundingChain& chain, const at::Tensor& rows, const at::Tensor& indices,
+                         const LayerInputs& inputs, const Grid& grid, const at::Tensor& kept = {});
+
 /// The matrix must be on the CPU.
 ops::PanelMatrix packed_matrix(const Grid& grid, const RoundedMatrix& matrix, int64_t inputs);
 int64_t packed_bytes(const Grid& grid, int64_t outputs, int64_t inputs);

@@ -58,6 +58,11 @@ double RoundingChain::ridge() const {
   return first.values().contains("ridge") ? first.real("ridge") : 0;
 }
 
+bool RoundingChain::emphasises() const {
+  const Options& first = steps_[0].options;
+  return first.values().contains("emphasis") && first.flag("emphasis");
+}
+
 RoundingChain RoundingChain::unrefined() const {
   RoundingChain first = *this;
   first.steps_.erase(first.steps_.begin() + 1, first.steps_.end());

@@ -37,6 +37,8 @@ class RoundingChain {
   [[nodiscard]] const std::optional<Pattern>& pattern() const { return pattern_; }
   /// The share for with_ridge that its methods expect of a Gram matrix.
   [[nodiscard]] double ridge() const;
+  /// Whether its methods take an Emphasis.
+  [[nodiscard]] bool emphasises() const;
   /// The chain without its refinements and with quick masks, which tells good grids from bad ones sooner.
   [[nodiscard]] RoundingChain unrefined() const;
 

@@ -16,7 +16,7 @@ using Parts = ops::PanelMatrix::Parts;
 constexpr const char* kPackedFormat = "palmette-packed";
 constexpr int64_t kPackedVersion = 2;  // A file without codes says 1.
 
-constexpr std::array<std::pair<const char*, at::Tensor Parts::*>, 8> kParts = {
+constexpr std::array<std::pair<const char*, at::Tensor Parts::*>, 9> kParts = {
     {{".values", &Parts::values},
      {".scales", &Parts::scales},
      {".masks", &Parts::masks},
@@ -24,7 +24,8 @@ constexpr std::array<std::pair<const char*, at::Tensor Parts::*>, 8> kParts = {
      {".negative_zeros", &Parts::negative_zeros},
      {".steps", &Parts::steps},
      {".levels", &Parts::levels},
-     {".input_scales", &Parts::input_scales}}};
+     {".input_scales", &Parts::input_scales},
+     {".leading", &Parts::leading}}};
 
 /// `data` points at the entry's first byte.
 at::Tensor tensor_at(const std::shared_ptr<const char>& data, const TensorEntry& entry) {

@@ -21,12 +21,16 @@ constexpr int64_t kLine = 4 * kCodedStrip;
 constexpr int64_t kPlaneBytes = kTile / 8;  // One bit of each code of a tile.
 constexpr int64_t kStoredLevels = 16;
 
+int64_t leading_strips(const Parts& p) { return p.leading.defined() ? p.leading.size(0) : 0; }
+
 /// The strips of a matrix, as the kernels take them.
 class Strips {
  public:
   explicit Strips(const Parts& p)
       : first_{code_bits(p), p.steps.size(1), p.values.const_data_ptr<uint8_t>(), p.steps.const_data_ptr<int8_t>(),
                nullptr},
+        leading_(p.leading.defined() ? p.leading.const_data_ptr<uint8_t>() : nullptr),
+        leading_strips_(leading_strips(p)),
         masks_(p.masks.defined() ? static_cast<const uint64_t*>(p.masks.const_data_ptr()) : nullptr),
         offsets_(p.masks.defined() ? p.offsets.const_data_ptr<int64_t>() : nullptr) {
     std::ranges::transform(std::span(p.levels.const_data_ptr<int8_t>(), kStoredLevels), levels_.begin(),
@@ -34,7 +38,14 @@ class Strips {
   }
 
   [[nodiscard]] kernels::CodedStrip operator[](int64_t index) const {
-    return masks_ != nullptr ? expanded(index) : tiles(index * first_.groups, first_.groups);
+    if (masks_ != nullptr) return expanded(index);
+    const int64_t groups = first_.groups;
+    kernels::CodedStrip strip = tiles(std::max<int64_t>(index - leading_strips_, 0) * groups, groups);
+    if (index < leading_strips_)
+      std::tie(strip.bits, strip.codes) =
+          std::pair(kLeadingBits, leading_ + index * groups * kLeadingBits * kPlaneBytes);
+    strip.steps = first_.steps + index * groups * kCodedStrip;
+    return strip;
   }
 
   /// A strip as one of 8 bits. It is valid until this thread expands another.
@@ -55,11 +66,12 @@ class Strips {
 
  private:
   [[nodiscard]] kernels::CodedStrip tiles(int64_t first, int64_t count) const {
-    return {first_.bits, count, first_.codes + first * first_.bits * kPlaneBytes,
-            masks_ == nullptr ? first_.steps + first * kCodedStrip : nullptr, levels_.data()};
+    return {first_.bits, count, first_.codes + first * first_.bits * kPlaneBytes, nullptr, levels_.data()};
   }
 
   kernels::CodedStrip first_;
+  const uint8_t* leading_;
+  int64_t leading_strips_;
   const uint64_t* masks_;
   const int64_t* offsets_;
   std::array<uint8_t, kStoredLevels> levels_{};
@@ -72,12 +84,17 @@ at::Tensor by_strip(const at::Tensor& rows) {
 /// A matrix's entries in the order of the strips' lines, as [strips, lines, 64].
 at::Tensor by_line(const at::Tensor& rows) { return by_strip(rows).unflatten(2, {-1, 4}).transpose(1, 2).flatten(2); }
 
-/// Sets the values and the levels, from codes that fill whole tiles.
+/// The bytes of codes that fill whole tiles, with a row for each tile.
+at::Tensor packed_tiles(const at::Tensor& codes, int bits) {
+  const int low = bits < 4 ? 2 : 4;
+  const at::Tensor tiles = codes.reshape({-1, kTile}), planes = packed_bits(tiles, 0, low, kLine);
+  return bits > low ? at::cat({planes, packed_bits(tiles, low, bits - low, kLine)}, 1) : planes;
+}
+
+/// Sets the values and the levels.
 void set_codes(Parts& p, const at::Tensor& codes, const at::Tensor& levels) {
-  const int bits = std::countr_zero(static_cast<uint64_t>(levels.numel())), low = bits < 4 ? 2 : 4;
-  const at::Tensor tiles = codes.reshape({-1, kTile});
-  p.values = packed_bits(tiles, 0, low, kLine);
-  if (bits > low) p.values = at::cat({p.values, packed_bits(tiles, low, bits - low, kLine)}, 1);
+  const int bits = std::countr_zero(static_cast<uint64_t>(levels.numel()));
+  p.values = packed_tiles(codes, bits);
   if (!p.masks.defined()) p.values = p.values.unflatten(0, {-1, p.steps.size(1)});
   p.levels = at::zeros({kStoredLevels}, at::kChar);
   if (bits <= 4) p.levels.slice(0, 0, levels.numel()).copy_(levels);
@@ -124,20 +141,23 @@ at::Tensor spread_levels(const Parts& p) {
 }  // namespace
 
 PanelMatrix pack_codes(const CodedWeights& w) {
-  Parts p{.outputs = w.codes.size(0),
+  Parts p{.outputs = w.steps.size(0),
           .inputs = w.inputs,
           .scales = by_strip(w.scales).squeeze(2).to(at::kBFloat16).contiguous(),
           .group = kCodedGroup,
           .steps = by_strip(w.steps).transpose(1, 2).contiguous()};
   if (w.input_scales.defined()) p.input_scales = w.input_scales.to(at::kFloat).contiguous();
+  if (w.leading.defined())
+    p.leading = packed_tiles(by_line(w.leading), kLeadingBits).unflatten(0, {-1, p.steps.size(1)});
   w.room > 0 ? set_masked_codes(p, w) : set_codes(p, by_line(w.codes), w.levels);
   return PanelMatrix(p);
 }
 
-int64_t coded_bytes(int bits, int64_t outputs, int64_t inputs, int64_t room) {
+int64_t coded_bytes(int bits, int64_t outputs, int64_t inputs, int64_t room, int64_t leading) {
   const int64_t strips = divide_up(outputs, kCodedStrip), groups = divide_up(inputs, kCodedGroup);
   const int64_t common = strips * (groups + 2) * kCodedStrip + kStoredLevels;
-  if (room == 0) return common + strips * groups * bits * kPlaneBytes + 4 * groups * kCodedGroup;
+  const int64_t planes = strips * bits + leading / kCodedStrip * (kLeadingBits - bits);
+  if (room == 0) return common + planes * groups * kPlaneBytes + 4 * groups * kCodedGroup;
   return common + (strips * groups + divide_up(room, kTile) * bits) * kPlaneBytes + 8 * (strips + 1);
 }
 
@@ -154,10 +174,16 @@ void check_codes(const Parts& p) {
   require_part("levels", p.levels, at::kChar, {kStoredLevels});
   require(((p.levels >= -kernels::kLevelBias) & (p.levels < kernels::kLevelBias)).all().item<bool>(),
           "its levels are not all from -32 to 31");
+  if (p.leading.defined()) {
+    require(p.leading.dim() == 3 && leading_strips(p) < strips &&
+                leading_strips(p) * kCodedStrip % kernels::kPanelWidth == 0 && !p.masks.defined(),
+            "its leading codes are not for some of its panels, without masks");
+    require_part("leading", p.leading, at::kByte, {leading_strips(p), groups, kLeadingBits * kPlaneBytes});
+  }
   if (p.masks.defined() || p.offsets.defined()) {
     check_code_masks(p);
   } else {
-    require_part("values", p.values, at::kByte, {strips, groups, code_bits(p) * kPlaneBytes});
+    require_part("values", p.values, at::kByte, {strips - leading_strips(p), groups, code_bits(p) * kPlaneBytes});
   }
   require(all_finite(p.scales), "its scales hold NaN or infinity");
   if (!p.input_scales.defined()) return;

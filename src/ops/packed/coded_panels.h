@@ -20,11 +20,15 @@ struct CodedWeights {
   at::Tensor scales;        ///< [outputs, 1]
   at::Tensor input_scales;  ///< [inputs], or undefined.
   int64_t room = 0;         ///< If not 0, masks stand for the zeros, and there is room for so many other codes.
+  at::Tensor leading;       ///< Codes of 6 bits for some whole panels of outputs before those of `codes`, or undefined.
 };
+
+inline constexpr int kLeadingBits = 6;
 
 PanelMatrix pack_codes(const CodedWeights& weights);
 /// The size of the parts that pack_codes gives: with input scales, or if there is a `room`, with masks instead.
-int64_t coded_bytes(int bits, int64_t outputs, int64_t inputs, int64_t room = 0);
+/// `leading` of the outputs have the wider codes.
+int64_t coded_bytes(int bits, int64_t outputs, int64_t inputs, int64_t room = 0, int64_t leading = 0);
 
 /// Refuses parts that disagree.
 void check_codes(const PanelMatrix::Parts& parts);

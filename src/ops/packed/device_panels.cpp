@@ -46,8 +46,8 @@ DevicePanels::DevicePanels(const PanelMatrix& matrix, at::Device device) : parts
   if (matrix.is_coded() && parts_.masks.defined()) parts_ = spread_codes(parts_).parts();
   parts_.offsets = parts_.negative_zeros = at::Tensor();
   if (parts_.masks.defined()) starts_ = run_starts(matrix);
-  for (at::Tensor* part :
-       {&parts_.values, &parts_.masks, &parts_.scales, &parts_.steps, &parts_.levels, &parts_.input_scales, &starts_}) {
+  for (at::Tensor* part : {&parts_.values, &parts_.masks, &parts_.scales, &parts_.steps, &parts_.levels,
+                           &parts_.input_scales, &parts_.leading, &starts_}) {
     if (part->defined()) *part = part->to(device);
   }
 }
@@ -63,7 +63,9 @@ gpu::Panels DevicePanels::memory() const {
           buffer_of(parts_.steps),
           buffer_of(parts_.levels),
           buffer_of(parts_.input_scales),
-          parts_.steps.defined() ? code_bits(parts_) : 0};
+          parts_.steps.defined() ? code_bits(parts_) : 0,
+          buffer_of(parts_.leading),
+          parts_.leading.defined() ? parts_.leading.size(0) * kernels::kCodedStrip : 0};
 }
 
 at::Tensor DevicePanels::multiply(const at::Tensor& x, const at::Tensor& bias) const {

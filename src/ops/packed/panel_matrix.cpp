@@ -91,7 +91,8 @@ PanelMatrix::PanelMatrix(Parts parts) : parts_(std::move(parts)) {
     check_codes(p);
     return;
   }
-  require(!p.steps.defined() && !p.levels.defined() && !p.input_scales.defined(), "its values should be codes");
+  require(!p.steps.defined() && !p.levels.defined() && !p.input_scales.defined() && !p.leading.defined(),
+          "its values should be codes");
   if (value_type(p.values) == ValueType::kInt8) {
     require(p.group >= 1 && p.group <= INT32_MAX, "{} inputs cannot share a scale", p.group);
     require_part("scales", p.scales, at::kBFloat16, {panels(), divide_up(p.inputs, p.group), kPanelWidth});
@@ -153,7 +154,7 @@ PanelMatrix::Size PanelMatrix::size() const {
   Size size{.stored =
                 p.masks.defined() ? p.offsets.const_data_ptr<int64_t>()[p.offsets.numel() - 1] : p.outputs * p.inputs};
   for (const at::Tensor& part :
-       {p.values, p.masks, p.offsets, p.negative_zeros, p.scales, p.steps, p.levels, p.input_scales}) {
+       {p.values, p.masks, p.offsets, p.negative_zeros, p.scales, p.steps, p.levels, p.input_scales, p.leading}) {
     size.bytes += part.defined() ? static_cast<int64_t>(part.nbytes()) : 0;
   }
   return size;

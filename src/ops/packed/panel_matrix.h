@@ -17,13 +17,13 @@ class PanelMatrix {
   struct Parts {
     int64_t outputs = 0;
     int64_t inputs = 0;
-    at::Tensor values;                       ///< float32, float16, bfloat16, int8, or uint8 for codes.
-    at::Tensor masks;                        ///< If sparse: uint8 [panels, inputs, 8].
-    at::Tensor offsets;                      ///< If sparse: int64 [panels + 1], into `values`.
-    at::Tensor negative_zeros;               ///< Like `masks`, if some of the zeros that they leave out have a sign.
-    at::Tensor scales;                       ///< For int8: bfloat16 [panels, groups, 64].
-    int64_t group = 0;                       ///< For int8 and codes: inputs that share a scale.
-    at::Tensor steps, levels, input_scales;  ///< Only for codes, whose shapes coded_panels.h has.
+    at::Tensor values;          ///< float32, float16, bfloat16, int8, or uint8 for codes.
+    at::Tensor masks;           ///< If sparse: uint8 [panels, inputs, 8].
+    at::Tensor offsets;         ///< If sparse: int64 [panels + 1], into `values`.
+    at::Tensor negative_zeros;  ///< Like `masks`, if some of the zeros that they leave out have a sign.
+    at::Tensor scales;          ///< For int8: bfloat16 [panels, groups, 64].
+    int64_t group = 0;          ///< For int8 and codes: inputs that share a scale.
+    at::Tensor steps, levels, input_scales, leading;  ///< Only for codes, whose shapes coded_panels.h has.
   };
 
   struct Size {

@@ -1,5 +1,6 @@
 """`palmette compress`: its budgets, its packed output, its record and its refusals."""
 
+import copy
 import json
 import shutil
 import signal
@@ -174,9 +175,32 @@ def test_prune_says_when_rounding_alone_is_better(trained, data, tmp_path):
     )
 
 
-def test_the_documented_reader_and_the_stored_sample_of_version_2(tmp_path):
+def documented_reader():
     page = (ROOT / "docs/guides/packing.md").read_text()
     exec(next(part for part in page.split("```") if "def read_codes" in part).removeprefix("python"), scope := {})
+    return scope["read_codes"]
+
+
+def test_the_commonest_tokens_keep_more_bits(data, tmp_path):
+    """The text has only the first tokens of this vocabulary, and the model predicts no others."""
+    model = random_model("llama", hidden_size=64, intermediate_size=64, vocab_size=8000)
+    with torch.no_grad():
+        model.model.embed_tokens.weight[:, 0] = 3
+        model.lm_head.weight[600:, 0] = -1
+    folder, out = save(model, tmp_path / "m"), tmp_path / "out"
+    found = result("compress", folder, "-o", out, "--bits", 3.2, *data)
+    head = next(layer for layer in found["layers"] if layer["kind"] == "output")
+    assert head["type"].endswith("+P6") and 600 <= head["leading"] < 1400 and found["bits_per_weight"] <= 3.2
+    result("unpack", out, "-o", tmp_path / "plain")
+    weight = tensors(tmp_path / "plain")["lm_head.weight"]
+    assert torch.allclose(documented_reader()(out / "packed.safetensors", "lm_head.weight"), weight, atol=1e-5)
+    errors = (weight - model.lm_head.weight).norm(dim=1)
+    assert errors[: head["leading"]].mean() < errors[head["leading"] :].mean() / 3
+    windows, packed = torch.arange(64).view(2, -1), copy.deepcopy(palmette.load_packed(out))
+    assert divergence(load(tmp_path / "plain"), packed, windows) < 0.2 * found["kl"]
+
+
+def test_the_documented_reader_and_the_stored_sample_of_version_2(tmp_path):
     sample = ROOT / "tests/fixtures/packed-v2"
     result("unpack", sample, "-o", tmp_path / "plain")
     with safe_open(sample / "packed.safetensors", "pt") as file:
@@ -186,7 +210,7 @@ def test_the_documented_reader_and_the_stored_sample_of_version_2(tmp_path):
         assert 0 < sum(key.endswith(".masks") for key in file.keys()) < len(coded)  # noqa: SIM118
     for name in coded:
         weight = tensors(tmp_path / "plain")[name]
-        found = scope["read_codes"](sample / "packed.safetensors", name)
+        found = documented_reader()(sample / "packed.safetensors", name)
         assert torch.allclose(found[: weight.shape[0], : weight.shape[1]], weight, atol=1e-5)
 
 

@@ -2,7 +2,7 @@
 
 #include <ATen/ATen.h>
 
-#include "compress/rounding/rounder.h"
+#include "compress/rounding/packed_grids.h"
 #include "domains/language/compress/decoder_block.h"
 
 namespace palmette::language {
@@ -18,8 +18,14 @@ std::vector<ModelMatrix> matrices_of(const LanguageModel& model) {
   for (int64_t block = 0; block < c.layers; ++block) {
     for (const LinearSpec& spec : linear_specs(c, block)) {
       const std::string name = module_name(c, block, spec.name) + ".weight";
-      all.push_back(
-          {{model.stored_name(name), c.transposed}, name, kind_of(spec), block, spec.outputs, spec.inputs, spec.input});
+      all.push_back({{model.stored_name(name), c.transposed},
+                     name,
+                     kind_of(spec),
+                     block,
+                     spec.outputs,
+                     spec.inputs,
+                     spec.input,
+                     spec.expert >= 0});
     }
   }
   return all;
@@ -33,14 +39,14 @@ at::Tensor rows_of(const LanguageModel& model, const ModelMatrix& matrix, const 
 void substitute_plain_rounding(LanguageModel& plain, const LanguageModel& dense, const Grids& grids) {
   for (const ModelMatrix& matrix : matrices_of(dense)) {
     if (!grids.contains(matrix.name)) continue;
-    plain.weights().substitute(matrix.stored,
-                               [matrix, &dense, &grid = grids.at(matrix.name)](const at::Tensor& indices) {
-                                 const compress::LayerInputs unknown({}, at::ones({matrix.inputs}, at::kFloat));
-                                 const compress::RoundingChain nearest("nearest");
-                                 at::Tensor rows = rows_of(dense, matrix, indices), kept;
-                                 if (grid.is_masked()) kept = nearest.kept_of(at::Tensor(rows), rows, {}, grid);
-                                 return nearest.round(rows, unknown, grid, kept).weight(grid, matrix.inputs);
-                               });
+    plain.weights().substitute(
+        matrix.stored, [matrix, &dense, &grid = grids.at(matrix.name)](const at::Tensor& indices) {
+          const compress::LayerInputs unknown({}, at::ones({matrix.inputs}, at::kFloat));
+          const compress::RoundingChain nearest("nearest");
+          at::Tensor rows = rows_of(dense, matrix, indices), kept;
+          if (grid.is_masked()) kept = nearest.kept_of(at::Tensor(rows), rows, {}, grid);
+          return compress::round_rows(nearest, rows, indices, unknown, grid, kept).weight(grid, matrix.inputs);
+        });
   }
 }
 

@@ -15,6 +15,7 @@ struct ModelMatrix {
   int64_t block;
   int64_t outputs, inputs;
   BlockInput reads = kAttentionIn;  ///< In a block.
+  bool routed = false;              ///< It is an expert's.
 
   [[nodiscard]] bool is_head() const { return kind == "output"; }
 };

@@ -221,6 +221,7 @@ class CompressRun {
                      {"block", matrix.block},
                      {"type", grid.name},
                      {"masked", grid.sparsity},
+                     {"leading", grid.leading},
                      {"weights", matrix.outputs * matrix.inputs},
                      {"bytes", format_->bytes_of(matrix, grid)},
                      {"estimated_kl", state_.losses.at(matrix.name).at(state_.choices.at(matrix.name))}});

@@ -114,6 +114,8 @@ std::vector<Grid> CompressPlan::grids_for(const ModelFormat& format, const Langu
                                           const ModelMatrix& matrix) const {
   std::vector<Grid> grids = format.grids_for(matrix);
   const bool is_table = matrix.block == ModelMatrix::kTable;
+  if (home == Grid::Home::kPacked && is_table && type == nullptr)
+    std::ranges::move(compress::two_tier_grids(matrix.outputs), std::back_inserter(grids));
   if (home == Grid::Home::kPacked && !is_table && (type == nullptr || type->is_masked())) {
     std::vector<Grid> masked = masked_grids(model.weights().view(matrix.stored.name), chain, type);
     if (type != nullptr) return {*std::ranges::find(masked, type->name, &Grid::name)};

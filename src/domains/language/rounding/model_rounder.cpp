@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 
 #include "compress/blocks/grid_losses.h"
+#include "compress/rounding/packed_grids.h"
 #include "domains/language/compress/decoder_block.h"
 #include "domains/language/rounding/sensitivities.h"
 #include "io/tensors/checkpoint.h"
@@ -30,20 +31,28 @@ fs::path ModelRounder::stream_path(int64_t depth, bool dense) const {
 
 Allocation::Losses ModelRounder::measure(const at::Tensor& tokens, uint64_t seed) const {
   Allocation::Losses losses;
-  NamedState grams;
+  NamedState grams, emphases;
+  const int64_t windows = measured_windows(plan_.samples, plan_.window);
   visit_sensitivities(
-      model_, tokens.slice(0, 0, measured_windows(plan_.samples, plan_.window)), seed, scratch_, sink_,
-      [&](const ModelMatrix& matrix, const compress::Sensitivity& found) {
+      model_, tokens.slice(0, 0, windows), seed, scratch_, sink_,
+      [&](const ModelMatrix& matrix, compress::Sensitivity& found) {
         if (allocation_.grids_of(matrix).empty()) return;
         if (!(found.inputs.square().sum() + found.influence.sum()).isfinite().item<bool>())
           throw RunError(fmt::format("the inputs or gradients of {} hold NaN or overflow float32", matrix.name));
-        losses[matrix.name] = compress::grid_losses(found, allocation_.grids_of(matrix), plan_);
+        compress::Emphasis emphasis;
+        if (plan_.chain.emphasises() && matrix.block != ModelMatrix::kTable && !matrix.routed)
+          emphasis = compress::Emphasis::of(found, windows);
+        emphasis.save(emphases, matrix.name);
+        const std::span grids = allocation_.grids_of(matrix);
+        std::vector<double>& own = losses[matrix.name] = compress::grid_losses(found, grids, plan_);
+        for (size_t i = 0; i < own.size(); ++i) own[i] *= grids[i].is_masked() ? 1 : emphasis.share;
         if (matrix.block != ModelMatrix::kTable) return;
         ops::GramSum gram;
         gram.add(found.inputs);
         grams[matrix.name] = plan_.regularised(gram.finish(), found.inputs.size(0));
       });
   io::write_checkpoint(scratch_ / "grams.bin", grams, io::Json::object());
+  io::write_checkpoint(scratch_ / "emphases.bin", emphases, io::Json::object());
   return losses;
 }
 
@@ -64,7 +73,7 @@ void ModelRounder::round_tables() const {
     const compress::LayerInputs inputs(grams.at(matrix.name).to(model_.device()), rows(sample).square().mean(0));
     std::vector<compress::RoundedMatrix> parts;
     for (const at::Tensor& indices : all.split(LanguageModel::kHeadSlice)) {
-      parts.push_back(plan_.chain.round(rows(indices), inputs, store_.grids.at(matrix.name)));
+      parts.push_back(compress::round_rows(plan_.chain, rows(indices), indices, inputs, store_.grids.at(matrix.name)));
       progress.advance(static_cast<double>(indices.numel()));
     }
     tables[matrix.name] = compress::RoundedMatrix::stacked(parts);
@@ -91,6 +100,9 @@ void ModelRounder::round(int64_t index, const std::function<void(double)>& repor
   DecoderBlock block(model_, index, own, streams_, [&](int64_t depth, DecoderBlock::Stream stream) {
     return stream_path(depth, stream == DecoderBlock::Stream::kDense);
   });
+  for (const NamedState emphases = io::Checkpoint(scratch_ / "emphases.bin").tensors();
+       compress::BlockLayer& layer : block.layers)
+    layer.emphasis = compress::Emphasis::saved(emphases, layer.name + ".weight", model_.device());
   std::map<std::string, compress::RoundedMatrix> matrices;
   for (size_t i = 0; compress::RoundedMatrix& matrix : compress::round_block(block, plan_, grids, report))
     matrices[block.layers[i++].name + ".weight"] = std::move(matrix);

@@ -19,7 +19,7 @@ using compress::Observations;
 
 class BackwardPass {
  public:
-  using Visit = std::function<void(const ModelMatrix&, const compress::Sensitivity&)>;
+  using Visit = std::function<void(const ModelMatrix&, compress::Sensitivity&)>;
 
   BackwardPass(const LanguageModel& model, const at::Tensor& windows, fs::path scratch, const EventSink& sink,
                const Visit& visit)
@@ -112,7 +112,9 @@ class BackwardPass {
     streams_.remove(path(depth + 1));
     Block block = model_.load_block(depth);
     std::vector<Observations> seen(block.linears.size());
+    const std::vector<LinearSpec> specs = linear_specs(model_.config(), depth);
     for (size_t i = 0; i < seen.size(); ++i) {
+      if (specs[i].input == kAttentionIn) seen[i].head_width = model_.config().head_width;
       block.linears[i].tap = [&own = seen[i]](const at::Tensor& x, const at::Tensor& y) {
         own.inputs.push_back(x.detach());
         y.register_hook([&own](const at::Tensor& gradient) { own.add_gradient(gradient); });
@@ -132,7 +134,7 @@ class BackwardPass {
     const auto rows = [&](const at::Tensor& indices) {
       return rows_of(model_, matrix, indices.cpu()).to(model_.device());
     };
-    const compress::Sensitivity found = seen.sensitivity(1 / static_cast<double>(2 * windows_.numel()), rows);
+    compress::Sensitivity found = seen.sensitivity(1 / static_cast<double>(2 * windows_.numel()), rows);
     seen = {};
     trim_memory();
     visit_(matrix, found);

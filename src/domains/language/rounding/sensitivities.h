@@ -16,6 +16,6 @@ inline int64_t measured_windows(int64_t windows, int64_t length) {
 /// The windows at each depth are files in `scratch`.
 void visit_sensitivities(const LanguageModel& model, const at::Tensor& windows, uint64_t seed, const fs::path& scratch,
                          const EventSink& sink,
-                         const std::function<void(const ModelMatrix&, const compress::Sensitivity&)>& visit);
+                         const std::function<void(const ModelMatrix&, compress::Sensitivity&)>& visit);
 
 }  // namespace palmette::language
