@@ -14,7 +14,7 @@ constexpr const char* kState = "state.json";
 bool is_work_folder(const fs::path& folder) {
   static const std::regex kName(
       R"(palmette\.lock|state\.json(\.\d+\.tmp)?|output|narrow|packed|replaced)"
-      R"(|(tokens|judged|grams|emphases|(dense|pruned|allocation|rounded)-\d+)\.bin(\.tmp)?)");
+      R"(|(tokens|judged|grams|(emphases|dense|pruned|allocation|rounded)-\d+)\.bin(\.tmp)?)");
   if (!fs::is_directory(folder)) return false;
   const auto is_known = [](const fs::path& entry) { return std::regex_match(entry.filename().string(), kName); };
   return fs::is_empty(folder) ||

@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 
 #include "ops/device.h"
+#include "ops/sparse/masks.h"
 
 namespace palmette::compress {
 namespace {
@@ -20,8 +21,9 @@ Emphasis Emphasis::of(Sensitivity& matrix, int64_t windows) {
   Emphasis made;
   if (matrix.head_grams[1].defined()) {
     const at::Tensor rows = matrix.rows(at::arange(matrix.importance.numel(), at::kLong));
-    std::tie(made.heads, made.share) =
-        HeadFeedback::measured(matrix.head_grams[0], matrix.head_grams[1], rows.square().mean(1));
+    if (!ops::is_pruned(rows, ops::kBeyondRounding))  // Its mask rules the feedback out.
+      std::tie(made.heads, made.share) =
+          HeadFeedback::measured(matrix.head_grams[0], matrix.head_grams[1], rows.square().mean(1));
   }
   const at::Tensor influence = matrix.influence.view({windows, -1}), first = influence.slice(1, 0, kFirstTokens);
   if (influence.size(1) < 4 * kFirstTokens) return made;

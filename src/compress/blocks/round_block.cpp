@@ -61,10 +61,11 @@ class Stage {
     if (const auto found = statistics_.find(layer.input); found != statistics_.end()) {
       const InputStatistics& input = found->second;
       if (cross_.defined()) weight = aimed(layer, input, recipe.aim->real("ridge"));
-      gram = emphasised(recipe.regularised(input.gram, input.rows), first_inputs_, layer);
+      gram = recipe.regularised(input.gram, input.rows);
     }
     const at::Tensor kept = recipe.chain.kept_of(dense, weight, gram, grid);
-    const LayerInputs inputs(gram, weight.square().mean(0));
+    // A pruner damps by the mean of the diagonal, which the emphasis would swamp.
+    const LayerInputs inputs(emphasised(gram, first_inputs_, layer), weight.square().mean(0));
     const HeadFeedback& heads = layer.emphasis.heads;
     return heads.order.defined() && !kept.defined() ? heads.round(recipe.chain, weight, inputs, grid)
                                                     : recipe.chain.round(weight, inputs, grid, kept);

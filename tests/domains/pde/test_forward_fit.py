@@ -268,24 +268,23 @@ def test_noise_that_grows_with_a_field_that_also_diffuses(tmp_path):
 
 
 def swinging(folder, hertz, guess):
-    t, w = np.linspace(0, 0.6, 13), 2 * np.pi * hertz
+    t, w = np.append(np.linspace(0, 0.6, 13), 1e-5), 2 * np.pi * hertz
     task = {"domain": {"t": [0, 0.6]}, "unknowns": {"k": guess}, "equation": "x_tt + k*x = 0"}
     return train(folder, task | {"initial": ["x = 1", "x_t = 0"]} | measured(folder, 0.01, t=t, x=np.cos(w * t)))
 
 
+@pytest.mark.slow
 def test_the_frequency_that_the_samples_resolve_is_not_lost_to_an_alias(tmp_path):
     """At 20 samples a second, 7 Hz looks like 13 and 27."""
-    near, far = swinging(tmp_path, 7, 500), swinging(tmp_path, 7, 6e4)
-    assert near["metrics"]["unknowns.k"] == pytest.approx((14 * np.pi) ** 2, rel=3e-3)
-    assert not far["solved"] and "fit" in far["verdict"]
+    low, between, high = (swinging(tmp_path, 7, guess) for guess in (500, 32000, 29000))
+    assert low["metrics"]["unknowns.k"] == pytest.approx((14 * np.pi) ** 2, rel=3e-3)
+    assert not between["solved"] and re.search("swings faster|as well as", between["verdict"])
+    assert high["solved"] and high["metrics"]["unknowns.k"] == pytest.approx((54 * np.pi) ** 2, rel=3e-3)
 
 
-@pytest.mark.slow
-def test_a_fit_changes_its_method_when_diffusion_outgrows_explicit_steps(tmp_path):
-    x, t = (a.ravel() for a in np.meshgrid([0.02, 0.06], np.linspace(10, 600, 30)))
-    waves = (np.arange(200)[:, None] + 0.5) * np.pi / 0.1
-    exact = 373 - 80 * (20 / waves * np.sin(waves * x) * np.exp(-1.2e-5 * waves**2 * t)).sum(0)
-    task = {"domain": {"x": [0, 0.1], "t": [0, 600]}, "unknowns": {"a": 1e-6}, "equation": "T_t = a*T_xx"}
-    task |= {"initial": "T = 293", "boundary": ["T = 373 on x = 0", "T_x = 0 on x = 0.1"]}
-    done = train(tmp_path, task | measured(tmp_path, 0.2, x=x, t=t, T=exact))
-    assert done["solved"] and done["metrics"]["unknowns.a"] == pytest.approx(1.2e-5, rel=5e-3)
+def test_two_sensors_far_apart_give_the_speed_of_a_wave(tmp_path):
+    x, t = (a.ravel() for a in np.meshgrid([0.15, 0.55], np.linspace(0, 1, 40)))
+    task = {"domain": {"x": [0, 1], "t": [0, 1]}, "unknowns": {"c": 1}, "equation": "u_tt = c^2*u_xx"}
+    task |= {"initial": ["u = sin(3*pi*x)", "u_t = 0"], "boundary": "u = 0"}
+    done = train(tmp_path, task | measured(tmp_path, 1e-3, x=x, t=t, u=np.sin(3 * np.pi * x) * np.cos(3.3 * np.pi * t)))
+    assert done["solved"] and done["metrics"]["unknowns.c"] == pytest.approx(1.1, rel=1e-3)

@@ -29,13 +29,20 @@ fs::path ModelRounder::stream_path(int64_t depth, bool dense) const {
   return scratch_ / fmt::format("{}-{}.bin", dense ? "dense" : "pruned", depth);
 }
 
+fs::path ModelRounder::emphases_path(int64_t block) const { return scratch_ / fmt::format("emphases-{}.bin", block); }
+
 Allocation::Losses ModelRounder::measure(const at::Tensor& tokens, uint64_t seed) const {
   Allocation::Losses losses;
   NamedState grams, emphases;
+  int64_t block = model_.config().layers - 1;
   const int64_t windows = measured_windows(plan_.samples, plan_.window);
   visit_sensitivities(
       model_, tokens.slice(0, 0, windows), seed, scratch_, sink_,
       [&](const ModelMatrix& matrix, compress::Sensitivity& found) {
+        // Blocks come from the last to the first, and then the tables.
+        if (matrix.block != block)
+          io::write_checkpoint(emphases_path(std::exchange(block, matrix.block)), std::exchange(emphases, {}),
+                               io::Json::object());
         if (allocation_.grids_of(matrix).empty()) return;
         if (!(found.inputs.square().sum() + found.influence.sum()).isfinite().item<bool>())
           throw RunError(fmt::format("the inputs or gradients of {} hold NaN or overflow float32", matrix.name));
@@ -52,7 +59,6 @@ Allocation::Losses ModelRounder::measure(const at::Tensor& tokens, uint64_t seed
         grams[matrix.name] = plan_.regularised(gram.finish(), found.inputs.size(0));
       });
   io::write_checkpoint(scratch_ / "grams.bin", grams, io::Json::object());
-  io::write_checkpoint(scratch_ / "emphases.bin", emphases, io::Json::object());
   return losses;
 }
 
@@ -100,7 +106,7 @@ void ModelRounder::round(int64_t index, const std::function<void(double)>& repor
   DecoderBlock block(model_, index, own, streams_, [&](int64_t depth, DecoderBlock::Stream stream) {
     return stream_path(depth, stream == DecoderBlock::Stream::kDense);
   });
-  for (const NamedState emphases = io::Checkpoint(scratch_ / "emphases.bin").tensors();
+  for (const NamedState emphases = io::Checkpoint(emphases_path(index)).tensors();
        compress::BlockLayer& layer : block.layers)
     layer.emphasis = compress::Emphasis::saved(emphases, layer.name + ".weight", model_.device());
   std::map<std::string, compress::RoundedMatrix> matrices;

@@ -31,6 +31,7 @@ class ModelRounder {
 
  private:
   [[nodiscard]] fs::path stream_path(int64_t depth, bool dense) const;
+  [[nodiscard]] fs::path emphases_path(int64_t block) const;
 
   const CompressPlan& plan_;
   const LanguageModel& model_;

@@ -11,11 +11,20 @@
 #include "core/random.h"
 #include "domains/language/compress/window_streams.h"
 #include "domains/language/model/sampling.h"
+#include "ops/device.h"
 
 namespace palmette::language {
 namespace {
 
 using compress::Observations;
+
+/// The importance of a table's rows, with this sum. A part is spread evenly, since other texts have other rare tokens.
+at::Tensor table_importance(const at::Tensor& found, const at::Tensor& sum) {
+  constexpr double kSpread = 0.05;
+  return (found / found.sum().clamp_min(1e-30))
+             .lerp(found.new_full({1}, 1.0 / static_cast<double>(found.numel())), kSpread) *
+         sum;
+}
 
 class BackwardPass {
  public:
@@ -46,15 +55,19 @@ class BackwardPass {
     Observations head = through_head(seed), embedding;
     for (int64_t depth = layers - 1; depth >= 0; --depth) through_block(depth);
     streams_.remove(path(0));
-    // A token's row is read as often as it is predicted, so a tied matrix has the sum of both losses.
+    // A tied matrix has the sum of both losses.
     Observations& table = model_.tied() ? head : embedding;
-    table.importance = head.importance;
+    head.importance = table_importance(head.importance, at::cat(head.inputs).square().sum());
+    const at::Tensor read = at::zeros_like(head.importance);
     const ModuleNames& n = model_.config().names;
-    for (const at::Tensor& gradient : gradients_) {
-      const at::Tensor rows = gradient[0] * model_.config().embedding_scale;
+    for (int64_t i = 0; i < windows_.size(0); ++i) {
+      const at::Tensor rows = gradients_[i][0] * model_.config().embedding_scale;
       table.inputs.push_back(n.project_in.empty() ? rows : rows.mm(model_.load(n.base + n.project_in + ".weight")));
       table.influence.push_back(rows.new_ones({rows.size(0)}));
+      const at::Tensor ids = ops::upload(windows_[i].contiguous(), rows.device());  // Those of images are negative.
+      read.index_put_({ids.clamp_min(0)}, table.inputs.back().square().sum(1) * (ids >= 0), /*accumulate=*/true);
     }
+    table.add_importance(table_importance(read, read.sum()));
     for (const ModelMatrix& matrix : matrices_) {
       if (matrix.block == ModelMatrix::kTable) report(matrix, matrix.is_head() ? head : embedding);
     }

@@ -94,21 +94,24 @@ at::Tensor ForwardModel::fields_of(const Trial& trial) const {
 }
 
 // The field's angular frequency is the size of its slope over its deviation, and Nyquist's limit is pi over the gap.
+// The gap is the lower quartile, which a few close pairs do not change.
 bool ForwardModel::is_undersampled(const Trial& trial) const {
-  const PointSet set = problem_.space.geometry().interior(512, 0);
-  for (const Collocation::Site& site : problem_.measured) {
-    for (int64_t axis = 0; axis < problem_.space.dimensions(); ++axis) {
-      const at::Tensor places = std::get<0>(at::_unique(site.set.points[axis]));
-      if (places.numel() < 2) continue;
+  const Space& space = problem_.space;
+  const PointSet set = space.geometry().interior(512, 0);
+  return std::ranges::all_of(problem_.measured, [&](const Collocation::Site& site) {
+    for (int64_t axis = space.has_time() ? space.dimensions() - 1 : 0; axis < space.dimensions(); ++axis) {
+      const at::Tensor steps = std::get<0>(site.set.points[axis].sort()).diff();
+      const at::Tensor gaps = steps.masked_select(steps > 1e-9 * steps.sum());
+      if (gaps.numel() == 0) continue;
       Symbol slope = site.term->slopes[0].by;
       const Expression field = symbol(slope);
       ++slope.derivative[axis];
       const at::Tensor both = trial.task->expansion()->values({field, symbol(slope)}, set);
-      if ((both[1].square().mean().sqrt() * places.diff().min() > std::numbers::pi * both[0].std()).item<bool>())
+      if ((both[1].square().mean().sqrt() * gaps.quantile(0.25) > std::numbers::pi * both[0].std()).item<bool>())
         return true;
     }
-  }
-  return false;
+    return false;
+  });
 }
 
 ForwardModel::Trial ForwardModel::improved(const Trial& trial, const at::Tensor& jacobian,

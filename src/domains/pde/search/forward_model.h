@@ -38,7 +38,7 @@ class ForwardModel {
 
   /// The fields at points all over the domain: [fields, points].
   [[nodiscard]] at::Tensor fields_of(const Trial& trial) const;
-  /// Whether a measured field swings faster than two of its closest measurements can show, along some coordinate.
+  /// Whether every measured field swings faster than its measurements can show: in time, or else along any axis.
   [[nodiscard]] bool is_undersampled(const Trial& trial) const;
   /// How much each unknown changes in a step of 1.
   [[nodiscard]] at::Tensor units(const at::Tensor& unknowns) const;

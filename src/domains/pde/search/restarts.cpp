@@ -27,6 +27,8 @@ Restarts::Restarts(ForwardModel& model, const ForwardModel::Trial& fit, const at
       most_work_(work),
       most_solutions_(model.solutions() + (is_poor ? 1500 : 600)),
       scans_left_(is_poor ? guesses.numel() : 0) {
+  const ForwardModel::Trial guessed = model_.solved_at(guesses);  // However dear that is, the limit must allow it.
+  if (guessed.task && model_.is_undersampled(guessed)) scans_left_ = guesses.numel();  // An alias may be meant.
   model_.limit_work(10);
   for (int64_t i = 0; is_poor && i < guesses.numel(); ++i) starts_.push_back(times(fit.unknowns, i, -1));
   start_about(fit.unknowns);
