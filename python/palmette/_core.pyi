@@ -55,7 +55,15 @@ class RoundedLayer:
 
 class Rounding:
     def __init__(
-        self, bits: float | None, type: str, method: str, recover: bool | None, settings: dict[str, str], /
+        self,
+        size: str,
+        bits: float | None,
+        max_kl: float | None,
+        type: str,
+        method: str,
+        recover: bool | None,
+        settings: dict[str, str],
+        /,
     ) -> None: ...
     def shrinks(self, weight: Tensor, /) -> bool: ...
     def run(
@@ -65,12 +73,15 @@ class Rounding:
         review: Callable[[], None],
         listener: _Listener,
         device: str,
+        positions: float,
+        divergence: Callable[[], float],
         /,
     ) -> list[RoundedLayer]: ...
 
 def sampled_patches(
     x: Tensor, kernel: Sequence[int], stride: Sequence[int], dilation: Sequence[int], step: int, /
 ) -> Tensor: ...
+def summed_divergence(dense: Tensor, logits: Tensor, /) -> float: ...
 def probing_gradient(output: Tensor, logits: bool, seed: int, /) -> Tensor: ...
 def save_packed(
     path: str, tensors: dict[str, Tensor], matrices: dict[str, bool], type: str, ready: dict[str, PanelMatrix], /

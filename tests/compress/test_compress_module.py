@@ -55,6 +55,25 @@ def test_a_transformer_gains_from_aiming(family):
     assert palmette.compress(copy.deepcopy(dense), list(ids), bits=12)["bits_per_weight"] <= 12
 
 
+def test_a_size_is_met_closely():
+    assert 24_000 < palmette.compress(*network(), size="28kB")["bytes"] <= 28_000
+
+
+def test_max_kl_is_met_on_the_held_out_batch_or_the_model_stays_dense():
+    dense = random_model("llama", hidden_size=64, intermediate_size=128)
+    ids, sizes = torch.randint(320, (9, 4, 64), generator=torch.Generator().manual_seed(0)), []
+    for most in (0.3, 0.02):
+        record = palmette.compress(model := copy.deepcopy(dense), list(ids), max_kl=most, held_out=1)
+        p, q = (own(ids[-1]).logits.log_softmax(2) for own in (dense, model))
+        assert most / 4 < record["kl"] <= most
+        assert (p.exp() * (p - q)).sum(2).mean().item() == pytest.approx(record["kl"], rel=0.25)  # It rounds inputs.
+        sizes.append(record["bytes"])
+    assert sizes[0] < sizes[1]
+    with pytest.raises(RuntimeError, match="the finest types give"):
+        palmette.compress(model := copy.deepcopy(dense), list(ids), max_kl=1e-12)
+    assert model(ids[0]).logits.equal(dense(ids[0]).logits)
+
+
 def test_after_an_error_the_model_is_as_it_was():
     dense, batches = network()
     model = copy.deepcopy(dense)
@@ -72,7 +91,9 @@ def test_after_an_error_the_model_is_as_it_was():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({}, "give either bits= or type="),
+        ({}, "give exactly one of"),
+        ({"size": "12 parsecs"}, "size is '12 parsecs'"),
+        ({"max_kl": 0.1}, "output has `logits`"),
         ({"bits": 1.5}, "these layers take at least 1.8"),
         ({"type": "Q4_0"}, "call compress_model"),
         ({"type": "P4", "method": "wanda+gptq"}, "Call palmette.prune"),

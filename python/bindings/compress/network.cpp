@@ -130,9 +130,9 @@ std::string prune_network_json(const PruneOptions& options, Blocks blocks, py::h
 
 /// The checked options of palmette.compress.
 struct Rounding {
-  Rounding(std::optional<double> bits, const std::string& type, const std::string& method, std::optional<bool> recover,
-           const Settings& settings)
-      : budget(bits, type), recipe(compress::RoundingChain(method, settings), settings, recover) {
+  Rounding(const std::string& size, std::optional<double> bits, std::optional<double> max_kl, const std::string& type,
+           const std::string& method, std::optional<bool> recover, const Settings& settings)
+      : budget(size, bits, max_kl, type), recipe(compress::RoundingChain(method, settings), settings, recover) {
     require(!recipe.chain.pattern(), "'{}' prunes. Call palmette.prune for that.", method);
   }
 
@@ -164,18 +164,23 @@ void bind_rounding(py::module_& module) {
       .def_readonly("type", &compress::RoundedLayer::type)
       .def_property_readonly("matrix", [](const compress::RoundedLayer& self) { return self.matrix; });
   py::class_<Rounding>(module, "Rounding")
-      .def(py::init<std::optional<double>, const std::string&, const std::string&, std::optional<bool>,
-                    const Settings&>())
+      .def(py::init<const std::string&, std::optional<double>, std::optional<double>, const std::string&,
+                    const std::string&, std::optional<bool>, const Settings&>())
       .def("shrinks", [](const Rounding& self, const at::Tensor& weight) { return self.budget.shrinks(weight); })
       .def(
           "run",
           [](const Rounding& self, Blocks blocks, py::handle runner, py::handle review, py::handle listener,
-             const std::string& device) {
+             const std::string& device, double positions, py::handle divergence) {
+            const auto measure = [divergence] {
+              const py::gil_scoped_acquire gil;
+              return divergence().cast<double>();
+            };
             return compress::round_network(network_of(blocks, runner, review, device), self.recipe, self.budget,
-                                           python_sink(listener));
+                                           {positions, measure}, python_sink(listener));
           },
           without_gil);
   module.def("sampled_patches", sampled_patches, without_gil);
+  module.def("summed_divergence", compress::summed_divergence, without_gil);
   module.def("probing_gradient", compress::probing_gradient, without_gil);
 }
 

@@ -20,6 +20,7 @@ class Probe(Products):
     def __init__(self, matrices: Sequence[Matrix]) -> None:
         super().__init__(matrices)
         self.seen = {matrix: _core.Observations() for matrix in matrices}
+        self.positions = 0  # Of the logits that it has probed.
         self._rows = [0] * len(matrices)
         self._zero = torch.zeros((), requires_grad=True)  # Every output depends on it, whatever else is frozen.
 
@@ -33,10 +34,11 @@ class Probe(Products):
                 if output is not None and output.requires_grad:
                     is_classes = logits is not result and output.shape[-1] > 1
                     gradient = _core.probing_gradient(output.detach(), is_classes, seed)
+                    self.positions += output[..., 0].numel() if is_classes else 0
                     try:
                         torch.autograd.grad(output, self._zero, gradient, allow_unused=True)
                     except RuntimeError as error:
-                        error.add_note("bits= measures each layer by the model's gradient. type= needs none.")
+                        error.add_note("A budget measures each layer by the model's gradient. type= needs none.")
                         raise
             if sorted(self._rows)[len(self._rows) // 2] >= _PROBED_ROWS:
                 return

@@ -1,6 +1,6 @@
 """Measures a pruned module against the dense one, on batches that were not fitted."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -32,6 +32,19 @@ class Comparison:
         if found is None:
             return {"verdict": "The model gave no outputs to compare with the dense ones.", "passed": None}
         return {"verdict": found.text, "passed": found.passed}
+
+    def divergence(self) -> Callable[[], float]:
+        """Keeps the logits of the model as it is. The result measures the mean KL divergence from those."""
+
+        def logits(run: Run) -> Tensor:
+            found = getattr(run(), "logits", None)
+            if not isinstance(found, Tensor) or found.shape[-1] < 2:
+                raise ValueError("max_kl needs a model whose output has `logits`. Give forward=, or another budget.")
+            return found
+
+        dense = [logits(run) for run in self._runs]
+        positions = sum(own[..., 0].numel() for own in dense)
+        return lambda: sum(map(_core.summed_divergence, dense, map(logits, self._runs))) / positions
 
     @staticmethod
     def _output(run: Run) -> Tensor | None:

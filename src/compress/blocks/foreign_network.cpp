@@ -27,6 +27,11 @@ at::Tensor probing_gradient(const at::Tensor& output, bool logits, uint64_t seed
   return (scaled - p * scaled.sum(-1, true)).to(output.scalar_type());
 }
 
+double summed_divergence(const at::Tensor& dense, const at::Tensor& logits) {
+  const at::Tensor p = dense.to(at::kFloat).log_softmax(-1), q = logits.to(at::kFloat).log_softmax(-1);
+  return (p.exp() * (p - q)).where(p > -INFINITY, 0).sum(at::kDouble).item<double>();
+}
+
 std::shared_ptr<CalibratedBlock> ForeignNetwork::open_block(int64_t index, bool with_dense) const {
   const auto copied = [&](const at::Tensor& x) {
     const at::Tensor moved = x.to(device.value_or(x.device()));

@@ -29,6 +29,9 @@ struct NetworkLayer {
 /// for `logits` [..., classes], and otherwise that of the squared error.
 at::Tensor probing_gradient(const at::Tensor& output, bool logits, uint64_t seed);
 
+/// The sum of the KL divergences of some logits [..., classes] from the dense ones.
+double summed_divergence(const at::Tensor& dense, const at::Tensor& logits);
+
 /// The float32 copies that a block multiplies by while it is changed, in the order of its layers.
 using WorkingLayers = std::vector<nn::Linear>;
 
@@ -54,10 +57,10 @@ class NetworkChange {
 
   /// Entries whose float32 value has not changed keep their own precision.
   void overwrite(const at::Tensor& tensor, const at::Tensor& values);
-
- private:
+  /// Puts back all that was overwritten.
   void roll_back();
 
+ private:
   File file_ = File::temporary();
   int64_t end_ = 0;
   std::vector<at::Tensor> changed_;

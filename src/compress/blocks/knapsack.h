@@ -2,9 +2,14 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
+#include <string>
 #include <vector>
 
 namespace palmette::compress {
+
+/// The bytes of a budget such as "90MB", or nothing for an empty text. An error calls it by its `name`.
+std::optional<int64_t> parsed_size(const std::string& text, std::string_view name);
 
 class Knapsack {
  public:

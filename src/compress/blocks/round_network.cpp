@@ -22,10 +22,24 @@ std::vector<double> measured_losses(const NetworkLayer& layer, std::span<const G
   return losses;
 }
 
-/// Each layer's grid. One that was not measured is taken to lose as much for each weight as the others do at 2 bits,
-/// and a quarter of that with each further bit.
-std::vector<Grid> grids_within(double bits, const ForeignNetwork& network, const RoundingRecipe& recipe,
-                               const EventSink& sink) {
+/// The grids that each layer may take, and a knapsack over them.
+struct NetworkAllocation {
+  [[nodiscard]] std::vector<Grid> grids_of(const std::vector<size_t>& choices) const {
+    std::vector<Grid> chosen;
+    chosen.reserve(choices.size());
+    for (const size_t choice : choices) chosen.push_back(grids[chosen.size()][choice]);
+    return chosen;
+  }
+
+  std::vector<std::vector<Grid>> grids;
+  Knapsack knapsack;
+  double weights;
+};
+
+/// A layer that was not measured is taken to lose as much for each weight as the others do at 2 bits, and a quarter of
+/// that with each further bit.
+NetworkAllocation measured_allocation(const ForeignNetwork& network, const RoundingRecipe& recipe,
+                                      const EventSink& sink) {
   std::vector<at::Tensor> weights;
   std::vector<std::vector<Grid>> grids;
   std::vector<std::vector<double>> losses;
@@ -53,13 +67,15 @@ std::vector<Grid> grids_within(double bits, const ForeignNetwork& network, const
                           losses[n].empty() ? guess : losses[n][items[n].size()]});
     }
   }
-  const Knapsack knapsack(std::move(items));
-  const auto budget = static_cast<int64_t>(bits * all_weights / 8);
-  require(budget >= knapsack.least_bytes(), "bits is {}, and these layers take at least {:.2f}", bits,
-          std::ceil(800 * static_cast<double>(knapsack.least_bytes() + 1) / all_weights) / 100);
-  std::vector<Grid> chosen;
-  for (const size_t choice : knapsack.within_bytes(budget)) chosen.push_back(grids[chosen.size()][choice]);
-  return chosen;
+  return {std::move(grids), Knapsack(std::move(items)), all_weights};
+}
+
+std::vector<Grid> grids_within(const NetworkBudget& budget, const NetworkAllocation& allocation) {
+  const int64_t least = allocation.knapsack.least_bytes();
+  const int64_t bytes = budget.size.value_or(static_cast<int64_t>(budget.bits.value_or(0) * allocation.weights / 8));
+  require(bytes >= least, "the budget is {} bytes, and these layers take at least {:.2f} bits a weight, or {} bytes",
+          bytes, std::ceil(800 * static_cast<double>(least + 1) / allocation.weights) / 100, least);
+  return allocation.grids_of(allocation.knapsack.within_bytes(bytes));
 }
 
 std::vector<Grid> grids_of_one_type(const Grid& type, const ForeignNetwork& network, const RoundingChain& chain) {
@@ -73,11 +89,57 @@ std::vector<Grid> grids_of_one_type(const Grid& type, const ForeignNetwork& netw
   return grids;
 }
 
+std::vector<RoundedLayer> round_layers(const ForeignNetwork& network, const RoundingRecipe& recipe,
+                                       std::span<const Grid> grids, NetworkChange& change, const EventSink& sink) {
+  std::vector<RoundedLayer> all;
+  const int64_t blocks = std::ssize(network.blocks);
+  Progress progress(sink, fmt::format("rounding {} blocks", blocks), static_cast<double>(blocks));
+  for (int64_t index = 0; index < blocks; ++index) {
+    const std::vector<NetworkLayer>& layers = network.blocks[index];
+    const std::shared_ptr<CalibratedBlock> block = network.open_block(index, recipe.aim.has_value());
+    block->on_pruned = [&] {
+      for (size_t i = 0; i < layers.size(); ++i) change.overwrite(layers[i].weight, block->layers[i].linear->weight());
+    };
+    const std::span own = grids.subspan(all.size(), layers.size());
+    const std::vector<RoundedMatrix> rounded = round_block(
+        *block, recipe, own, [&](double share) { progress.set(static_cast<double>(index) + 0.999 * share); });
+    for (size_t i = 0; i < layers.size(); ++i)
+      all.push_back({own[i].name, packed_matrix(own[i], rounded[i].cpu(), layers[i].inputs())});
+    progress.set(static_cast<double>(index + 1));
+  }
+  return all;
+}
+
+/// Rounds again, for less estimated loss, for as long as the measured divergence is too high.
+std::vector<RoundedLayer> round_within_divergence(double most, const NetworkDivergence& divergence,
+                                                  const ForeignNetwork& network, const RoundingRecipe& recipe,
+                                                  NetworkChange& change, const EventSink& sink) {
+  const NetworkAllocation allocation = measured_allocation(network, recipe, sink);
+  std::vector<size_t> choices = allocation.knapsack.within_loss(2 * divergence.positions * most);
+  for (int attempt = 1;; ++attempt) {
+    std::vector<RoundedLayer> all = round_layers(network, recipe, allocation.grids_of(choices), change, sink);
+    const double kl = divergence.measure();
+    if (kl <= most) return all;
+    const double loss = allocation.knapsack.total_of(choices).loss * most / kl * std::pow(0.9, attempt);
+    const std::vector<size_t> before = std::exchange(choices, allocation.knapsack.within_loss(loss));
+    if (choices == before)
+      throw RunError(fmt::format("the finest types give a KL divergence of {:.3g}, and max_kl is {}", kl, most));
+    change.roll_back();
+  }
+}
+
 }  // namespace
 
-NetworkBudget::NetworkBudget(std::optional<double> own_bits, const std::string& name)
-    : bits(own_bits), type(name.empty() ? nullptr : &grid_named(name)) {
-  require(bits.has_value() != (type != nullptr), "give either bits= or type=");
+NetworkBudget::NetworkBudget(const std::string& own_size, std::optional<double> own_bits, std::optional<double> own_kl,
+                             const std::string& name)
+    : size(parsed_size(own_size, "size")),
+      bits(own_bits),
+      max_kl(own_kl),
+      type(name.empty() ? nullptr : &grid_named(name)) {
+  require(std::ranges::count(std::array{size.has_value(), bits.has_value(), max_kl.has_value(), type != nullptr},
+                             true) == 1,
+          "give exactly one of size=, bits=, max_kl= and type=");
+  require(max_kl.value_or(1) > 0, "max_kl is {}; it must be above 0", max_kl.value_or(0));
   require(bits.value_or(1) > 0 && bits.value_or(1) <= 1e6, "bits is {}; it must be a positive number",
           bits.value_or(0));
   require(
@@ -94,27 +156,18 @@ bool NetworkBudget::shrinks(const at::Tensor& weight) const {
 }
 
 std::vector<RoundedLayer> round_network(const ForeignNetwork& network, const RoundingRecipe& recipe,
-                                        const NetworkBudget& budget, const EventSink& sink) {
+                                        const NetworkBudget& budget, const NetworkDivergence& divergence,
+                                        const EventSink& sink) {
   std::vector<RoundedLayer> all;
   NetworkChange::make(network, [&](NetworkChange& change) {
-    const std::vector<Grid> grids = budget.bits ? grids_within(*budget.bits, network, recipe, sink)
-                                                : grids_of_one_type(*budget.type, network, recipe.chain);
-    const int64_t blocks = std::ssize(network.blocks);
-    Progress progress(sink, fmt::format("rounding {} blocks", blocks), static_cast<double>(blocks));
-    for (int64_t index = 0; index < blocks; ++index) {
-      const std::vector<NetworkLayer>& layers = network.blocks[index];
-      const std::shared_ptr<CalibratedBlock> block = network.open_block(index, recipe.aim.has_value());
-      block->on_pruned = [&] {
-        for (size_t i = 0; i < layers.size(); ++i)
-          change.overwrite(layers[i].weight, block->layers[i].linear->weight());
-      };
-      const std::span own = std::span(grids).subspan(all.size(), layers.size());
-      const std::vector<RoundedMatrix> rounded = round_block(
-          *block, recipe, own, [&](double share) { progress.set(static_cast<double>(index) + 0.999 * share); });
-      for (size_t i = 0; i < layers.size(); ++i)
-        all.push_back({own[i].name, packed_matrix(own[i], rounded[i].cpu(), layers[i].inputs())});
-      progress.set(static_cast<double>(index + 1));
+    if (budget.max_kl) {
+      all = round_within_divergence(*budget.max_kl, divergence, network, recipe, change, sink);
+      return;
     }
+    const std::vector<Grid> grids = budget.type != nullptr
+                                        ? grids_of_one_type(*budget.type, network, recipe.chain)
+                                        : grids_within(budget, measured_allocation(network, recipe, sink));
+    all = round_layers(network, recipe, grids, change, sink);
   });
   return all;
 }

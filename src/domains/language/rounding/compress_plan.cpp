@@ -2,8 +2,7 @@
 
 #include <fmt/ranges.h>
 
-#include <regex>
-
+#include "compress/blocks/knapsack.h"
 #include "compress/rounding/packed_grids.h"
 #include "core/text.h"
 #include "domains/language/compress/given_texts.h"
@@ -20,17 +19,6 @@ using compress::Grid;
 constexpr std::array kFormatNames = {"packed", "gguf", "compressed-tensors"};
 
 const char* name_of(Grid::Home home) { return kFormatNames.at(static_cast<size_t>(home)); }
-
-std::optional<int64_t> parsed_size(const std::string& text) {
-  if (text.empty()) return std::nullopt;
-  static const std::regex kSize(R"(\s*(\d{1,15}(\.\d{0,15})?|\.\d{1,15})\s*(([kmgt])(i?))?(b?)\s*)");
-  const std::string lower = lower_case(text.substr(0, 64));
-  std::smatch parts;
-  require(std::regex_match(lower, parts, kSize),
-          "--size is '{}'. Write a number and a unit, as in 90MB, 1.5GB or 700MiB.", text);
-  const double power = parts[4].matched ? static_cast<double>(std::string_view("kmgt").find(parts.str(4)) + 1) : 0;
-  return std::min(std::stod(parts[1]) * std::pow(parts[5] == "i" ? 1024 : 1000, power) + 1e-3, 1e18);
-}
 
 Grid::Home home_of(const CompressOptions& o, const Grid* type) {
   const bool is_file = lower_case(o.output.extension().string()) == ".gguf";
@@ -59,7 +47,7 @@ Grid::Home home_of(const CompressOptions& o, const Grid* type) {
 
 CompressPlan::CompressPlan(const CompressOptions& o)
     : RoundingRecipe(compress::RoundingChain(o.method, o.settings, o.pattern, o.sparsity), o.settings, o.recover),
-      size(parsed_size(o.size)),
+      size(compress::parsed_size(o.size, "--size")),
       bits(o.bits),
       max_kl(o.max_kl),
       type(o.type.empty() ? nullptr : &compress::grid_named(o.type)),
