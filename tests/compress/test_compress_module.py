@@ -69,6 +69,8 @@ def test_max_kl_is_met_on_the_held_out_batch_or_the_model_stays_dense():
         assert (p.exp() * (p - q)).sum(2).mean().item() == pytest.approx(record["kl"], rel=0.25)  # It rounds inputs.
         sizes.append(record["bytes"])
     assert sizes[0] < sizes[1]
+    with pytest.raises(ValueError, match="batches that are not fitted"):
+        palmette.compress(copy.deepcopy(dense), [ids[0]], max_kl=0.1)
     with pytest.raises(RuntimeError, match="the finest types give"):
         palmette.compress(model := copy.deepcopy(dense), list(ids), max_kl=1e-12)
     assert model(ids[0]).logits.equal(dense(ids[0]).logits)
@@ -182,3 +184,15 @@ def test_a_file_does_not_load_into_a_convolution_of_another_shape(rounded, tmp_p
     palmette.save_packed(model, tmp_path / "m")
     with pytest.raises(RuntimeError, match="shape"):
         palmette.load_packed(tmp_path / "m", nn.Sequential(nn.Conv2d(32, 16, 3, bias=False)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_layer_that_is_used_twice_is_saved_once_in_any_precision(dtype, tmp_path):
+    def make():
+        return nn.Sequential(shared := nn.Linear(128, 128), nn.Tanh(), shared, nn.Linear(128, 128)).to(dtype)
+
+    x = torch.randn(4, 64, 128, dtype=dtype)
+    record = palmette.compress(model := make(), list(x), bits=4)
+    palmette.save_packed(model, tmp_path / "m")
+    assert (tmp_path / "m").stat().st_size < record["bytes"] + 8000
+    assert palmette.load_packed(tmp_path / "m", make())(x).equal(model(x))

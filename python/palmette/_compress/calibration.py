@@ -132,7 +132,7 @@ def _given_blocks(model: nn.Module, blocks: Iterable[nn.Module]) -> set[nn.Modul
 
 def _chosen(model: nn.Module, layers: list[Layer], blocks: set[nn.Module], options: _core.PruneOptions) -> list[Layer]:
     if not layers:
-        raise ValueError(f"this {type(model).__name__} has no linear, Conv1D or convolution layer")
+        raise ValueError(f"this {type(model).__name__} has no linear, Conv1D or convolution layer that is still dense")
     usual = usual_layers(model, layers, blocks)
     if not any(usual) and not options.include:
         raise ValueError(f"layers such as {layers[0].name} are pruned only if include= names them")

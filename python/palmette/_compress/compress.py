@@ -58,6 +58,8 @@ def compress(
     if is_plain_linear(choice.model):
         raise ValueError("a lone layer cannot be swapped in place. Put it in a torch.nn.Sequential.")
     with choice.calibrated(batches, samples, held_out, forward) as run, Listener(progress) as listener:
+        if max_kl is not None and not run.held_out:
+            raise ValueError("max_kl is measured on batches that are not fitted. Give four or more, or set held_out=.")
         matrices = [matrix for unit in run.units for matrix in unit.matrices]
         probe = Probe(matrices)
         probe.observe(run.fitted if not type else [])

@@ -34,7 +34,14 @@ def save_packed(model: nn.Module, path: str | os.PathLike[str], *, weights: str 
             tensors[name] = torch.stack([matrix.weight.flatten(1).float().cpu() for matrix in layer.matrices()])
             packed.pop(name, None)
             ready |= zip(piece_names(name, layer), codes, strict=True)
-    packed = dict.fromkeys(ready, False) | packed
+    tensors |= {
+        name: tensors[name].float() for name in ready.keys() & tensors.keys() if tensors[name].dtype == torch.float64
+    }
+    packed = (
+        dict.fromkeys(ready, False)
+        | {name: layers[name] for name in ready.keys() & layers.keys() & own.keys()}
+        | packed
+    )
     _core.save_packed(os.fspath(path), tensors, packed, weights or "", ready)
 
 
@@ -78,9 +85,12 @@ def _as_matrix(weight: torch.Tensor) -> torch.Tensor:
 
 
 def _tied_names(model: nn.Module) -> dict[str, str]:
-    """Each further name of a parameter, with its first."""
-    first = {parameter: name for name, parameter in model.named_parameters()}
-    return {name: first[p] for name, p in model.named_parameters(remove_duplicate=False) if name != first[p]}
+    """Each further name of a parameter, or of the weight that a substitute stands for, with its first."""
+    modules = model.named_modules(remove_duplicate=False)
+    first: dict[object, str] = {}
+    names = [*model.named_parameters(remove_duplicate=False)]
+    names += [(f"{name}.weight", m) for name, m in modules if isinstance(m, Substitute)]
+    return {name: first[own] for name, own in names if first.setdefault(own, name) != name}
 
 
 def _load_folder(source: str | os.PathLike[str], progress: bool | None) -> nn.Module:

@@ -6,13 +6,15 @@
 
 namespace palmette::compress {
 
-void Observations::add_gradient(const at::Tensor& gradient) {
-  const at::Tensor squares = gradient.to(at::kFloat).square();
+void Observations::add_gradient(const at::Tensor& given) {
+  // No error of the matrix reaches a token whose inputs are zero, and a norm makes the gradient of such a token huge.
+  const at::Tensor gradient = given.to(at::kFloat) * inputs.at(influence.size()).ne(0).any(1, true);
+  const at::Tensor squares = gradient.square();
   influence.push_back(squares.sum(1));
   add_importance(squares.sum(0));
   if (head_width == 0) return;
   // A few tokens have huge gradients, so each counts by its length and not by the square of that.
-  const at::Tensor heads = gradient.to(at::kFloat).unflatten(1, {-1, head_width}).transpose(0, 1);
+  const at::Tensor heads = gradient.unflatten(1, {-1, head_width}).transpose(0, 1);
   const at::Tensor gram = (heads / heads.norm(2, {2}, true).clamp_min(1e-30)).mT().bmm(heads);
   at::Tensor& sum = head_grams.at((influence.size() + 1) % 2);
   sum = sum.defined() ? sum + gram : gram;

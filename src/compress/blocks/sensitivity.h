@@ -24,7 +24,7 @@ struct Sensitivity {
 /// What one matrix has seen in some passes, with the squares of the gradients at its outputs.
 struct Observations {
   /// Takes the gradient [tokens, outputs] for the earliest inputs that have none yet.
-  void add_gradient(const at::Tensor& gradient);
+  void add_gradient(const at::Tensor& given);
   void add_importance(const at::Tensor& more);
   /// Its sum is `factor` times that of (gradient . error)^2, without the products of different terms.
   [[nodiscard]] Sensitivity sensitivity(double factor, std::function<at::Tensor(const at::Tensor&)> rows) const;

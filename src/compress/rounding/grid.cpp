@@ -85,6 +85,7 @@ std::vector<Grid> fitting_grids(Grid::Home home, int64_t inputs) {
 }
 
 const Grid& grid_named(const std::string& name) {
+  require(name.find('+') == std::string::npos, "'{}' has two tiers, which only a budget can choose", name);
   std::vector<std::string> names;
   for (const Grid& grid : all_grids()) {
     if (lower_case(names.emplace_back(grid.name)) == lower_case(name)) return grid;

@@ -41,7 +41,8 @@ constexpr std::array kUsualCompanions = {"config.json",
 ModelSource::ModelSource(const std::string& name, const EventSink& sink) : name_(name), folder_(name) {
   std::error_code unknown;
   if (fs::is_directory(folder_, unknown)) return;
-  require(!fs::exists(folder_, unknown), "{} is a file. Give the model's folder, which holds config.json.", name);
+  require(!fs::exists(folder_, unknown),
+          "{} is a file. Give the model's folder, which holds config.json. Palmette does not read GGUF files.", name);
   require(HubRepository::is_valid_name(name),
           "there is no folder '{}', and it is not a hub name such as openai-community/gpt2", without_secrets(name));
   folder_ = hub_.emplace(name, sink).snapshot();

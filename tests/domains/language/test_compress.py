@@ -79,6 +79,23 @@ def test_choosing_types_and_aiming_each_lower_the_divergence(wide, text, unseen,
     }
 
 
+def test_a_first_token_whose_embedding_is_zero_does_not_rule_the_budget(wide, tmp_path):
+    """transformers makes such a row when the first token also pads."""
+    model = load(wide)
+    model.model.embed_tokens.weight.data[model.config.bos_token_id] = 0
+    usual, found = (
+        result("compress", own, "-o", tmp_path / str(i), "--bits", 4.5, "--samples", 16, "--window", 32)
+        for i, own in enumerate((wide, save(model, tmp_path / "zero")))
+    )
+    assert found["kl"] < 1.5 * usual["kl"] and sum(layer["estimated_kl"] for layer in found["layers"]) < 5 * found["kl"]
+
+
+def test_a_text_that_is_too_narrow_to_calibrate_on_is_pointed_out(wide, tmp_path):
+    (text := tmp_path / "same.txt").write_text("a\n" * 4000)
+    found = result("compress", wide, "-o", tmp_path / "out", "--bits", 4, "--calibration", text, *BRIEF)
+    assert "worse than plain rounding" in found["verdict"]
+
+
 def test_max_kl_is_never_exceeded(wide, data, tmp_path):
     loose, tight = (result("compress", wide, "-o", tmp_path / str(k), "--max-kl", k, *data) for k in (0.03, 2e-3))
     assert 0.01 < loose["kl"] <= 0.03 and tight["kl"] <= 2e-3 and loose["bytes"] < tight["bytes"]

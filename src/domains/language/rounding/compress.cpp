@@ -266,6 +266,12 @@ class CompressRun {
     CompressResult result{.bytes = static_cast<int64_t>(fs::file_size(file)), .kl = found.back().kl};
     result.bits_per_weight = 8 * static_cast<double>(result.bytes) / static_cast<double>(model_.parameters());
     std::tie(result.passed, result.verdict) = divergence_verdict(found.back());
+    for (size_t i = 0; i < texts.size(); ++i) {
+      if (found[i].kl <= std::max(1.2 * baseline[i].kl, 0.01)) continue;
+      result.verdict += fmt::format(
+          " On the {} text it is worse than plain rounding, so calibrate on more and more varied text.", texts[i].kind);
+      break;
+    }
     const auto or_null = [](const std::string& text) { return text.empty() ? io::Json() : io::Json(text); };
     io::Json record = figures(texts.size());
     for (size_t i = 0; i < texts.size(); ++i)
@@ -351,6 +357,7 @@ CompressResult compress_model(const CompressOptions& options, const EventSink& s
   language::GivenTexts texts =
       language::read_texts(given, plan.samples + plan.held_out, plan.window, source, config, sink);
   if (texts.chats) outputs::require_apart(options.output, texts.chats->image_files());
+  if (!plan.writes_a_file()) source.companions();  // A folder needs them at the end.
   language::LanguageModel model(source, current.device, sink);
   require(model.weights().packed() == nullptr,
           "{} is packed. Compress the model that it was made from, or unpack it first.", options.model);

@@ -123,9 +123,8 @@ std::string quality_section(const Json& record) {
     chart.series[0].values.emplace_back(figure(text, "kl"));
     chart.series[1].values.emplace_back(figure(text, "plain_kl"));
   }
-  return "<h2>Quality</h2><p>None of these texts was fitted. The dense model wrote the prose, the code and the chat "
-         "itself. Plain "
-         "rounding takes the nearest values of the same types, and so has the same size.</p>" +
+  return "<h2>Quality</h2><p>None of these texts was fitted. The dense model itself wrote any prose, code or chat. "
+         "Plain rounding takes the nearest values of the same types, and so has the same size.</p>" +
          report::column_chart(chart) + report::table(quality_rows(record));
 }
 
@@ -187,8 +186,8 @@ std::string compress_report(const Json& record) {
   return report::page("Compressing " + record["model"]["name"].get<std::string>(),
                       opening + quality_section(record) + answers_section(record) + "<h2>Size and speed</h2>" +
                           report::table(size_rows(record)) +
-                          "<h2>Where the bits went</h2><p>The shares of the divergence are estimates, by which the "
-                          "types were chosen.</p>" +
+                          "<h2>Where the bits went</h2><p>The shares of the divergence are estimates, by which a "
+                          "budget chooses the types.</p>" +
                           report::table(spending_rows(record)) + bits_by_block(record) + settings_section(record));
 }
 
@@ -197,8 +196,10 @@ std::string compress_summary(const Json& record, const fs::path& output) {
   const Rows shown = {{"prompt", one_line(answer["prompt"])},
                       {"dense", one_line(answer["dense"])},
                       {"compressed", one_line(answer["compressed"])}};
+  const double sparsity = io::value_or(record["settings"], "sparsity", 0.0);
   const Rows run = {{"scored on", judged_on(record)},
-                    {"method", record["settings"]["method"]},
+                    {"method", io::text_of(record["settings"], "method") +
+                                   (sparsity > 0 ? fmt::format(", with {:.0f}% zeros", 100 * sparsity) : "")},
                     {"time", fmt::format("{:.1f} s", figure(record, "seconds"))},
                     {"model", output.string()},
                     {"report", report_path(output).string()}};

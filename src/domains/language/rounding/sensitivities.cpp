@@ -54,19 +54,20 @@ class BackwardPass {
     }
     Observations head = through_head(seed), embedding;
     for (int64_t depth = layers - 1; depth >= 0; --depth) through_block(depth);
-    streams_.remove(path(0));
     // A tied matrix has the sum of both losses.
     Observations& table = model_.tied() ? head : embedding;
     head.importance = table_importance(head.importance, at::cat(head.inputs).square().sum());
     const at::Tensor read = at::zeros_like(head.importance);
     const ModuleNames& n = model_.config().names;
     for (int64_t i = 0; i < windows_.size(0); ++i) {
-      const at::Tensor rows = gradients_[i][0] * model_.config().embedding_scale;
+      const at::Tensor is_rounded = streams_.read(path(0), i)[0].ne(0).any(1, true);  // A row of zeros stays exact.
+      const at::Tensor rows = gradients_[i][0] * is_rounded * model_.config().embedding_scale;
       table.inputs.push_back(n.project_in.empty() ? rows : rows.mm(model_.load(n.base + n.project_in + ".weight")));
       table.influence.push_back(rows.new_ones({rows.size(0)}));
       const at::Tensor ids = ops::upload(windows_[i].contiguous(), rows.device());  // Those of images are negative.
       read.index_put_({ids.clamp_min(0)}, table.inputs.back().square().sum(1) * (ids >= 0), /*accumulate=*/true);
     }
+    streams_.remove(path(0));
     table.add_importance(table_importance(read, read.sum()));
     for (const ModelMatrix& matrix : matrices_) {
       if (matrix.block == ModelMatrix::kTable) report(matrix, matrix.is_head() ? head : embedding);
