@@ -252,7 +252,7 @@ PanelMatrix coded(const at::Tensor& normal, int bits, double zeros) {
 }
 
 /// `bits` are those of codes, or 0 for values of the `stored` type.
-Twins panels_twins(Inputs& in, at::ScalarType stored, double zeros, int bits) {
+Twins panels_twins(Inputs& in, at::ScalarType stored, double zeros, int bits, bool is_prompt) {
   const at::Tensor weight = in.on_host({in.length(70, 8192), in.length(300, 2048)});
   const PanelMatrix packed =
       bits > 0 ? coded(weight, bits, zeros)
@@ -261,7 +261,8 @@ Twins panels_twins(Inputs& in, at::ScalarType stored, double zeros, int bits) {
   const at::Tensor dense = packed.unpack().to(in.device, type), bias = in.normal({weight.size(0)}, type);
   const auto resident = in.device.is_cpu() ? nullptr : std::make_shared<DevicePanels>(packed, in.device);
   Tensors inputs;
-  for (const int64_t rows : std::set<int64_t>{1, in.length(3, 1), in.length(9, 1)})
+  for (const int64_t rows : is_prompt ? std::set{in.length(19, 64), in.length(65, 64)}
+                                      : std::set<int64_t>{1, in.length(3, 1), in.length(9, 1)})
     inputs.push_back(in.normal({rows, weight.size(1)}, type));
   return both_ways([=](bool tuned) {
     Tensors results;
@@ -425,12 +426,13 @@ std::span<const TunedOperation> tuned_operations() {
       {"SparseGPT's sweep", kSingle, drawn(compensation_twins), kCompensation},
       {"SparseSwaps", 0, drawn(swaps_twins), kSwaps},
       {"rounding with feedback", 0, drawn(rounding_twins), kRounding},
-      {"packed product, 60% zeros", kHalf, drawn(panels_twins, at::kBFloat16, 0.45, 0), kPanels},
-      {"packed product, int8", kHalf, drawn(panels_twins, at::kChar, 0, 0), kPanels},
-      {"packed product, int8 with 60% zeros", kHalf, drawn(panels_twins, at::kChar, 0.45, 0), kPanels},
-      {"packed product, 3 bits after a tier of 6", kHalf, drawn(panels_twins, at::kByte, 0, 3), kPanels},
-      {"packed product, 4 bits", kHalf, drawn(panels_twins, at::kByte, 0, 4), kPanels},
-      {"packed product, 6 bits with 60% zeros", kHalf, drawn(panels_twins, at::kByte, 0.6, 6), kPanels},
+      {"packed product, 60% zeros", kHalf, drawn(panels_twins, at::kBFloat16, 0.45, 0, false), kPanels},
+      {"packed product, int8", kHalf, drawn(panels_twins, at::kChar, 0, 0, false), kPanels},
+      {"packed product, int8 with 60% zeros", kHalf, drawn(panels_twins, at::kChar, 0.45, 0, false), kPanels},
+      {"packed product, 3 bits after a tier of 6", kHalf, drawn(panels_twins, at::kByte, 0, 3, false), kPanels},
+      {"packed product, 4 bits", kHalf, drawn(panels_twins, at::kByte, 0, 4, false), kPanels},
+      {"packed product, 6 bits with 60% zeros", kHalf, drawn(panels_twins, at::kByte, 0.6, 6, false), kPanels},
+      {"packed product, 5 bits, for a short prompt", kHalf, drawn(panels_twins, at::kByte, 0, 5, true), kPanels},
       {"experts' products for a token", kHalf, drawn(routed_twins), kRoutedPanels, false},
       {"experts' products in groups, bfloat16", kHalf, drawn(grouped_twins, at::kBFloat16, 0), kGroupedLinear, false},
       {"experts' products in tiles, bfloat16", kHalf, drawn(grouped_twins, at::kBFloat16, 4), kGroupedLinear, false},

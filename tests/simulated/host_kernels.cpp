@@ -192,6 +192,11 @@ T& element(const Buffer& buffer, int64_t index) {
 }
 
 int count_bits(uint32_t word) { return std::popcount(word); }
+int dot_of_bytes(uint32_t a, uint32_t b, int sum) {
+  for (int i = 0; i < 4; ++i) sum += static_cast<int8_t>(a >> 8 * i) * static_cast<int8_t>(b >> 8 * i);
+  return sum;
+}
+
 uint32_t bits_of(float x) { return std::bit_cast<uint32_t>(x); }
 float float_of(uint32_t bits) { return std::bit_cast<float>(bits); }
 float float_of_half(uint16_t bits) { return c10::Half(bits, c10::Half::from_bits()); }

@@ -192,7 +192,7 @@ def test_generate_takes_no_more_memory_than_there_is(share, tmp_path):
 
 @pytest.mark.parametrize("kind", ["P2", "P5", "M3"])
 def test_codes_stay_packed_on_the_device(kind, data, tmp_path):
-    model = save(random_model("llama", hidden_size=128, intermediate_size=136), tmp_path / "model")
+    model = save(random_model("llama", hidden_size=128, intermediate_size=264), tmp_path / "model")
     result("compress", model, "-o", tmp_path / "out", "--type", kind, "--method", "nearest", *data)
     words = ["generate", tmp_path / "out", "--prompt", "The pear trains a wall. The old pear", "--ignore-eos"]
     (found, longer), shorter = counted(*words, "--tokens", 9), counted(*words, "--tokens", 5)[1]

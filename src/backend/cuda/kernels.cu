@@ -44,6 +44,11 @@ PALMETTE_DEVICE T& element(const Buffer& buffer, int64_t index) {
 }
 
 PALMETTE_DEVICE int count_bits(uint32_t word) { return __popc(word); }
+/// The sum plus the products of four pairs of signed bytes.
+PALMETTE_DEVICE int dot_of_bytes(uint32_t a, uint32_t b, int sum) {
+  return __dp4a(static_cast<int>(a), static_cast<int>(b), sum);
+}
+
 PALMETTE_DEVICE uint32_t bits_of(float x) { return __float_as_uint(x); }
 PALMETTE_DEVICE float float_of(uint32_t bits) { return __uint_as_float(bits); }
 PALMETTE_DEVICE float float_of_half(uint16_t bits) { return __half2float(__ushort_as_half(bits)); }

@@ -144,6 +144,17 @@ struct PanelProduct {
   int64_t rows;
 };
 
+/// The same for codes and some more rows, which are rounded to 8 bits and multiplied in integers, as on a CPU.
+struct CodedProduct {
+  /// Expanding a weight moves about 4.5 bytes, which by an H100's nominal rates take as long as 90 such products.
+  static constexpr int64_t kMostRows = 64;
+
+  Panels weight;
+  Buffer x, bias, out;
+  Buffer bytes, steps;  ///< Room for the rounded inputs: int8 [rows, groups, 64] and float32 [rows, groups].
+  int64_t rows;
+};
+
 /// Each row of x times the transpose of a matrix of its own choice.
 struct RoutedProduct {
   Buffer matrices;  ///< Panels, all of one shape.
@@ -173,6 +184,7 @@ struct Kernels {
   void (*swap)(const Queue&, const Swaps&);
   void (*round_group)(const Queue&, const GroupRounding&);
   void (*multiply_panels)(const Queue&, const PanelProduct&);
+  void (*multiply_codes)(const Queue&, const CodedProduct&);
   void (*multiply_routed)(const Queue&, const RoutedProduct&);
   void (*expand_panels)(const Queue&, const PanelExpansion&);
 };

@@ -2,7 +2,7 @@
 // 64 outputs, so that the warp reads the stream of values in order.
 #pragma once
 
-#include "backend/cuda/loops-inl.h"
+#include "backend/cuda/codes-inl.h"
 
 namespace palmette::gpu {
 namespace {
@@ -69,47 +69,37 @@ class Run {
   int64_t start_ = 0;
 };
 
-/// The same for codes, where a run is half of a group. A word of a plane has some bits of four inputs' codes.
+/// The same for codes, where a run is half of a group.
 class CodedRun {
  public:
-  static constexpr int kGroup = 2 * kWarp, kStrip = 16, kPlaneWords = kGroup * kStrip / 32;
+  static constexpr int kGroup = CodedPanel::kGroup;
 
   PALMETTE_DEVICE CodedRun(const Panels& w, int64_t panel)
       : first_input((block_down() * kRunsInSplit + warp_index()) * kWarp),
         output(panel * Panels::kWidth + lane_index()),
         w_(w),
-        leads_(output < w.leading_outputs),
-        bits_(leads_ ? 6 : w.bits),
-        groups_((w.inputs + kGroup - 1) / kGroup),
-        table_{element<uint64_t>(w.levels, 0), element<uint64_t>(w.levels, 1)} {
-    if (first_input >= groups_ * kGroup) return;
-    low_scale = scale_of(Least()(output, w.outputs - 1));
-    high_scale = scale_of(Least()(output + kWarp, w.outputs - 1));
+        codes_(w, panel) {
+    if (first_input >= codes_.groups * kGroup) return;
+    low_scale = codes_.scale_of(output, first_input / kGroup);
+    high_scale = codes_.scale_of(output + kWarp, first_input / kGroup);
   }
 
-  /// Each warp rotates its own half of the group: first across the halves, and then among its lanes.
   [[nodiscard]] PALMETTE_DEVICE float own_input(const Buffer& x, int64_t start) const {
-    const auto input = [&](int64_t i) {
-      return i < w_.inputs ? load(x, start + i) * (given(w_.input_scales) ? element<float>(w_.input_scales, i) : 1) : 0;
-    };
-    const int64_t own = first_input + lane_index();
-    float value = input(own);
-    if (!given(w_.input_scales)) return value;
-    value = input(own ^ kWarp) + ((own & kWarp) != 0 ? -value : value);
-    for (int span = 1; span < kWarp; span *= 2)
-      value = shuffle(value, lane_index() ^ span) + ((lane_index() & span) != 0 ? -value : value);
-    return value / 8;
+    return rotated_input(w_, x, start, first_input + lane_index());
   }
 
   template <class Visit>
   PALMETTE_DEVICE void for_each(Visit visit) const {
-    if (first_input >= groups_ * kGroup) return;
+    if (first_input >= codes_.groups * kGroup) return;
 #pragma unroll
     for (int input = 0; input < kWarp; input += 4) {
       const int line = static_cast<int>(first_input % kGroup + input) / 4;
-      const uint32_t low = four_codes(Least()(output, w_.outputs - 1), line),
-                     high = four_codes(Least()(output + kWarp, w_.outputs - 1), line);
-      for (int i = 0; i < 4; ++i) visit(input + i, level_of(low >> 8 * i & 0xFF), level_of(high >> 8 * i & 0xFF));
+      const uint32_t low = codes_.four_codes(output, first_input / kGroup, line),
+                     high = codes_.four_codes(output + kWarp, first_input / kGroup, line);
+      for (int i = 0; i < 4; ++i) {
+        visit(input + i, static_cast<float>(codes_.level_of(low >> 8 * i & 0xFF)),
+              static_cast<float>(codes_.level_of(high >> 8 * i & 0xFF)));
+      }
     }
   }
 
@@ -117,36 +107,8 @@ class CodedRun {
   float low_scale = 0, high_scale = 0;
 
  private:
-  [[nodiscard]] PALMETTE_DEVICE int64_t tile_of(int64_t own) const {
-    return own / kStrip * groups_ + first_input / kGroup;
-  }
-
-  [[nodiscard]] PALMETTE_DEVICE float scale_of(int64_t own) const {
-    return load(w_.scales, own) * load(w_.steps, tile_of(own) * kStrip + own % kStrip);
-  }
-
-  /// An output's codes of one line, a byte for each.
-  [[nodiscard]] PALMETTE_DEVICE uint32_t four_codes(int64_t own, int line) const {
-    const auto plane = [&](int64_t first, int width) {
-      const int64_t word = (tile_of(leads_ ? own : own - w_.leading_outputs) * bits_ + first) * kPlaneWords +
-                           int64_t{line * width / 8} * kStrip + own % kStrip;
-      return element<uint32_t>(leads_ ? w_.leading : w_.values, word) >> line * width % 8 &
-             0x01010101U * ((1U << width) - 1);
-    };
-    const int low = bits_ < 4 ? 2 : 4;
-    return bits_ > low ? plane(0, low) | plane(low, bits_ - low) << low : plane(0, low);
-  }
-
-  [[nodiscard]] PALMETTE_DEVICE float level_of(uint32_t code) const {
-    if (bits_ > 4) return static_cast<float>(static_cast<int>(code) - (1 << (bits_ - 1)));
-    return static_cast<int8_t>((code < 8 ? table_[0] : table_[1]) >> 8 * (code % 8));
-  }
-
   const Panels& w_;
-  bool leads_;
-  int bits_;
-  int64_t groups_;
-  uint64_t table_[2];
+  CodedPanel codes_;
 };
 
 /// A block multiplies one panel's split of the inputs by at most kRows rows, from `first` on.

@@ -23,6 +23,7 @@ const Kernels& kernels() {
                                   .swap = swap,
                                   .round_group = round_group,
                                   .multiply_panels = multiply_panels,
+                                  .multiply_codes = multiply_codes,
                                   .multiply_routed = multiply_routed,
                                   .expand_panels = expand_panels};
   return kTable;

@@ -71,7 +71,7 @@ gpu::Panels DevicePanels::memory() const {
 at::Tensor DevicePanels::multiply(const at::Tensor& x, const at::Tensor& bias) const {
   const gpu::Panels weight = memory();
   const int64_t rows = x.size(0);
-  if (rows > gpu::PanelProduct::kMostRows) {
+  if (rows > (weight.bits > 0 ? gpu::CodedProduct::kMostRows : gpu::PanelProduct::kMostRows)) {
     at::Tensor seen = weight.bits > 0 ? at::constant_pad_nd(x, {0, -parts_.inputs & (parts_.group - 1)}) : x;
     if (parts_.input_scales.defined()) seen = hadamard(seen * parts_.input_scales).to(x.scalar_type());
     const at::Tensor dense = x.new_empty({seen.size(1), parts_.outputs});
@@ -79,9 +79,17 @@ at::Tensor DevicePanels::multiply(const at::Tensor& x, const at::Tensor& bias) c
     return bias.defined() ? bias.to(x.scalar_type()).addmm(seen, dense) : seen.mm(dense);
   }
   const at::Tensor inputs = x.contiguous();
+  at::Tensor out = x.new_empty({rows, parts_.outputs});
+  if (rows > gpu::PanelProduct::kMostRows) {
+    const at::Tensor bytes = x.new_empty({rows, parts_.steps.size(1), parts_.group}, at::kChar);
+    const at::Tensor steps = x.new_empty({rows, parts_.steps.size(1)}, at::kFloat);
+    launch(x.device(), &gpu::Kernels::multiply_codes,
+           gpu::CodedProduct{weight, buffer_of(inputs), buffer_of(bias), buffer_of(out), buffer_of(bytes),
+                             buffer_of(steps), rows});
+    return out;
+  }
   const at::Tensor partials =
       x.new_empty({divide_up(parts_.inputs, gpu::Panels::kSplit), rows, parts_.outputs}, at::kFloat);
-  at::Tensor out = x.new_empty({rows, parts_.outputs});
   launch(x.device(), &gpu::Kernels::multiply_panels,
          gpu::PanelProduct{weight, buffer_of(inputs), buffer_of(bias), buffer_of(out), buffer_of(partials), rows});
   return out;
