@@ -24,24 +24,18 @@ def save_packed(model: nn.Module, path: str | os.PathLike[str], *, weights: str 
     layers |= {names[x.parameter]: is_conv1d(x.module) for x in layers_in(model) if x.parameter is not None}
     tied = _tied_names(model)
     tensors = {name: value.cpu().contiguous() for name, value in model.state_dict().items() if name not in tied}
-    packed = {name: turned for name, turned in layers.items() if tensors[name].dtype != torch.float64}
-    tensors |= {name: _as_matrix(tensors[name]) for name in packed}
     own = {f"{name}.weight": m._matrix for name, m in model.named_modules() if isinstance(m, PackedLinear)}
     ready = {name: matrix for name, matrix in own.items() if matrix.is_rounded() and not weights}
+    tensors |= {name: tensors[name].float() for name in ready if tensors[name].dtype == torch.float64}
+    packed = {name: turned for name, turned in layers.items() if tensors[name].dtype != torch.float64}
+    tensors |= {name: _as_matrix(tensors[name]) for name in packed}
     for layer in (x for x in layers_in(model) if not weights and x.parameter is not None):
         if codes := codes_of(layer):
             name = names[layer.parameter]
             tensors[name] = torch.stack([matrix.weight.flatten(1).float().cpu() for matrix in layer.matrices()])
             packed.pop(name, None)
             ready |= zip(piece_names(name, layer), codes, strict=True)
-    tensors |= {
-        name: tensors[name].float() for name in ready.keys() & tensors.keys() if tensors[name].dtype == torch.float64
-    }
-    packed = (
-        dict.fromkeys(ready, False)
-        | {name: layers[name] for name in ready.keys() & layers.keys() & own.keys()}
-        | packed
-    )
+    packed = dict.fromkeys(ready, False) | packed
     _core.save_packed(os.fspath(path), tensors, packed, weights or "", ready)
 
 
