@@ -60,7 +60,7 @@ class Stage {
     at::Tensor weight = dense, gram;
     if (const auto found = statistics_.find(layer.input); found != statistics_.end()) {
       const InputStatistics& input = found->second;
-      if (cross_.defined()) weight = aimed(layer, input, recipe.aim->real("ridge"));
+      if (recipe.aim && cross_.defined()) weight = aimed(layer, input, recipe.aim->real("ridge"));
       gram = recipe.regularised(input.gram, input.rows);
     }
     const at::Tensor kept = recipe.chain.kept_of(dense, weight, gram, grid);
