@@ -282,6 +282,12 @@ def test_the_frequency_that_the_samples_resolve_is_not_lost_to_an_alias(tmp_path
     assert high["solved"] and high["metrics"]["unknowns.k"] == pytest.approx((54 * np.pi) ** 2, rel=3e-3)
 
 
+@pytest.mark.slow
+def test_a_guess_just_under_nyquists_limit_does_not_choose_between_a_frequency_and_its_alias(tmp_path):
+    done = swinging(tmp_path, 13, 60**2)
+    assert not done["solved"] and "as well as" in done["verdict"]
+
+
 def test_two_sensors_far_apart_give_the_speed_of_a_wave(tmp_path):
     x, t = (a.ravel() for a in np.meshgrid([0.15, 0.55], np.linspace(0, 1, 40)))
     task = {"domain": {"x": [0, 1], "t": [0, 1]}, "unknowns": {"c": 1}, "equation": "u_tt = c^2*u_xx"}

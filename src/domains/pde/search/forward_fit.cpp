@@ -99,7 +99,7 @@ class ForwardFit final : public Attempt {
   [[nodiscard]] bool may_be_an_alias(const at::Tensor& of_fields) const {
     const at::Tensor gains = of_fields.square().mean(1).sqrt() / model_.fields_of(fit_).std(1, true, true);
     const at::Tensor is_free = (gains > 2).any(0) & (model_.distances(guesses_, fit_.unknowns) > 0.05);
-    return is_free.any().item<bool>() && model_.is_undersampled(fit_);
+    return is_free.any().item<bool>() && model_.nyquist_ratio(fit_) > 1;
   }
 
   /// Restarts get twice the work so far and some seconds, or far more after a poor fit.

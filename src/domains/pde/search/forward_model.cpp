@@ -95,10 +95,12 @@ at::Tensor ForwardModel::fields_of(const Trial& trial) const {
 
 // The field's angular frequency is the size of its slope over its deviation, and Nyquist's limit is pi over the gap.
 // The gap is the lower quartile, which a few close pairs do not change.
-bool ForwardModel::is_undersampled(const Trial& trial) const {
+double ForwardModel::nyquist_ratio(const Trial& trial) const {
   const Space& space = problem_.space;
   const PointSet set = space.geometry().interior(512, 0);
-  return std::ranges::all_of(problem_.measured, [&](const Collocation::Site& site) {
+  double slowest = INFINITY;
+  for (const Collocation::Site& site : problem_.measured) {
+    double fastest = 0;
     for (int64_t axis = space.has_time() ? space.dimensions() - 1 : 0; axis < space.dimensions(); ++axis) {
       const at::Tensor steps = std::get<0>(site.set.points[axis].sort()).diff();
       const at::Tensor gaps = steps.masked_select(steps > 1e-9 * steps.sum());
@@ -107,11 +109,13 @@ bool ForwardModel::is_undersampled(const Trial& trial) const {
       const Expression field = symbol(slope);
       ++slope.derivative[axis];
       const at::Tensor both = trial.task->expansion()->values({field, symbol(slope)}, set);
-      if ((both[1].square().mean().sqrt() * gaps.quantile(0.25) > std::numbers::pi * both[0].std()).item<bool>())
-        return true;
+      const at::Tensor ratio =
+          both[1].square().mean().sqrt() * gaps.quantile(0.25) / (std::numbers::pi * both[0].std());
+      fastest = std::fmax(fastest, ratio.item<double>());
     }
-    return false;
-  });
+    slowest = std::min(slowest, fastest);
+  }
+  return slowest;
 }
 
 ForwardModel::Trial ForwardModel::improved(const Trial& trial, const at::Tensor& jacobian,

@@ -38,8 +38,9 @@ class ForwardModel {
 
   /// The fields at points all over the domain: [fields, points].
   [[nodiscard]] at::Tensor fields_of(const Trial& trial) const;
-  /// Whether every measured field swings faster than its measurements can show: in time, or else along any axis.
-  [[nodiscard]] bool is_undersampled(const Trial& trial) const;
+  /// How fast the slowest measured field swings, in units of the fastest that its measurements can show: in time, or
+  /// else along any axis. Each further unit holds an alias.
+  [[nodiscard]] double nyquist_ratio(const Trial& trial) const;
   /// How much each unknown changes in a step of 1.
   [[nodiscard]] at::Tensor units(const at::Tensor& unknowns) const;
   /// The length of the step between each pair of values. It is infinite between opposite signs.

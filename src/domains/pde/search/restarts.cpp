@@ -2,6 +2,7 @@
 
 #include <ATen/ATen.h>
 
+#include <map>
 #include <numbers>
 
 namespace palmette::pde {
@@ -21,14 +22,15 @@ Restarts::Restarts(ForwardModel& model, const ForwardModel::Trial& fit, const at
                    double work)
     : model_(model),
       guesses_(guesses),
-      starts_{guesses},
+      guessed_(model.solved_at(guesses)),  // However dear that is, the limit must allow it.
       fits_{fit},
       least_deviance_(deviance(fit)),
       most_work_(work),
       most_solutions_(model.solutions() + (is_poor ? 1500 : 600)),
       scans_left_(is_poor ? guesses.numel() : 0) {
-  const ForwardModel::Trial guessed = model_.solved_at(guesses);  // However dear that is, the limit must allow it.
-  if (guessed.task && model_.is_undersampled(guessed)) scans_left_ = guesses.numel();  // An alias may be meant.
+  if (guessed_.task) guessed_ratio_ = model_.nyquist_ratio(guessed_);
+  if (guessed_ratio_ > 2.0 / 3)
+    scans_left_ = guesses.numel();  // With under three samples a swing, an alias may be meant.
   model_.limit_work(10);
   for (int64_t i = 0; is_poor && i < guesses.numel(); ++i) starts_.push_back(times(fit.unknowns, i, -1));
   start_about(fit.unknowns);
@@ -54,6 +56,8 @@ bool Restarts::has_work_left() const { return model_.work() < most_work_ && mode
 bool Restarts::step() {
   if (scans_left_ > 0) {
     scan(--scans_left_);
+  } else if (guessed_.task && (has_work_left() || swaps_.empty())) {
+    descend(std::exchange(guessed_, {}));
   } else {
     std::deque<at::Tensor>& from = !starts_.empty() && (has_work_left() || swaps_.empty()) ? starts_ : swaps_;
     const at::Tensor start = from.front();
@@ -64,21 +68,23 @@ bool Restarts::step() {
 }
 
 // A frequency or an exponent fits only within a few percent. The golden ratio spreads the values evenly wherever the
-// work cuts them off. An alias may hide the frequency that the measurements resolve, so each kind has its own best.
+// work cuts them off. Aliases fit equally well, so these each have their own best: the frequencies that the
+// measurements resolve, the three bands of aliases about the first guess, and all the others.
 void Restarts::scan(int64_t unknown) {
   constexpr int kValues = 144;
   constexpr double kWidest = 12;
   const double most_work = std::lerp(model_.work(), most_work_, 1 / static_cast<double>(scans_left_ + 2));
   if (guesses_[unknown].item<double>() == 0) return;
-  std::array<ForwardModel::Trial, 2> bests;
+  std::map<double, ForwardModel::Trial> bests;
   for (int i = 1; i <= kValues && model_.work() < most_work; ++i) {
     const double place = 2 * std::fmod(i * std::numbers::phi, 1) - 1;
     ForwardModel::Trial trial = model_.solved_at(times(guesses_, unknown, std::pow(kWidest, place)));
     if (!trial.task) continue;
-    ForwardModel::Trial& best = bests.at(model_.is_undersampled(trial) ? 1 : 0);
+    const double band = std::floor(model_.nyquist_ratio(trial));
+    ForwardModel::Trial& best = bests[band == 0 || std::abs(band - std::floor(guessed_ratio_)) <= 1 ? band : INFINITY];
     if (deviance(trial) < (best.task ? deviance(best) : INFINITY)) best = std::move(trial);
   }
-  for (ForwardModel::Trial& best : bests) descend(std::move(best));
+  for (auto& [band, best] : bests) descend(std::move(best));
 }
 
 void Restarts::descend(ForwardModel::Trial trial) {

@@ -34,6 +34,8 @@ class Restarts {
 
   ForwardModel& model_;
   at::Tensor guesses_;
+  ForwardModel::Trial guessed_;  // Until it has descended from that.
+  double guessed_ratio_ = 0;     // Its nyquist_ratio.
   std::deque<at::Tensor> starts_, swaps_;
   std::vector<ForwardModel::Trial> fits_;
   double least_deviance_, most_work_;
