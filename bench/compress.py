@@ -17,6 +17,8 @@ MODELS = {
     "smollm2-360m": "HuggingFaceTB/SmolLM2-360M",
 }
 PEER_TYPES = ["Q2_K", "Q3_K_M", "IQ4_XS", "Q4_0", "Q4_K_M"]
+# Types that fit all the matrices of a model, and then that of its output layer.
+SINGLE_TYPES = {"gpt2": (["Q2_K", "Q3_K", "IQ4_XS", "Q4_K"], "Q6_K"), "smollm2-135m": (["IQ4_NL"], "Q8_0")}
 PROMPT, TOKENS = 512, 64
 
 
@@ -38,10 +40,11 @@ class Suite:
         shutil.rmtree(self.folder / "decoded", ignore_errors=True)
         return {key: found[key] for key in ("kl", "same_top_token", "perplexity")}
 
-    def peer_file(self, kind: str) -> Path:
+    def peer_file(self, kind: str, *flags: str) -> Path:
         """Its importance matrix is from as many tokens of C4 as Palmette writes for itself."""
         self.folder.mkdir(exist_ok=True)
-        dense, importance, file = (self.folder / f"{name}.gguf" for name in ("dense", "importance", kind))
+        names = ("dense", "importance", "".join((kind, *flags)))
+        dense, importance, file = (self.folder / f"{name}.gguf" for name in names)
         if not importance.exists():
             brief = ["--type", "Q8_0", "--method", "nearest", "--samples", 1, "--window", 8, "--force"]
             command("compress", self.model, "-o", like := self.folder / "like.gguf", *brief)
@@ -62,11 +65,12 @@ class Suite:
                 "--process-output",
             )
         if not file.exists():
-            self.peer.run("llama-quantize", "--imatrix", importance, dense, file, kind)
+            self.peer.run("llama-quantize", *flags, "--imatrix", importance, dense, file, kind)
         return file
 
-    def theirs(self, kind: str) -> Measurement:
-        return {"megabytes": self.peer_file(kind).stat().st_size / 1e6} | self.score(self.peer_file(kind))
+    def theirs(self, kind: str, *flags: str) -> Measurement:
+        file = self.peer_file(kind, *flags)
+        return {"megabytes": file.stat().st_size / 1e6} | self.score(file)
 
     def ours(self, name: str, *budget: object) -> Measurement:
         record = command("compress", self.model, "-o", self.folder / name, "--force", *budget)
@@ -114,6 +118,11 @@ def cases(folder: Path, arguments: argparse.Namespace) -> Iterator[Case]:
             yield f"{name}/{kind}/packed", partial(suite.as_large_as, kind, "")
             yield f"{name}/{kind}/gguf", partial(suite.as_large_as, kind, ".gguf")
         yield f"{name}/Q4_0/same-type", partial(suite.ours, "ours-Q4_0.gguf", "--type", "Q4_0")
+        kinds, head = SINGLE_TYPES.get(name, ([], ""))
+        for kind in kinds:
+            pure = ("--pure", "--token-embedding-type", head, "--output-tensor-type", head)
+            yield f"{name}/only-{kind}/llama.cpp", partial(suite.theirs, kind, *pure)
+            yield f"{name}/only-{kind}/gguf", partial(suite.ours, f"ours-{kind}.gguf", "--type", kind)
         yield f"{name}/IQ4_XS/four-fifths", partial(suite.as_large_as, "IQ4_XS", "", 0.8)
         yield f"{name}/IQ4_XS/three-fifths", partial(suite.as_large_as, "IQ4_XS", "", 0.6)
         for sparsity in (0.4, 0.6):
