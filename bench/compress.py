@@ -3,6 +3,7 @@
 import argparse
 import json
 import shutil
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -77,8 +78,9 @@ class Suite:
         own = {"megabytes": record["bytes"] / 1e6, "seconds": record["seconds"], "peak_gb": record["peak_bytes"] / 1e9}
         return own | self.score(self.folder / name)
 
-    def as_large_as(self, kind: str, suffix: str, share: float = 1) -> Measurement:
-        return self.ours(f"ours-{kind}-{share}{suffix}", "--size", int(share * self.peer_file(kind).stat().st_size))
+    def as_large_as(self, kind: str, suffix: str, share: float = 1, *flags: object) -> Measurement:
+        size = int(share * self.peer_file(kind).stat().st_size)
+        return self.ours(f"ours-{kind}-{share}{suffix}", "--size", size, *flags)
 
     def pruned(self, sparsity: float) -> Measurement:
         """Pruning alone, packed in int8."""
@@ -88,16 +90,17 @@ class Suite:
         return {"megabytes": record["bytes"] / 1e6} | self.score(packed)
 
     def speed(self) -> Measurement:
-        """The packed model of four fifths of IQ4_XS's size, beside the peer's two types of 4 bits."""
+        """The packed model of four fifths of IQ4_XS's size, and the peer's types of 4 bits. They take turns."""
         words = ["generate", self.folder / "ours-IQ4_XS-0.8", "--ignore-eos", "--prompt"]
-        decoding = [command(*words, "The", "--tokens", TOKENS)["tokens_per_second"] for _ in range(3)]
-        prompts = [command(*words, " a" * PROMPT, "--tokens", 1)["prompt_tokens_per_second"] for _ in range(3)]
-        measured = {"decoding": max(decoding), "prompt": max(prompts)}
-        for kind in ("IQ4_XS", "Q4_0"):
-            measured |= {
-                f"{kind}_{key}": rate for key, rate in self.peer.speed(self.peer_file(kind), PROMPT, TOKENS).items()
-            }
-        return measured
+        rates = defaultdict(list)
+        for _ in range(3):
+            for _ in range(4):  # As many as the peer's.
+                rates["decoding"].append(command(*words, "The", "--tokens", TOKENS)["tokens_per_second"])
+                rates["prompt"].append(command(*words, " a" * PROMPT, "--tokens", 1)["prompt_tokens_per_second"])
+            for kind in ("IQ4_XS", "Q4_0", "Q4_K_M"):
+                for key, rate in self.peer.speed(self.peer_file(kind), PROMPT, TOKENS).items():
+                    rates[f"{kind}_{key}"].append(rate)
+        return {key: max(found) for key, found in rates.items()}
 
 
 def memory(folder: Path) -> Measurement:
@@ -124,6 +127,7 @@ def cases(folder: Path, arguments: argparse.Namespace) -> Iterator[Case]:
             yield f"{name}/only-{kind}/llama.cpp", partial(suite.theirs, kind, *pure)
             yield f"{name}/only-{kind}/gguf", partial(suite.ours, f"ours-{kind}.gguf", "--type", kind)
         yield f"{name}/IQ4_XS/four-fifths", partial(suite.as_large_as, "IQ4_XS", "", 0.8)
+        yield f"{name}/IQ4_XS/more-windows", partial(suite.as_large_as, "IQ4_XS", "-96", 0.8, "--samples", 96)
         yield f"{name}/IQ4_XS/three-fifths", partial(suite.as_large_as, "IQ4_XS", "", 0.6)
         for sparsity in (0.4, 0.6):
             yield f"{name}/pruned-{sparsity}", partial(suite.pruned, sparsity)

@@ -11,7 +11,8 @@ import string
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -88,6 +89,15 @@ class Setup:
         return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="auto").to(self.device)
 
 
+@contextmanager
+def compiler_optional() -> Iterator[None]:
+    """Triton needs a C compiler and Python's headers."""
+    try:
+        yield
+    except torch._dynamo.exc.TorchDynamoException as error:
+        print(f"torch.compile cannot run here, so there is no speedup to show: {error}", file=sys.stderr)
+
+
 def training(setup: Setup) -> Measurement:
     """AdamW with clipping in bfloat16, against transformers under torch.compile with autocast and fused AdamW."""
     batch, window, steps = setup.size(16, 2), setup.size(1024, 32), setup.size(30, 2)
@@ -122,12 +132,10 @@ def training(setup: Setup) -> Measurement:
         return batch * window / setup.seconds(lambda: step(network), steps, warm_up=setup.size(5, 1))
 
     found: Measurement = {"tokens_per_second": own, "eager_tokens_per_second": rate(model)}
-    try:
+    with compiler_optional():
         peer = rate(torch.compile(model, backend="eager" if setup.tiny else "inductor"))
-    except torch._dynamo.exc.TorchDynamoException as error:  # Triton needs a C compiler and Python's headers.
-        print(f"torch.compile cannot run here, so there is no speedup to show: {error}", file=sys.stderr)
-        return found
-    return found | {"compiled_tokens_per_second": peer, "speedup": own / peer}
+        found |= {"compiled_tokens_per_second": peer, "speedup": own / peer}
+    return found
 
 
 def muon(setup: Setup) -> Measurement:
@@ -198,12 +206,17 @@ def decoding_rate(setup: Setup, model: Path) -> float:
 
 
 def decoding(setup: Setup) -> Measurement:
-    """Greedy, one sequence, in bfloat16."""
+    """Greedy, one sequence, in bfloat16. With a static cache, transformers compiles a token's pass to a CUDA graph."""
     own, model, tokens = decoding_rate(setup, setup.llama()), setup.loaded(setup.llama()), setup.size(256, 4)
     prompt = torch.zeros(1, 1, dtype=torch.long, device=setup.device)
-    exactly = {"min_new_tokens": tokens, "max_new_tokens": tokens, "do_sample": False, "pad_token_id": 2}
-    peer = tokens / setup.seconds(lambda: model.generate(prompt, attention_mask=torch.ones_like(prompt), **exactly))
-    return {"tokens_per_second": own, "transformers_tokens_per_second": peer, "speedup": own / peer}
+    options = {"min_new_tokens": tokens, "max_new_tokens": tokens, "do_sample": False, "pad_token_id": 2}
+    options |= {"attention_mask": torch.ones_like(prompt)}
+    eager = tokens / setup.seconds(lambda: model.generate(prompt, **options))
+    found = {"tokens_per_second": own, "eager_tokens_per_second": eager}
+    with compiler_optional():
+        peer = tokens / setup.seconds(lambda: model.generate(prompt, cache_implementation="static", **options), 2, 2)
+        found |= {"compiled_tokens_per_second": peer, "speedup": own / max(eager, peer)}
+    return found
 
 
 def packed_decoding(setup: Setup) -> Measurement:

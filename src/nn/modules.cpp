@@ -63,7 +63,7 @@ at::Tensor Linear::merged_weight() const {
 
 at::Tensor Linear::unadapted(const at::Tensor& x, const at::Tensor& bias) const {
   if (panels_) return ops::multiply(x, *panels_, bias);
-  if (device_panels_) return device_panels_->multiply(x, bias);
+  if (device_matrix_) return device_matrix_->multiply(x, bias);
   if (c10::GradMode::is_enabled()) {
     if (packed_) packed_.reset();  // Threads that train side by side then write nothing.
     if (!pattern_) return ops::linear(x, weight_, bias, training_type_);

@@ -8,7 +8,7 @@
 #include <span>
 #include "ops/dense/right_factor.h"
 #include "ops/nn/layers.h"
-#include "ops/packed/device_panels.h"
+#include "ops/packed/device_matrix.h"
 #include "ops/packed/panel_matrix.h"
 #include "palmette/ops/sparse.h"
 
@@ -24,8 +24,8 @@ class Linear {
   Linear(ops::PanelMatrix weight, at::Tensor bias) : bias_(std::move(bias)), panels_(std::move(weight)) {}
 
   /// A layer that can only be run, on a device, where it takes inputs of `type`.
-  Linear(ops::DevicePanels weight, at::Tensor bias, at::ScalarType type)
-      : bias_(std::move(bias)), device_panels_(std::move(weight)), training_type_(type) {}
+  Linear(ops::DeviceMatrix weight, at::Tensor bias, at::ScalarType type)
+      : bias_(std::move(bias)), device_matrix_(std::move(weight)), training_type_(type) {}
 
   /// The type in which the layer is best given x. Its output then has that type too.
   [[nodiscard]] at::ScalarType input_type(const at::Tensor& x) const;
@@ -72,7 +72,7 @@ class Linear {
   static at::Tensor grouped(std::span<const Linear* const> layers, const at::Tensor& x, const at::Tensor& ends);
 
   [[nodiscard]] const ops::PanelMatrix* panels() const { return panels_ ? &*panels_ : nullptr; }
-  [[nodiscard]] const std::optional<ops::DevicePanels>& device_panels() const { return device_panels_; }
+  [[nodiscard]] const std::optional<ops::DeviceMatrix>& device_matrix() const { return device_matrix_; }
   [[nodiscard]] const at::Tensor& weight() const { return weight_; }
   [[nodiscard]] const at::Tensor& bias() const { return bias_; }
 
@@ -93,7 +93,7 @@ class Linear {
   at::Tensor weight_;
   at::Tensor bias_;
   std::optional<ops::PanelMatrix> panels_;
-  std::optional<ops::DevicePanels> device_panels_;
+  std::optional<ops::DeviceMatrix> device_matrix_;
   at::ScalarType training_type_ = at::kFloat;
   std::optional<SparsePattern> pattern_;
   at::Tensor values_, kept_;  // Its values, or else their flat indices in the weight.

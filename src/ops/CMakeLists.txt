@@ -14,7 +14,8 @@ if(CUDAToolkit_NVCC_EXECUTABLE AND CUDAToolkit_FOUND)
     LIBRARIES "${LibTorch_CUDA}" "${LibTorch_C10_CUDA}")
   set_target_properties(palmette_device_cuda PROPERTIES CUDA_STANDARD 20 CUDA_RUNTIME_LIBRARY Static
     COMPILE_WARNING_AS_ERROR OFF)  # Each version of nvcc has warnings of its own.
-  set_source_files_properties(../backend/cuda/kernels.cu PROPERTIES COMPILE_OPTIONS -fmad=false)  # As on the CPU.
+  set_source_files_properties(../backend/cuda/kernels.cu PROPERTIES COMPILE_OPTIONS
+    "-fmad=false;--expt-relaxed-constexpr")  # They round as on the CPU, and share constexpr functions with the host.
 
   # PyPI's torch has CUDA's other headers in packages beside it.
   file(GLOB beside_torch "${LibTorch_LIBRARY_DIR}/../../nvidia/*/include")

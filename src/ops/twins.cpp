@@ -7,9 +7,11 @@
 
 #include <numbers>
 
+#include "backend/cuda/kernels.h"
 #include "ops/dense/cholesky.h"
 #include "ops/dense/linear.h"
 #include "ops/dense/normal_equations.h"
+#include "ops/dense/spectral.h"
 #include "ops/dense/strassen.h"
 #include "ops/fields/jets.h"
 #include "ops/fields/trust_box.h"
@@ -17,8 +19,9 @@
 #include "ops/nn/cross_entropy.h"
 #include "ops/nn/grouped_linear.h"
 #include "ops/nn/layers.h"
+#include "ops/nn/next_attention.h"
 #include "ops/packed/coded_panels.h"
-#include "ops/packed/device_panels.h"
+#include "ops/packed/device_matrix.h"
 #include "ops/packed/panel_product.h"
 #include "ops/packed/rounding.h"
 #include "ops/precision.h"
@@ -140,14 +143,26 @@ Twins packed_attention_twins(Inputs& in, at::ScalarType type) {
   });
 }
 
-Twins decoding_twins(Inputs& in) {
-  const int64_t batch = in.length(2, 1), capacity = in.length(48, 2048), seen = capacity - 11;
-  const at::Tensor q = in.normal({batch, 1, 32, 64}, at::kBFloat16), position = at::tensor(seen - 1).to(in.device);
-  const Tensors cache = in.normal({2, batch, 8, capacity, 64}, at::kBFloat16).transpose(2, 3).unbind();
+/// The small form has two caches, of which one is long enough to be split.
+Twins decoding_twins(Inputs& in, at::ScalarType type, int64_t window, double cap) {
+  const int64_t heads = in.length(2, 32), key_heads = in.length(1, 8), width = in.length(24, 64);
+  const at::Tensor qkv = in.normal({3, 1, heads + 2 * key_heads, width});
+  NextTokens next{.positions = at::tensor({in.length(37, 2000), 9L, 9L}).to(in.device),
+                  .frequencies = in.normal({width / 4}).abs() / 64,
+                  .rotary_scale = 1.1,
+                  .scale = 0.125,
+                  .window = window,
+                  .cap = cap};
+  for (const auto& [batch, capacity] : {std::pair(1, in.length(1024, 2048)), std::pair(2, int64_t{16})})
+    next.caches.push_back(
+        {in.normal({batch, key_heads, capacity, width}, type), in.normal({batch, key_heads, capacity, width}, type)});
   return both_ways([=](bool tuned) -> Tensors {
-    if (!tuned) return {attention_reference(q, cache[0].slice(1, 0, seen), cache[1].slice(1, 0, seen), 0.125, seen)};
+    NextTokens own = next;
+    for (auto& [keys, values] : own.caches) std::tie(keys, values) = std::pair(keys.clone(), values.clone());
+    const Tensors x = qkv.split_with_sizes({heads, key_heads, key_heads}, 2);
     const ChangingLengths changing;
-    return {masked_attention(q, cache[0], cache[1], cache_mask(position, capacity, capacity, at::kBFloat16), 0.125)};
+    return {(tuned ? attend_next : attend_next_reference)(x[0], x[1], x[2], own), own.caches[0].keys,
+            own.caches[1].values};
   });
 }
 
@@ -259,10 +274,10 @@ Twins panels_twins(Inputs& in, at::ScalarType stored, double zeros, int bits, bo
                : PanelMatrix::pack(weight.masked_fill(in.on_host(weight.sizes()).erf().abs() < zeros, 0), stored);
   const at::ScalarType type = in.device.is_cpu() ? at::kFloat : at::kBFloat16;
   const at::Tensor dense = packed.unpack().to(in.device, type), bias = in.normal({weight.size(0)}, type);
-  const auto resident = in.device.is_cpu() ? nullptr : std::make_shared<DevicePanels>(packed, in.device);
+  const auto resident = in.device.is_cpu() ? nullptr : std::make_shared<DeviceMatrix>(packed, in.device);
   Tensors inputs;
-  for (const int64_t rows : is_prompt ? std::set{in.length(19, 64), in.length(65, 64)}
-                                      : std::set<int64_t>{1, in.length(3, 1), in.length(9, 1)})
+  for (const int64_t rows : is_prompt ? std::set{in.length(19, 64), in.length(gpu::CodedProduct::kMostRows + 1, 64)}
+                                      : std::set<int64_t>{1, in.length(2, 1), in.length(9, 1)})
     inputs.push_back(in.normal({rows, weight.size(1)}, type));
   return both_ways([=](bool tuned) {
     Tensors results;
@@ -275,11 +290,41 @@ Twins panels_twins(Inputs& in, at::ScalarType stored, double zeros, int bits, bo
   });
 }
 
+/// An MLP for one token. With `rms` it is gated, and its first two layers are of different kinds.
+Twins token_twins(Inputs& in, bool rms) {
+  const int64_t width = in.length(40, 2048), inner = in.length(24, 5632);
+  const at::Tensor x = in.normal({1, width});
+  const Norm norm{in.normal({width}), rms ? at::Tensor() : in.normal({width}), rms, 1e-5};
+  const Activation activation = rms ? Activation::kSilu : Activation::kGeluTanh;
+  std::vector<DeviceLayer> layers;
+  Tensors dense;
+  const auto add = [&](int64_t outputs, int64_t inputs, at::ScalarType type) {
+    const PanelMatrix packed = PanelMatrix::pack(in.on_host({outputs, inputs}) / std::sqrt(inputs), type);
+    layers.push_back({{packed, in.device}, in.normal({outputs})});
+    dense.push_back(packed.unpack().to(x.options()));
+  };
+  add(inner, width, rms ? at::kHalf : at::kFloat);
+  if (rms) add(inner, width, at::kChar);
+  add(width, inner, at::kBFloat16);
+  return both_ways([=](bool tuned) -> Tensors {
+    const at::Tensor sum = x.clone();
+    if (tuned) {
+      add_product(sum, 0.5, normalise_and_multiply(x, norm, std::span(layers).first(layers.size() - 1)), layers.back(),
+                  activation);
+      return {sum};
+    }
+    const at::Tensor y = add_and_normalise_reference(x, {}, norm, at::kFloat).normalised;
+    const auto layer = [&](size_t i, const at::Tensor& input) { return at::linear(input, dense[i], layers[i].bias); };
+    return {sum.add_(
+        layer(layers.size() - 1, activate_reference(layer(0, y), activation, rms ? layer(1, y) : at::Tensor())), 0.5)};
+  });
+}
+
 Twins routed_twins(Inputs& in) {
   const at::Tensor weights = in.on_host({3, in.length(70, 2048), in.length(300, 2048)});
   const at::Tensor x = in.normal({5, weights.size(2)}, at::kBFloat16),
                    chosen = at::tensor({2L, 0L, 1L, 3L, 2L}).to(in.device);
-  std::vector<DevicePanels> matrices;
+  std::vector<DeviceMatrix> matrices;
   Tensors dense;
   for (const PanelMatrix& packed :
        {PanelMatrix::pack(weights[0], at::kBFloat16), PanelMatrix::pack(weights[1].relu(), at::kBFloat16),
@@ -287,7 +332,7 @@ Twins routed_twins(Inputs& in) {
     matrices.emplace_back(packed, in.device);
     dense.push_back(packed.unpack().to(x.options()));
   }
-  return both_ways([=, routed = RoutedPanels(matrices), stack = at::stack(dense)](bool tuned) -> Tensors {
+  return both_ways([=, routed = RoutedMatrices(matrices, in.device), stack = at::stack(dense)](bool tuned) -> Tensors {
     return {tuned ? routed.multiply(x, chosen) : stack.index_select(0, chosen).bmm(x.unsqueeze(2)).squeeze(2)};
   });
 }
@@ -299,6 +344,16 @@ Twins grouped_twins(Inputs& in, at::ScalarType type, int64_t misalignment) {
                         [=](const Tensors& x, bool tuned) -> Tensors {
                           return {(tuned ? grouped_linear : grouped_linear_reference)(x[0], x[1].unbind(), ends)};
                         });
+}
+
+Twins spectral_twins(Inputs& in) {
+  const at::Tensor matrix = in.positive_definite(in.length(43, 2048)),
+                   rows = in.normal({in.length(5, 2048), matrix.size(0)});
+  return both_ways([=, solver = SpectralSolver(matrix)](bool tuned) -> Tensors {
+    const at::Tensor solved = rows.clone();
+    tuned ? solver.solve(solved, 0.25) : CholeskySolver(ops::cholesky(matrix, 0.25).value_or(matrix)).solve(solved);
+    return {solved};
+  });
 }
 
 // The rest have tuned forms on the CPU alone.
@@ -420,23 +475,28 @@ std::span<const TunedOperation> tuned_operations() {
       {"cross-entropy, bfloat16", kHalf, drawn(cross_entropy_twins, at::kBFloat16), kSoftmaxLoss, false},
       {"packed attention", kSingle, drawn(packed_attention_twins, at::kFloat), {}, true, true},
       {"packed attention, bfloat16", kHalf, drawn(packed_attention_twins, at::kBFloat16), kPackedAttention, false},
-      {"decoding attention, bfloat16", kHalf, drawn(decoding_twins), {}, false},
+      {"decoding attention, bfloat16", kHalf, drawn(decoding_twins, at::kBFloat16, 4096, 0), kNextAttention, false},
+      {"decoding attention, windowed and capped", kSingle, drawn(decoding_twins, at::kFloat, 7, 0.5), kNextAttention,
+       false},
       {"AdamW", kSingle, drawn(adamw_twins), kAdamW},
       {"largest magnitudes", 0, drawn(selection_twins), kSelection},
       {"SparseGPT's sweep", kSingle, drawn(compensation_twins), kCompensation},
       {"SparseSwaps", 0, drawn(swaps_twins), kSwaps},
       {"rounding with feedback", 0, drawn(rounding_twins), kRounding},
-      {"packed product, 60% zeros", kHalf, drawn(panels_twins, at::kBFloat16, 0.45, 0, false), kPanels},
-      {"packed product, int8", kHalf, drawn(panels_twins, at::kChar, 0, 0, false), kPanels},
-      {"packed product, int8 with 60% zeros", kHalf, drawn(panels_twins, at::kChar, 0.45, 0, false), kPanels},
-      {"packed product, 3 bits after a tier of 6", kHalf, drawn(panels_twins, at::kByte, 0, 3, false), kPanels},
-      {"packed product, 4 bits", kHalf, drawn(panels_twins, at::kByte, 0, 4, false), kPanels},
-      {"packed product, 6 bits with 60% zeros", kHalf, drawn(panels_twins, at::kByte, 0.6, 6, false), kPanels},
-      {"packed product, 5 bits, for a short prompt", kHalf, drawn(panels_twins, at::kByte, 0, 5, true), kPanels},
-      {"experts' products for a token", kHalf, drawn(routed_twins), kRoutedPanels, false},
+      {"packed product, 60% zeros", kHalf, drawn(panels_twins, at::kBFloat16, 0.45, 0, false), kRowProducts},
+      {"packed product, int8", kHalf, drawn(panels_twins, at::kChar, 0, 0, false), kRowProducts},
+      {"packed product, int8 with 60% zeros", kHalf, drawn(panels_twins, at::kChar, 0.45, 0, false), kRowProducts},
+      {"packed product, 3 bits after a tier of 6", kHalf, drawn(panels_twins, at::kByte, 0, 3, false), kRowProducts},
+      {"packed product, 4 bits", kHalf, drawn(panels_twins, at::kByte, 0, 4, false), kRowProducts},
+      {"packed product, 6 bits with 60% zeros", kHalf, drawn(panels_twins, at::kByte, 0.6, 6, false), kRowProducts},
+      {"packed product, 5 bits, for a short prompt", kHalf, drawn(panels_twins, at::kByte, 0, 5, true), kRowProducts},
+      {"a token's MLP, gated", kSingle, drawn(token_twins, true), kRowProducts, false},
+      {"a token's MLP, after a LayerNorm", kSingle, drawn(token_twins, false), kRowProducts, false},
+      {"experts' products for a token", kHalf, drawn(routed_twins), kRoutedProducts, false},
       {"experts' products in groups, bfloat16", kHalf, drawn(grouped_twins, at::kBFloat16, 0), kGroupedLinear, false},
       {"experts' products in tiles, bfloat16", kHalf, drawn(grouped_twins, at::kBFloat16, 4), kGroupedLinear, false},
       {"experts' products in tiles, float32", kSingle, drawn(grouped_twins, at::kFloat, 0), kGroupedLinear, false},
+      {"shifted solves, float16", 4e-3, drawn(spectral_twins), {}, false},
       {"linear layer", kSingle, drawn(linear_twins)},
       {"Strassen's product", kSingle, drawn(right_factor_twins<StrassenMatrix>, 0)},
       {"sparse product", kSingle, drawn(right_factor_twins<SparseMatrix>, 0.9)},

@@ -17,13 +17,14 @@ enum class DeviceKernel : uint8_t {
   kGate,
   kSoftmaxLoss,
   kPackedAttention,
+  kNextAttention,
   kAdamW,
   kSelection,
   kCompensation,
   kSwaps,
   kRounding,
-  kPanels,
-  kRoutedPanels,
+  kRowProducts,
+  kRoutedProducts,
   kGroupedLinear
 };
 

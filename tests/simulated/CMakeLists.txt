@@ -8,4 +8,4 @@ set_target_properties(palmette_device_simulated PROPERTIES LIBRARY_OUTPUT_DIRECT
   UNITY_BUILD ${PALMETTE_UNITY} UNITY_BUILD_BATCH_SIZE 0)
 set(traps -fsanitize=undefined -fsanitize=local-bounds -fno-sanitize=vptr -fno-sanitize=function -fsanitize-trap=all)
 set_source_files_properties(host_kernels.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON
-  COMPILE_OPTIONS "-O2;$<$<CXX_COMPILER_ID:Clang>:${traps}>")
+  COMPILE_OPTIONS "-O2;-fno-strict-aliasing;$<$<CXX_COMPILER_ID:Clang>:${traps}>")

@@ -24,6 +24,8 @@
 
 #define PALMETTE_DEVICE inline
 #define PALMETTE_KERNEL
+#define PALMETTE_HALF_KERNEL(threads)
+#define PALMETTE_CONSTANT const
 
 namespace palmette::gpu {
 namespace {
@@ -192,10 +194,33 @@ T& element(const Buffer& buffer, int64_t index) {
 }
 
 int count_bits(uint32_t word) { return std::popcount(word); }
-int dot_of_bytes(uint32_t a, uint32_t b, int sum) {
-  for (int i = 0; i < 4; ++i) sum += static_cast<int8_t>(a >> 8 * i) * static_cast<int8_t>(b >> 8 * i);
+uint32_t dot_of_bytes(uint32_t a, uint32_t b, uint32_t sum) {
+  for (int i = 0; i < 4; ++i) sum += (a >> 8 * i & 0xFF) * (b >> 8 * i & 0xFF);
   return sum;
 }
+
+uint32_t chosen_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+  uint32_t word = 0;
+  for (int i = 0; i < 4; ++i) word |= ((uint64_t{high} << kWarp | low) >> 8 * (selector >> 4 * i & 7) & 0xFF) << 8 * i;
+  return word;
+}
+
+void multiply_bytes(const uint32_t* a, const uint32_t* b, int* c) {
+  const int g = block.thread % kWarp / 4, t = block.thread % 4;
+  for (int part = 0; part < 4; ++part) {
+    std::array<int8_t, 16> row{};
+    std::memcpy(row.data(), block.exchanged(a[part]) + 4 * g, sizeof(row));
+    const auto* columns = reinterpret_cast<const int8_t*>(block.exchanged(b[part / 2]) + 8 * t);
+    for (int i = 0; i < 32; ++i) c[part % 2 * 2 + i / 16] += row[i % 16] * columns[i];
+  }
+}
+
+void prefetch(const Buffer& buffer, int64_t begin, int64_t bytes) {
+  require_of_kernel(bytes <= 0 || (begin >= 0 && begin + bytes <= buffer.bytes), "fetches beyond a buffer");
+}
+
+void allow_next() {}
+void wait_for_previous() {}
 
 uint32_t bits_of(float x) { return std::bit_cast<uint32_t>(x); }
 float float_of(uint32_t bits) { return std::bit_cast<float>(bits); }
@@ -203,9 +228,11 @@ float float_of_half(uint16_t bits) { return c10::Half(bits, c10::Half::from_bits
 uint16_t half_of(float x) { return c10::Half(x).x; }
 uint16_t bfloat16_of(float x) { return c10::BFloat16(x).x; }
 float exponential(float x) { return std::exp(x); }
+float reciprocal(float x) { return 1 / x; }
 
 /// As little as any GPU has that the kernels are built for.
 int64_t shared_bytes(int /*device*/) { return 99 << 10; }
+int processors(int /*device*/) { return 3; }
 
 template <class Task, class... Rest>
 void launch(void (*kernel)(Task, Rest...), const Queue& queue, const Grid& grid, const Task& task, Rest... rest) {

@@ -21,9 +21,8 @@ def nvcc(*words):
 
 def test_the_kernels_compile_for_ampere_and_hopper_and_keep_to_their_registers(tmp_path):
     targets = [f"-gencode=arch=compute_{version},code=sm_{version}" for version in (80, 90)]
-    report = nvcc(
-        *targets, "-fmad=false", "-Xptxas=-v", "-c", ROOT / "src/backend/cuda/kernels.cu", "-o", tmp_path / "k.o"
-    )
+    flags = ["-fmad=false", "--expt-relaxed-constexpr", "-Xptxas=-v"]
+    report = nvcc(*targets, *flags, "-c", ROOT / "src/backend/cuda/kernels.cu", "-o", tmp_path / "k.o")
     kernels = re.findall(r"Compiling entry function '(\w+)' for 'sm_(\d+)'", report)
     assert sorted(name for name, target in kernels if target == "80") == sorted(n for n, t in kernels if t == "90")
     assert len(kernels) >= 30 and set(re.findall(r"(\d+) bytes spill", report)) == {"0"}

@@ -1,4 +1,5 @@
-// Reading codes, and their product in integers with the rows of a short prompt.
+// Codes, multiplied in integers on the tensor cores. A tile of the file, which is a group of a strip, is two of their
+// left operands as it lies: lane 4 g + t has the outputs 2 g and 2 g + 1, and the sixteen inputs from 16 t.
 #pragma once
 
 #include "backend/cuda/loops-inl.h"
@@ -6,145 +7,211 @@
 namespace palmette::gpu {
 namespace {
 
-/// One panel's codes. A word of a plane has some bits of four inputs' codes. An output past the last reads as the last.
-class CodedPanel {
+constexpr int kGroup = 64, kStrip = 16, kLeadingBits = 6;
+constexpr int kPlaneBytes = kGroup * kStrip / 8;  ///< One bit of each code of a tile.
+
+constexpr int groups_of(const Matrix& w) { return (w.inputs + kGroup - 1) / kGroup; }
+constexpr int strips_of(const Matrix& w) { return (w.outputs + kStrip - 1) / kStrip; }
+
+/// Where a strip's codes are.
+struct Strip {
+  PALMETTE_DEVICE Strip(const Matrix& w, int strip)
+      : codes(strip * kStrip < w.leading_outputs ? w.leading : w.values),
+        bits(strip * kStrip < w.leading_outputs ? kLeadingBits : w.bits),
+        first_tile(int64_t{groups_of(w)} *
+                   (strip * kStrip < w.leading_outputs ? strip : strip - w.leading_outputs / kStrip)),
+        first_steps(int64_t{groups_of(w)} * strip) {}
+
+  /// Calls `work` with the codes' bits as its template argument.
+  template <class Work>
+  PALMETTE_DEVICE void with_bits(Work work) const {
+    if (bits == 2) return work.template operator()<2>();
+    if (bits == 3) return work.template operator()<3>();
+    if (bits == 4) return work.template operator()<4>();
+    if (bits == 5) return work.template operator()<5>();
+    work.template operator()<kLeadingBits>();
+  }
+
+  Buffer codes;
+  int bits;
+  int64_t first_tile, first_steps;
+};
+
+/// A lane's part of a tile. A word of a plane has some bits of the codes of a few lines, each of four inputs.
+template <int kBits>
+class Tile {
  public:
-  static constexpr int kGroup = 2 * kWarp, kStrip = 16, kPlaneWords = kGroup * kStrip / 32;
+  Tile() = default;
 
-  PALMETTE_DEVICE CodedPanel(const Panels& w, int64_t panel)
-      : groups((w.inputs + kGroup - 1) / kGroup),
-        w_(w),
-        leads_(panel * Panels::kWidth < w.leading_outputs),
-        bits_(leads_ ? 6 : w.bits),
-        table_{element<uint64_t>(w.levels, 0), element<uint64_t>(w.levels, 1)} {}
-
-  [[nodiscard]] PALMETTE_DEVICE float scale_of(int64_t output, int64_t group) const {
-    const int64_t own = Least()(output, w_.outputs - 1);
-    return load(w_.scales, own) * load(w_.steps, (own / kStrip * groups + group) * kStrip + own % kStrip);
-  }
-
-  /// An output's codes of one line, a byte for each.
-  [[nodiscard]] PALMETTE_DEVICE uint32_t four_codes(int64_t output, int64_t group, int line) const {
-    const int64_t own = Least()(output, w_.outputs - 1) - (leads_ ? 0 : w_.leading_outputs);
-    const auto plane = [&](int64_t first, int width) {
-      const int64_t word = ((own / kStrip * groups + group) * bits_ + first) * kPlaneWords +
-                           int64_t{line * width / 8} * kStrip + own % kStrip;
-      return element<uint32_t>(leads_ ? w_.leading : w_.values, word) >> line * width % 8 &
-             0x01010101U * ((1U << width) - 1);
+  PALMETTE_DEVICE Tile(const Matrix& w, const Strip& strip, int group)
+      : steps_(element<uint16_t>(w.steps, (strip.first_steps + group) * (kStrip / 2) + lane_index() / 4)) {
+    const auto words = [&](int row) {
+      return element<Words>(strip.codes,
+                            ((strip.first_tile + group) * 2 * kBits + row) * (kStrip / 2) + lane_index() / 4);
     };
-    const int low = bits_ < 4 ? 2 : 4;
-    return bits_ > low ? plane(0, low) | plane(low, bits_ - low) << low : plane(0, low);
+    for (int i = 0; i < kLow / 2; ++i) low_[i] = words(lane_index() % 4 * (kLow / 2) + i);
+    if (kHigh > 0) high_ = words(2 * kLow + lane_index() % 4 * kHigh / 2);
   }
 
-  [[nodiscard]] PALMETTE_DEVICE int level_of(uint32_t code) const {
-    if (bits_ > 4) return static_cast<int>(code) - (1 << (bits_ - 1));
-    return static_cast<int8_t>((code < 8 ? table_[0] : table_[1]) >> 8 * (code % 8));
+  [[nodiscard]] PALMETTE_DEVICE float step(int output) const { return static_cast<int8_t>(steps_ >> 8 * output); }
+
+  /// The levels of one of the lane's two outputs and four lines, as signed bytes.
+  [[nodiscard]] PALMETTE_DEVICE uint32_t levels(const Chunk& table, int output, int line) const {
+    constexpr uint32_t kEach = 0x01010101;
+    uint32_t codes = low_[line * kLow / 8].of[output] >> line * kLow % 8 & kEach * ((1 << kLow) - 1);
+    if (kHigh > 0)
+      codes |= (high_.of[output] >> (lane_index() % 4 * 4 + line) * kHigh % 8 & kEach * ((1 << kHigh) - 1)) << kLow;
+    if (kBits > 4) return (codes + kEach * (128 - (1 << (kBits - 1)))) ^ kEach * 128;
+    const uint32_t nibbles = chosen_bytes(codes | codes >> 4, 0, 0x20);
+    const uint32_t first = chosen_bytes(table.words[0], table.words[1], nibbles);
+    if (kBits < 4) return first;
+    return chosen_bytes(first, chosen_bytes(table.words[2], table.words[3], nibbles), 0x3210 | (nibbles >> 1 & 0x4444));
   }
 
-  /// Their levels, as signed bytes.
-  [[nodiscard]] PALMETTE_DEVICE uint32_t four_levels(int64_t output, int64_t group, int line) const {
-    const uint32_t codes = four_codes(output, group, line);
-    uint32_t levels = 0;
-    for (int i = 0; i < 4; ++i) levels |= (static_cast<uint32_t>(level_of(codes >> 8 * i & 0xFF)) & 0xFF) << 8 * i;
-    return levels;
+  /// The two left operands.
+  PALMETTE_DEVICE void decode(const Chunk& table, Chunk* operands) const {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) operands[i / 4].words[i % 4] = levels(table, i % 2, i / 2);
   }
-
-  int64_t groups;
 
  private:
-  const Panels& w_;
-  bool leads_;
-  int bits_;
-  uint64_t table_[2];
-};
+  static constexpr int kLow = kBits < 4 ? 2 : 4, kHigh = kBits - kLow;
 
-/// One input of the row at `start`, as the codes take it. The lanes of a warp take half of a group, which they rotate:
-/// first across the halves, and then among themselves.
-PALMETTE_DEVICE float rotated_input(const Panels& w, const Buffer& x, int64_t start, int64_t own) {
-  const auto input = [&](int64_t i) {
-    return i < w.inputs ? load(x, start + i) * (given(w.input_scales) ? element<float>(w.input_scales, i) : 1) : 0;
+  struct alignas(8) Words {
+    uint32_t of[2];
   };
-  float value = input(own);
-  if (!given(w.input_scales)) return value;
-  value = input(own ^ kWarp) + ((own & kWarp) != 0 ? -value : value);
-  for (int span = 1; span < kWarp; span *= 2)
-    value = shuffle(value, lane_index() ^ span) + ((lane_index() & span) != 0 ? -value : value);
-  return value / 8;
-}
 
-/// A warp rounds one group of one row to bytes. As integers, NaN is the largest magnitude, and so reaches the step.
-PALMETTE_KERNEL void code_inputs_kernel(CodedProduct p) {
-  constexpr int kGroup = CodedPanel::kGroup;
-  const int64_t groups = (p.weight.inputs + kGroup - 1) / kGroup, place = global_index() / kWarp;
-  if (place >= p.rows * groups) return;
-  const int64_t start = place / groups * p.weight.inputs, own = place % groups * kGroup + lane_index();
-  const float low = rotated_input(p.weight, p.x, start, own), high = rotated_input(p.weight, p.x, start, own + kWarp);
-  const uint32_t bits = Most()(bits_of(fabsf(low)), bits_of(fabsf(high)));
-  const float largest = float_of(Most()(over_warp(bits, Most()), bits_of(0x1p-100F)));
-  const auto rounded = [&](float x) { return static_cast<int8_t>(rintf(fminf(x * (127 / largest), 127))); };
-  element<int8_t>(p.bytes, place * kGroup + lane_index()) = rounded(low);
-  element<int8_t>(p.bytes, place * kGroup + lane_index() + kWarp) = rounded(high);
-  if (lane_index() == 0) element<float>(p.steps, place) = largest / 127;
-}
-
-constexpr int kCodedRows = 16, kCodedWarps = 8;
-
-/// The rounded inputs of four lines, which one load brings.
-struct alignas(kAlignment) FourLines {
-  uint32_t words[4];
+  Words low_[kLow / 2] = {}, high_{};
+  uint32_t steps_ = 0;
 };
 
-/// A block multiplies one panel by some rows. Its warps share out the groups, and each lane has two outputs.
-PALMETTE_KERNEL void multiply_codes_kernel(CodedProduct p) {
-  const CodedPanel codes(p.weight, block_across());
-  const int64_t first = block_down() * kCodedRows, output = block_across() * Panels::kWidth + lane_index();
-  const auto place_of = [&](int row, int64_t group) { return Least()(first + row, p.rows - 1) * codes.groups + group; };
-  float sums[2][kCodedRows] = {};
-  for (int64_t group = warp_index(); group < codes.groups; group += kCodedWarps) {
-    int products[2][kCodedRows] = {};
-    for (int quarter = 0; quarter < 4; ++quarter) {
-      uint32_t levels[2][4];
-#pragma unroll
-      for (int i = 0; i < 8; ++i)
-        levels[i / 4][i % 4] = codes.four_levels(output + int64_t{i / 4} * kWarp, group, 4 * quarter + i % 4);
-#pragma unroll
-      for (int row = 0; row < kCodedRows; ++row) {
-        const FourLines x = element<FourLines>(p.bytes, 4 * place_of(row, group) + quarter);
-#pragma unroll
-        for (int i = 0; i < 8; ++i)
-          products[i / 4][row] = dot_of_bytes(levels[i / 4][i % 4], x.words[i % 4], products[i / 4][row]);
+/// The products of a decoded tile with eight rows, for the lane's first output and then its second. The lane gives its
+/// inputs of row g, and gets the rows 2 t and 2 t + 1.
+PALMETTE_DEVICE QuadOf<int> tile_products(const Chunk* operands, const Chunk& x) {
+  QuadOf<int> products{};
+  multiply_bytes(operands[0].words, x.words, products.values);
+  multiply_bytes(operands[1].words, x.words + 2, products.values);
+  return products;
+}
+
+/// Four inputs as the codes take them. Each half of a warp rotates a group, and rounds it to bytes.
+struct CodedQuad {
+  PALMETTE_DEVICE CodedQuad(const Matrix& w, Quad x, int quad) {
+    constexpr int kLanes = kGroup / kQuad;
+    if (given(w.input_scales)) {
+      const Quad scales = quad * kQuad < w.inputs ? element<Quad>(w.input_scales, quad) : Quad{};
+      for (int i = 0; i < kQuad; ++i) x[i] *= scales[i] / 8;
+      x = {{x[0] + x[1], x[0] - x[1], x[2] + x[3], x[2] - x[3]}};
+      x = {{x[0] + x[2], x[1] + x[3], x[0] - x[2], x[1] - x[3]}};
+      for (int span = 1; span < kLanes; span *= 2) {
+        for (int i = 0; i < kQuad; ++i)
+          x[i] = shuffle(x[i], lane_index() ^ span) + ((lane_index() & span) != 0 ? -x[i] : x[i]);
       }
     }
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const float scale = codes.scale_of(output + int64_t{half} * kWarp, group);
-#pragma unroll
-      for (int row = 0; row < kCodedRows; ++row)
-        sums[half][row] +=
-            static_cast<float>(products[half][row]) * scale * element<float>(p.steps, place_of(row, group));
-    }
+    uint32_t most = bits_of(0x1p-100F);  // As integers, NaN is the largest magnitude, and so reaches the step.
+    for (int i = 0; i < kQuad; ++i) most = Most()(most, bits_of(fabsf(x[i])));
+    step = float_of(over_warp(most, Most(), kLanes)) * (1.0F / 127);
+    for (int i = 0; i < kQuad; ++i)
+      bytes |= (static_cast<uint32_t>(static_cast<int>(rintf(fminf(x[i] * reciprocal(step), 127)))) & 0xFF) << 8 * i;
   }
-  float* const shared = shared_memory<float>();
+
+  uint32_t bytes = 0;
+  float step;
+};
+
+/// A thread for each quad of the padded rows.
+PALMETTE_KERNEL void code_inputs_kernel(CodedProduct p) {
+  allow_next();
+  wait_for_previous();
+  const int padded = groups_of(p.weight) * (kGroup / kQuad), quads = p.weight.inputs / kQuad;
+  const auto place = static_cast<int>(global_index()), row = place / padded, quad = place % padded;
+  const CodedQuad x(p.weight, row < p.rows && quad < quads ? load_quad(p.x, row * quads + quad) : Quad{}, quad);
+  if (row >= p.rows) return;
+  element<uint32_t>(p.bytes, place) = x.bytes;
+  if (quad % (kGroup / kQuad) == 0) element<float>(p.steps, place / (kGroup / kQuad)) = x.step;
+}
+
+constexpr int kCodedWarps = 8;
+
+/// A block multiplies one strip by kEights times eight rows. Its warps share out the groups.
+template <int kEights>
+PALMETTE_KERNEL void multiply_codes_kernel(PALMETTE_CONSTANT CodedProduct p) {
+  const Matrix& w = p.weight;
+  const int groups = groups_of(w), rows = static_cast<int>(p.rows),
+            first = static_cast<int>(block_down()) * 8 * kEights;
+  const Strip strip(w, static_cast<int>(block_across()));
+  allow_next();
+  prefetch(strip.codes, strip.first_tile * strip.bits * kPlaneBytes, groups * strip.bits * kPlaneBytes);
+  wait_for_previous();
+  const auto table = element<Chunk>(w.levels, 0);
+  Quad sums[kEights] = {};
+  strip.with_bits([&]<int kBits>() {
+#pragma unroll 2
+    for (int group = warp_index(); group < groups; group += warp_count()) {
+      const auto place_of = [&](int row) { return Least()(first + row, rows - 1) * groups + group; };
+      const Tile<kBits> tile(w, strip, group);
+      Chunk operands[2];
+      tile.decode(table, operands);
 #pragma unroll
-  for (int i = 0; i < 2 * kCodedRows; ++i)
-    shared[(warp_index() * 2 * kCodedRows + i) * kWarp + lane_index()] = sums[i % 2][i / 2];
+      for (int eight = 0; eight < kEights; ++eight) {
+        const QuadOf<int> products = tile_products(
+            operands, element<Chunk>(p.bytes, 4 * place_of(8 * eight + lane_index() / 4) + lane_index() % 4));
+        for (int i = 0; i < kQuad; ++i) {
+          const float step =
+              tile.step(i / 2) * element<float>(p.steps, place_of(8 * eight + lane_index() % 4 * 2 + i % 2));
+          sums[eight][i] = fmaf(static_cast<float>(products[i]), step, sums[eight][i]);
+        }
+      }
+    }
+  });
+  constexpr int kSums = 8 * kEights * kStrip;
+  float* const shared = shared_memory<float>();  // [warps, rows, outputs]
+#pragma unroll
+  for (int i = 0; i < kEights * kQuad; ++i) {
+    const int row = i / kQuad * 8 + lane_index() % 4 * 2 + i % 2, output = lane_index() / 4 * 2 + i % kQuad / 2;
+    shared[warp_index() * kSums + row * kStrip + output] = sums[i / kQuad][i % kQuad];
+  }
   sync_block();
-  for (int64_t i = thread_index(); i < kCodedRows * Panels::kWidth; i += thread_count()) {
-    const int64_t row = first + i / Panels::kWidth, own = block_across() * Panels::kWidth + i % Panels::kWidth;
-    if (row >= p.rows || own >= p.weight.outputs) continue;
-    float sum = given(p.bias) ? load(p.bias, own) : 0;
-    for (int64_t warp = 0; warp < kCodedWarps; ++warp) sum += shared[warp * kCodedRows * Panels::kWidth + i];
-    store(p.out, row * p.weight.outputs + own, sum);
+  for (int i = thread_index(); i < kSums; i += thread_count()) {
+    const int64_t row = first + i / kStrip, output = block_across() * kStrip + i % kStrip;
+    if (row >= rows || output >= w.outputs) continue;
+    float sum = 0;
+    for (int warp = 0; warp < warp_count(); ++warp) sum += shared[warp * kSums + i];
+    store(p.out, row * w.outputs + output, sum * load(w.scales, output) + (given(p.bias) ? load(p.bias, output) : 0));
   }
 }
 
 void multiply_codes(const Queue& queue, const CodedProduct& p) {
-  launch(code_inputs_kernel, queue, {divide_up(p.rows * divide_up(p.weight.inputs, CodedPanel::kGroup) * kWarp, 256)},
+  const int64_t quads = p.rows * groups_of(p.weight) * (kGroup / kQuad),
+                rows = p.rows <= 8 ? 8 : (p.rows <= 16 ? 16 : 32);
+  const int warps = std::min(groups_of(p.weight), kCodedWarps);
+  launch(code_inputs_kernel, queue, {.across = divide_up(quads, 256), .early = true}, p);
+  launch(rows == 8 ? multiply_codes_kernel<1> : (rows == 16 ? multiply_codes_kernel<2> : multiply_codes_kernel<4>),
+         queue,
+         {strips_of(p.weight), divide_up(p.rows, rows), warps * kWarp, warps * rows * kStrip * int64_t{sizeof(float)},
+          true},
          p);
-  launch(multiply_codes_kernel, queue,
-         {divide_up(p.weight.outputs, Panels::kWidth), divide_up(p.rows, kCodedRows), kCodedWarps * kWarp,
-          Panels::kWidth * kCodedWarps * kCodedRows * int64_t{sizeof(float)}},
-         p);
+}
+
+/// A warp for each tile.
+PALMETTE_KERNEL void expand_codes_kernel(PALMETTE_CONSTANT Expansion e) {
+  const Matrix& w = e.weight;
+  const int groups = groups_of(w), index = static_cast<int>(global_index() / kWarp), group = index % groups;
+  if (index / groups >= strips_of(w)) return;
+  const Strip strip(w, index / groups);
+  const auto table = element<Chunk>(w.levels, 0);
+  strip.with_bits([&]<int kBits>() {
+    const Tile<kBits> tile(w, strip, group);
+#pragma unroll
+    for (int own = 0; own < 2; ++own) {
+      const int64_t output = index / groups * kStrip + lane_index() / 4 * 2 + own;
+      if (output >= w.outputs) continue;
+      Chunk levels{};
+      for (int line = 0; line < 4; ++line) levels.words[line] = tile.levels(table, own, line);
+      store_scaled<Type::kInt8>(e.out, (output * groups + group) * 4 + lane_index() % 4, levels,
+                                load(w.scales, output) * tile.step(own));
+    }
+  });
 }
 
 }  // namespace

@@ -10,6 +10,10 @@
 
 #define PALMETTE_DEVICE __device__ __forceinline__
 #define PALMETTE_KERNEL __global__
+/// A kernel whose registers leave room for two blocks of so many threads on a processor.
+#define PALMETTE_HALF_KERNEL(threads) __global__ __launch_bounds__(threads, 2)
+/// An argument that is indexed where it lies.
+#define PALMETTE_CONSTANT const __grid_constant__
 
 namespace palmette::gpu {
 namespace {
@@ -40,13 +44,47 @@ PALMETTE_DEVICE T* shared_memory(int64_t offset = 0) {
 
 template <class T>
 PALMETTE_DEVICE T& element(const Buffer& buffer, int64_t index) {
+  __builtin_assume(__isGlobal(buffer.data));
   return static_cast<T*>(buffer.data)[index];
 }
 
+/// Asks for some bytes of a buffer to be brought into the L2 cache. Every thread of the block calls it.
+PALMETTE_DEVICE void prefetch(const Buffer& buffer, int64_t begin, int64_t bytes) {
+  constexpr int kLine = 128;
+  const char* const first = static_cast<const char*>(buffer.data) + begin;
+  for (int64_t i = thread_index() * kLine; i < bytes; i += thread_count() * kLine)
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(first + i));
+}
+
+/// From Hopper on, an early kernel may start once all the blocks before it have allowed that. Until it has waited for
+/// them, it must write nothing, and read nothing that they write.
+PALMETTE_DEVICE void allow_next() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+PALMETTE_DEVICE void wait_for_previous() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 PALMETTE_DEVICE int count_bits(uint32_t word) { return __popc(word); }
-/// The sum plus the products of four pairs of signed bytes.
-PALMETTE_DEVICE int dot_of_bytes(uint32_t a, uint32_t b, int sum) {
-  return __dp4a(static_cast<int>(a), static_cast<int>(b), sum);
+/// The sum plus the products of four pairs of bytes.
+PALMETTE_DEVICE uint32_t dot_of_bytes(uint32_t a, uint32_t b, uint32_t sum) { return __dp4a(a, b, sum); }
+/// Four of the eight bytes of two words, whose numbers are the low three bits of the selector's first nibbles.
+PALMETTE_DEVICE uint32_t chosen_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+  return __byte_perm(low, high, selector);
+}
+
+/// A warp's c [16, 8] += a [16, 32] b [32, 8] in signed bytes. Lane 4 g + t has the four bytes from 4 t and then those
+/// from 16 + 4 t: of column g of b, and of the rows g and g + 8 of a in turn. Of c it has the columns 2 t and 2 t + 1,
+/// of row g and then of row g + 8.
+PALMETTE_DEVICE void multiply_bytes(const uint32_t* a, const uint32_t* b, int* c) {
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 }
 
 PALMETTE_DEVICE uint32_t bits_of(float x) { return __float_as_uint(x); }
@@ -55,16 +93,20 @@ PALMETTE_DEVICE float float_of_half(uint16_t bits) { return __half2float(__ushor
 PALMETTE_DEVICE uint16_t half_of(float x) { return __half_as_ushort(__float2half_rn(x)); }
 PALMETTE_DEVICE uint16_t bfloat16_of(float x) { return __bfloat16_as_ushort(__float2bfloat16_rn(x)); }
 PALMETTE_DEVICE float exponential(float x) { return __expf(x); }
+PALMETTE_DEVICE float reciprocal(float x) { return __fdividef(1, x); }
 
 void require_success(cudaError_t status) {
   if (status != cudaSuccess) throw std::runtime_error(std::string("CUDA: ") + cudaGetErrorString(status));
 }
 
-int64_t shared_bytes(int device) {
-  int bytes = 0;
-  require_success(cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
-  return bytes;
+int attribute_of(int device, cudaDeviceAttr attribute) {
+  int value = 0;
+  require_success(cudaDeviceGetAttribute(&value, attribute, device));
+  return value;
 }
+
+int64_t shared_bytes(int device) { return attribute_of(device, cudaDevAttrMaxSharedMemoryPerBlockOptin); }
+int processors(int device) { return attribute_of(device, cudaDevAttrMultiProcessorCount); }
 
 /// The caller has made the device current in torch's copy of the runtime, and this library has its own.
 template <class Task, class... Rest>
@@ -75,9 +117,16 @@ void launch(void (*kernel)(Task, Rest...), const Queue& queue, const Grid& grid,
     require_success(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                          static_cast<int>(shared_bytes(queue.device))));
   }
-  const dim3 blocks(static_cast<unsigned>(grid.across), static_cast<unsigned>(grid.down));
-  kernel<<<blocks, grid.threads, grid.shared_bytes, static_cast<cudaStream_t>(queue.stream)>>>(task, rest...);
-  require_success(cudaGetLastError());
+  cudaLaunchAttribute early{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
+  early.val.programmaticStreamSerializationAllowed = 1;
+  const bool starts_early = grid.early && attribute_of(queue.device, cudaDevAttrComputeCapabilityMajor) >= 9;
+  const cudaLaunchConfig_t config{.gridDim = {static_cast<unsigned>(grid.across), static_cast<unsigned>(grid.down)},
+                                  .blockDim = {static_cast<unsigned>(grid.threads)},
+                                  .dynamicSmemBytes = static_cast<size_t>(grid.shared_bytes),
+                                  .stream = static_cast<cudaStream_t>(queue.stream),
+                                  .attrs = &early,
+                                  .numAttrs = starts_early ? 1U : 0U};
+  require_success(cudaLaunchKernelEx(&config, kernel, task, rest...));
 }
 
 }  // namespace

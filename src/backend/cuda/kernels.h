@@ -2,6 +2,7 @@
 // headers nor torch's. Unless a kernel says otherwise, its numbers may be of any Type, and it computes in float32.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 #include "backend/cpu/elementwise.h"
@@ -118,56 +119,128 @@ struct GroupRounding {
   int64_t inputs, outputs, trials, level_count;
 };
 
-/// A matrix in the layout of kernels::Panel, where its values may be dense and its scales are for int8 alone. Or else
-/// it has codes without masks, in the layout of kernels::CodedStrip.
-struct Panels {
-  static constexpr int64_t kWidth = 64;
-  static constexpr int64_t kSplit = 256;  ///< The inputs that one block takes.
+/// A layer's weights, by output.
+struct Matrix {
+  enum class Form : uint8_t {
+    kDense,   ///< `values` is [outputs, inputs], with each row padded to a multiple of kAlignment.
+    kSparse,  ///< Each row is some Packets. `values` is [parts of kAlignment bytes, packets, that part of the values].
+    kCodes    ///< As kernels::CodedStrip has them, without masks.
+  };
 
-  Buffer values, masks, scales;
-  Buffer starts;  ///< With masks: int64 [panels, runs], the first value of each run of kWarp inputs.
-  int64_t outputs, inputs;
-  int64_t group;                       ///< A multiple of kWarp.
+  /// Each kind has a kernel of its own.
+  static constexpr int kKinds = 9;
+  [[nodiscard]] constexpr int kind() const {
+    return 4 * static_cast<int>(form) + (form == Form::kCodes ? 0 : static_cast<int>(values.type));
+  }
+
+  Form form;
+  int outputs, inputs;  ///< The inputs are a multiple of kQuad.
+  Buffer values;
+  Buffer scales;       ///< bfloat16. For int8 values, [outputs, groups]. For codes, one for each output.
+  int group_bits = 0;  ///< For int8 values, the logarithm of the inputs that share a scale. It is at least 6 if sparse.
+  Buffer gaps;         ///< Each packet's two words.
+  Buffer starts;       ///< int32 [outputs + 1]: each row's first packet.
   Buffer steps, levels, input_scales;  ///< For codes. Without input scales, the inputs are not rotated.
-  int bits = 0;                        ///< Of the codes, if it has them.
+  int bits = 0;                        ///< Of the codes.
   Buffer leading;                      ///< Codes of 6 bits for the first outputs, which `values` then lacks.
-  int64_t leading_outputs = 0;         ///< A multiple of kWidth.
+  int leading_outputs = 0;
 };
 
-/// x W^T + bias for a few rows, without unpacking W.
-struct PanelProduct {
-  static constexpr int64_t kMostRows = 8;
+/// Sixteen values of a sparse row, and where they are. A row is walked in steps of kWarp inputs, modulo a cycle of one
+/// more than a multiple of kWarp. So a packet's inputs lie in one or two banks of shared memory, and lanes whose
+/// packets are far apart in the walk read from different banks.
+///
+/// The low six bits of each byte of two words give the steps to each value, less one: to four values in the bits 0 to 2
+/// of a word's bytes, and to the next four in the bits 3 to 5. A zero bridges a longer gap. The bytes' top bits give
+/// the input from which the packet starts, lowest first.
+struct Packet {
+  static constexpr int kValues = 16, kLongestGap = 8;
 
-  Panels weight;
-  Buffer x, bias, out;
-  Buffer partials;  ///< float32 [splits, rows, outputs].
-  int64_t rows;
+  static constexpr int cycle(int inputs) {
+    return (std::max(inputs, kLongestGap * kWarp) + kWarp - 1) / kWarp * kWarp + 1;
+  }
+  /// A warp reads a row's packets in turns of equal length. This is how many lanes take one in each.
+  static constexpr int lanes(int packets) {
+    const int turns = std::max(1, (packets + kWarp - 1) / kWarp);
+    return (packets + turns - 1) / turns;
+  }
 };
 
-/// The same for codes and some more rows, which are rounded to 8 bits and multiplied in integers, as on a CPU.
+/// out = onto + scale (f(x) W^T + bias) for a few rows, without unpacking W. The outputs of up to three layers follow
+/// one another. Each row reads the weights for itself, and rounds f(x) to 8 bits for codes, as a CPU does.
+struct RowProduct {
+  static constexpr int kMostLayers = 3, kMostWarps = 16;
+  /// Expanding a matrix for cuBLAS takes about as long as so many rows.
+  static constexpr int64_t kMostRows = 4;
+
+  /// What f is.
+  enum class Entry : uint8_t {
+    kAsItIs,
+    kRmsNorm,
+    kLayerNorm,
+    kActivation,  ///< As in Gate.
+    kGate         ///< The same, for rows of x that have `up` in their second half.
+  };
+
+  /// The inputs that a block holds, with their padding.
+  static constexpr int width(int inputs) { return (Packet::cycle(inputs) + 127) / 128 * 128; }
+  static constexpr int64_t shared_bytes(int inputs) { return 2048 + int64_t{width(inputs)} * 45 / 8; }
+
+  Matrix layers[kMostLayers];  // NOLINT(modernize-avoid-c-arrays)
+  Buffer biases[kMostLayers];  // NOLINT(modernize-avoid-c-arrays)
+  int layer_count = 1;
+  Buffer choices,
+      chosen;  ///< Optional: some of Matrix, shaped like the only layer, and the int64 number of each row's.
+  uint32_t chosen_kinds = 0;  ///< A bit for the kind of each of those.
+  Buffer x, out, onto;        ///< `onto` is optional, and may be `out`.
+  int64_t rows = 1;
+  float scale = 1;
+  Entry entry = Entry::kAsItIs;
+  Buffer norm_weight, norm_bias;
+  float epsilon = 0, linear = 0, cubic = 0;
+};
+
+/// x W^T + bias for codes and more rows, which are rounded to 8 bits and share each reading of the weights.
 struct CodedProduct {
-  /// Expanding a weight moves about 4.5 bytes, which by an H100's nominal rates take as long as 90 such products.
+  /// For more, expanding the matrix for cuBLAS is faster.
   static constexpr int64_t kMostRows = 64;
 
-  Panels weight;
+  Matrix weight;
   Buffer x, bias, out;
   Buffer bytes, steps;  ///< Room for the rounded inputs: int8 [rows, groups, 64] and float32 [rows, groups].
   int64_t rows;
 };
 
-/// Each row of x times the transpose of a matrix of its own choice.
-struct RoutedProduct {
-  Buffer matrices;  ///< Panels, all of one shape.
-  Buffer chosen;    ///< int64 [rows].
-  Buffer x, out;
-  Buffer partials;  ///< As in PanelProduct.
-  int64_t rows, outputs, inputs;
+/// Writes W as [outputs, its inputs padded to a multiple of 64]. Codes are written without their rotation.
+struct Expansion {
+  Matrix weight;
+  Buffer out;
 };
 
-/// Writes W^T, as [inputs, outputs]. Codes are written for all their padded inputs, and without their rotation.
-struct PanelExpansion {
-  Panels weight;
+/// Attention for one more token of each of some sequences. It turns the token's query and key by RoPE, and adds its key
+/// and value to the cache. The width is a multiple of 8.
+struct NextAttention {
+  static constexpr int kMostCaches = 16, kWidest = 256;
+
+  struct Cache {
+    Buffer keys, values;  ///< [its rows, key heads, capacity, width]
+    int capacity, end_row;
+  };
+  /// [rows, heads, width], of which only the rows may lie apart. It need not be aligned.
+  struct Heads {
+    Buffer values;
+    int64_t stride;
+  };
+
+  Cache caches[kMostCaches];  // NOLINT(modernize-avoid-c-arrays)
+  Heads q, k, v;
+  Buffer positions;    ///< int64 [rows]. They are uploaded, not written by the kernel before.
+  Buffer frequencies;  ///< Optional. They turn the first channels.
   Buffer out;
+  Buffer partials;  ///< If the keys are split: float32 [rows, heads, splits, width + 2].
+  int rows, heads, key_heads, width, splits;
+  int64_t window;
+  float scale, cap, rotary_scale;
 };
 
 struct Kernels {
@@ -183,10 +256,10 @@ struct Kernels {
   void (*compensate)(const Queue&, const Compensation&);
   void (*swap)(const Queue&, const Swaps&);
   void (*round_group)(const Queue&, const GroupRounding&);
-  void (*multiply_panels)(const Queue&, const PanelProduct&);
+  void (*multiply_rows)(const Queue&, const RowProduct&);
   void (*multiply_codes)(const Queue&, const CodedProduct&);
-  void (*multiply_routed)(const Queue&, const RoutedProduct&);
-  void (*expand_panels)(const Queue&, const PanelExpansion&);
+  void (*expand)(const Queue&, const Expansion&);
+  void (*attend_next)(const Queue&, const NextAttention&);
 };
 
 /// The shape of a launch. `threads` is a multiple of kWarp.
@@ -195,6 +268,7 @@ struct Grid {
   int64_t down = 1;
   int threads = 256;
   int64_t shared_bytes = 0;
+  bool early = false;  ///< It may start while the kernel before it runs, and so calls wait_for_previous.
 };
 
 /// The table of the library that holds the kernels.

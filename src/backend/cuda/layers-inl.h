@@ -108,6 +108,18 @@ void rotate(const Queue& queue, const Rotation& r) {
   launch(rotate_kernel, queue, {divide_up(r.tokens * r.heads * r.width / kQuad / 2, 256)}, r);
 }
 
+/// Gate's f at some x, and its slope there.
+struct Activated {
+  PALMETTE_DEVICE Activated(float x, float linear, float cubic) : value(x < 0 ? 0 : x * x), slope(x < 0 ? 0 : 2 * x) {
+    if (linear == 0) return;
+    const float sigmoid = reciprocal(1 + exponential(-x * fmaf(cubic * x, x, linear)));
+    value = x * sigmoid;
+    slope = fmaf(value * (1 - sigmoid), fmaf(3 * cubic * x, x, linear), sigmoid);
+  }
+
+  float value, slope;
+};
+
 /// A thread for each quad.
 PALMETTE_KERNEL void gate_kernel(Gate g) {
   const int64_t q = global_index();
@@ -115,14 +127,9 @@ PALMETTE_KERNEL void gate_kernel(Gate g) {
   const Quad x = load_quad(g.x, q), up = load_quad(g.up, q, 1), gradient = load_quad(g.out_gradient, q);
   Quad out{}, up_gradient{};
   for (int i = 0; i < kQuad; ++i) {
-    float value = x[i] < 0 ? 0 : x[i] * x[i], slope = x[i] < 0 ? 0 : 2 * x[i];
-    if (g.linear != 0) {
-      const float sigmoid = 1 / (1 + exponential(-x[i] * (g.linear + g.cubic * x[i] * x[i])));
-      value = x[i] * sigmoid;
-      slope = sigmoid + value * (1 - sigmoid) * (g.linear + 3 * g.cubic * x[i] * x[i]);
-    }
-    out[i] = given(g.out_gradient) ? gradient[i] * up[i] * slope : value * up[i];
-    up_gradient[i] = gradient[i] * value;
+    const Activated f(x[i], g.linear, g.cubic);
+    out[i] = given(g.out_gradient) ? gradient[i] * up[i] * f.slope : f.value * up[i];
+    up_gradient[i] = gradient[i] * f.value;
   }
   store_quad(g.out, q, out);
   store_quad(g.up_gradient, q, up_gradient);

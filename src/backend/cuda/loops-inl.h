@@ -75,6 +75,47 @@ PALMETTE_DEVICE void store_quad(const Buffer& buffer, int64_t index, const Quad&
   element<QuadOf<uint16_t>>(buffer, index) = bits;
 }
 
+/// The most bytes that one instruction moves.
+struct alignas(kAlignment) Chunk {
+  uint32_t words[4];
+};
+
+template <Type kType>
+constexpr int kInChunk = kType == Type::kFloat32 ? 4 : (kType == Type::kInt8 ? 16 : 8);
+
+/// A number of some chunks. Its index must be known to the compiler, or they would not stay in registers.
+template <Type kType>
+PALMETTE_DEVICE float number_in(const Chunk* chunks, int index) {
+  constexpr int kInWord = kInChunk<kType> / 4;
+  const uint32_t word = chunks[index / kInChunk<kType>].words[index / kInWord % 4];
+  if (kType == Type::kFloat32) return float_of(word);
+  if (kType == Type::kBFloat16) return float_of(index % 2 == 0 ? word << 16 : word & 0xFFFF0000);
+  if (kType == Type::kFloat16) return float_of_half(static_cast<uint16_t>(word >> index % 2 * 16));
+  // The byte plus 128 becomes the last of 2^23, which is faster than a conversion.
+  return float_of(chosen_bytes(word ^ 0x80808080, 0x4B000000, 0x7650 + index % 4)) - (0x1p23F + 128);
+}
+
+/// Stores a chunk's numbers times a scale, as the run of so many that has this index. `out` is not of int8.
+template <Type kType>
+PALMETTE_DEVICE void store_scaled(const Buffer& out, int64_t index, const Chunk& chunk, float scale) {
+  constexpr int kQuads = kInChunk<kType> / kQuad;
+#pragma unroll
+  for (int q = 0; q < kQuads; ++q) {
+    Quad quad{};
+    for (int i = 0; i < kQuad; ++i) quad[i] = number_in<kType>(&chunk, q * kQuad + i) * scale;
+    store_quad(out, index * kQuads + q, quad);
+  }
+}
+
+/// Calls `work` with a type as its template argument, so that its loops do not branch on that.
+template <class Work>
+PALMETTE_DEVICE void with_type(Type type, Work work) {
+  if (type == Type::kBFloat16) return work.template operator()<Type::kBFloat16>();
+  if (type == Type::kInt8) return work.template operator()<Type::kInt8>();
+  if (type == Type::kFloat16) return work.template operator()<Type::kFloat16>();
+  work.template operator()<Type::kFloat32>();
+}
+
 struct Plus {
   template <class T>
   PALMETTE_DEVICE T operator()(T a, T b) const {
@@ -96,10 +137,10 @@ struct Most {
   }
 };
 
-/// Gives every lane the combination of all their values.
+/// Gives every lane the combination of the values in its run of `lanes`, which is a power of two.
 template <class T, class Combine>
-PALMETTE_DEVICE T over_warp(T value, Combine combine) {
-  for (int distance = kWarp / 2; distance > 0; distance /= 2)
+PALMETTE_DEVICE T over_warp(T value, Combine combine, int lanes = kWarp) {
+  for (int distance = lanes / 2; distance > 0; distance /= 2)
     value = combine(value, shuffle(value, lane_index() ^ distance));
   return value;
 }

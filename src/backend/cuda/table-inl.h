@@ -1,9 +1,10 @@
 // All the kernels. A file that has defined the thin layer includes this, as kernels.cu does.
 #pragma once
 
+#include "backend/cuda/attention-inl.h"
 #include "backend/cuda/layers-inl.h"
 #include "backend/cuda/masks-inl.h"
-#include "backend/cuda/panels-inl.h"
+#include "backend/cuda/products-inl.h"
 #include "backend/cuda/rounding-inl.h"
 #include "backend/cuda/swaps-inl.h"
 #include "backend/cuda/updates-inl.h"
@@ -22,10 +23,10 @@ const Kernels& kernels() {
                                   .compensate = compensate,
                                   .swap = swap,
                                   .round_group = round_group,
-                                  .multiply_panels = multiply_panels,
+                                  .multiply_rows = multiply_rows,
                                   .multiply_codes = multiply_codes,
-                                  .multiply_routed = multiply_routed,
-                                  .expand_panels = expand_panels};
+                                  .expand = expand,
+                                  .attend_next = attend_next};
   return kTable;
 }
 

@@ -1,6 +1,6 @@
 // ALPS: ADMM with a penalty that grows until the mask settles, then conjugate gradients on that mask.
-// The authors invert A + rho I from an eigendecomposition; one Cholesky factorisation for each rho gives the same
-// steps.
+// The authors invert A + rho I from an eigendecomposition, as a GPU does here. On the CPU, one Cholesky factorisation
+// for each rho gives the same steps.
 #include <ATen/ATen.h>
 
 #include "compress/layer/damping.h"

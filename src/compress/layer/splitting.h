@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "ops/dense/cholesky.h"
+#include "ops/dense/spectral.h"
 
 namespace palmette::compress {
 
@@ -22,7 +23,7 @@ class Splitting {
   /// Returns to T = Y with V = 0.
   void restart();
 
-  /// One step. A + rho I is factored again when rho has changed.
+  /// One step. The CPU factors A + rho I again when rho has changed, and a GPU decomposes A once.
   void step(const at::Tensor& mask, double rho);
 
   [[nodiscard]] const at::Tensor& proposal() const { return proposal_; }        ///< T
@@ -40,6 +41,7 @@ class Splitting {
   double requested_rho_ = 0;
   double rho_ = 0;
   std::unique_ptr<ops::CholeskySolver> solver_;
+  std::optional<ops::SpectralSolver> spectral_;
 };
 
 }  // namespace palmette::compress

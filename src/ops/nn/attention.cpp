@@ -125,17 +125,6 @@ void append_keys(std::vector<int64_t>& places, const Segment& segment) {
   for (int64_t i = 0; i < segment.keys; ++i) places.push_back(segment.first_key + i);
 }
 
-/// Attention with all its scores written out. `mask` is a term of them, and may be undefined.
-at::Tensor capped_attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v, const at::Tensor& mask,
-                            double scale, double cap) {
-  // The query heads that share a key head go as so many positions of one head.
-  const at::Tensor queries = q.transpose(1, 2).reshape({q.size(0), k.size(2), -1, q.size(3)});
-  at::Tensor scores = soft_capped(queries.matmul(k.permute({0, 2, 3, 1})) * scale, cap).unflatten(2, {-1, q.size(1)});
-  if (mask.defined()) scores = scores + mask;
-  const at::Tensor weights = scores.softmax(-1).flatten(2, 3).to(v.scalar_type());
-  return weights.matmul(v.transpose(1, 2)).view({q.size(0), q.size(2), q.size(1), -1}).transpose(1, 2);
-}
-
 /// All the segments in one launch. Its causal mask takes the queries for the last positions of their keys.
 at::Tensor flash_attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
                            const Segments::Bounds& bounds, double scale, int64_t window) {
@@ -152,6 +141,16 @@ at::Tensor flash_attention(const at::Tensor& q, const at::Tensor& k, const at::T
 }
 
 }  // namespace
+
+at::Tensor capped_attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v, const at::Tensor& mask,
+                            double scale, double cap) {
+  // The query heads that share a key head go as so many positions of one head.
+  const at::Tensor queries = q.transpose(1, 2).reshape({q.size(0), k.size(2), -1, q.size(3)});
+  at::Tensor scores = soft_capped(queries.matmul(k.permute({0, 2, 3, 1})) * scale, cap).unflatten(2, {-1, q.size(1)});
+  if (mask.defined()) scores = scores + mask;
+  const at::Tensor weights = scores.softmax(-1).flatten(2, 3).to(v.scalar_type());
+  return weights.matmul(v.transpose(1, 2)).view({q.size(0), q.size(2), q.size(1), -1}).transpose(1, 2);
+}
 
 at::Tensor attention_reference(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v, double scale,
                                int64_t window, double cap) {
@@ -187,20 +186,6 @@ at::Tensor attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor&
   const auto spans = c10::make_intrusive<Spans>();
   for (int64_t row = 0; row < q.size(0); ++row) spans->all.push_back({row, 0, q.size(1), 0, k.size(1)});
   return attend_spans(q, k, v, spans, scale, window);
-}
-
-at::Tensor cache_mask(const at::Tensor& position, int64_t capacity, int64_t window, at::ScalarType type) {
-  const at::Tensor age = position - at::arange(capacity, position.options());
-  return ((age >= 0) & (age < window)).to(type).log().view({1, 1, 1, capacity});
-}
-
-at::Tensor masked_attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v, const at::Tensor& mask,
-                            double scale, double cap) {
-  if (cap > 0) return capped_attention(q, k, v, mask, scale, cap);
-  // The query heads that share a key head go as so many positions of one head.
-  const at::Tensor queries = q.reshape({q.size(0), k.size(2), -1, q.size(3)});
-  return at::scaled_dot_product_attention(queries, k.transpose(1, 2), v.transpose(1, 2), mask, 0, false, scale)
-      .reshape(q.sizes());
 }
 
 const Segments::Bounds& Segments::bounds(c10::Device device) const {

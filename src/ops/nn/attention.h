@@ -54,13 +54,9 @@ at::Tensor packed_attention(const at::Tensor& q, const at::Tensor& k, const at::
 at::Tensor packed_attention_reference(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
                                       const Segments& segments, double scale, int64_t window, double cap = 0);
 
-/// A term for the scores of a cache's `capacity` places, which hides those that a query at `position` does not see.
-/// That is a tensor on the device, so that a graph can be replayed at any position.
-at::Tensor cache_mask(const at::Tensor& position, int64_t capacity, int64_t window, at::ScalarType type);
-
-/// Attention of one position to a whole cache, under such a mask. The hidden places must hold finite values.
-at::Tensor masked_attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v, const at::Tensor& mask,
-                            double scale, double cap = 0);
+/// Attention with all its scores written out. `mask` is a term of them, and may be undefined.
+at::Tensor capped_attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v, const at::Tensor& mask,
+                            double scale, double cap);
 
 /// A guard for work whose lengths keep changing. Attention then leaves out cuDNN, which compiles anew for each shape.
 /// The setting is that of the whole process.

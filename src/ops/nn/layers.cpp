@@ -4,11 +4,10 @@
 #include <c10/core/GradMode.h>
 #include <torch/csrc/autograd/custom_function.h>
 
-#include <numbers>
-
 #include "backend/cpu/exponential.h"
 #include "backend/cpu/rows.h"
 #include "ops/nn/device_layers.h"
+#include "ops/nn/gates.h"
 #include "ops/parallel.h"
 
 namespace palmette::ops {
@@ -22,16 +21,6 @@ bool needs_gradient(const at::Tensor& x) { return x.defined() && x.requires_grad
 bool is_plain(const at::Tensor& x) { return x.defined() && is_cpu_float(x) && x.is_contiguous() && x.numel() > 0; }
 
 float* floats(const at::Tensor& x, int64_t offset) { return x.defined() ? x.data_ptr<float>() + offset : nullptr; }
-
-bool is_gate(Activation activation) { return activation != Activation::kRelu && activation != Activation::kGelu; }
-
-kernels::Gate gate_of(Activation activation) {
-  if (activation == Activation::kReluSquared) return {.linear = 0, .cubic = 0};
-  if (activation == Activation::kSilu) return {.linear = 1, .cubic = 0};
-  // (1 + tanh u) / 2 = sigmoid(2 u), and GELU has u = sqrt(2 / pi) (x + 0.044715 x^3).
-  constexpr float kSlope = 2 * std::numbers::sqrt2_v<float> * std::numbers::inv_sqrtpi_v<float>;
-  return {.linear = kSlope, .cubic = 0.044715F * kSlope};
-}
 
 at::Tensor gate_into(const at::Tensor& out, const at::Tensor& x, const at::Tensor& up, Activation activation) {
   parallel_spans(x.numel(), [&](int64_t begin, int64_t size) {

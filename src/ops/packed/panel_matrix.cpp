@@ -193,11 +193,8 @@ PanelMatrix PanelMatrix::for_decoding() const {
   return spread;
 }
 
-at::Tensor PanelMatrix::unpack(int64_t begin, int64_t end) const {
+at::Tensor PanelMatrix::stored_rows(int64_t begin, int64_t end) const {
   const Parts& p = parts_;
-  end = std::min(end, p.outputs);
-  TORCH_CHECK(begin >= 0 && begin < end, "a matrix of ", p.outputs, " outputs has none from ", begin);
-  if (is_coded()) return unpack_codes(p, begin, end);
   at::Tensor rows = at::empty({end - begin, p.inputs}, p.values.options());
   const uint64_t* signs = words_of(p.negative_zeros);
   const int64_t first_panel = begin / kPanelWidth;
@@ -212,12 +209,26 @@ at::Tensor PanelMatrix::unpack(int64_t begin, int64_t end) const {
                    static_cast<Bits*>(rows.data_ptr()) + (first - begin) * p.inputs);
     });
   });
-  if (!p.scales.defined()) return rows;
-  const at::Tensor scales = p.scales.slice(0, first_panel, end_panel)
-                                .transpose(1, 2)
-                                .flatten(0, 1)
-                                .narrow(0, begin % kPanelWidth, end - begin);
-  return scales.to(at::kFloat).index_select(1, at::arange(p.inputs).floor_divide_(p.group)).mul_(rows);
+  return rows;
+}
+
+at::Tensor PanelMatrix::row_scales(int64_t begin, int64_t end) const {
+  return parts_.scales.slice(0, begin / kPanelWidth, divide_up(end, kPanelWidth))
+      .transpose(1, 2)
+      .flatten(0, 1)
+      .narrow(0, begin % kPanelWidth, end - begin);
+}
+
+at::Tensor PanelMatrix::unpack(int64_t begin, int64_t end) const {
+  const Parts& p = parts_;
+  end = std::min(end, p.outputs);
+  TORCH_CHECK(begin >= 0 && begin < end, "a matrix of ", p.outputs, " outputs has none from ", begin);
+  if (is_coded()) return unpack_codes(p, begin, end);
+  if (!p.scales.defined()) return stored_rows(begin, end);
+  return row_scales(begin, end)
+      .to(at::kFloat)
+      .index_select(1, at::arange(p.inputs).floor_divide_(p.group))
+      .mul_(stored_rows(begin, end));
 }
 
 }  // namespace palmette::ops

@@ -41,6 +41,11 @@ class PanelMatrix {
   /// The outputs [begin, end), as [count, inputs] in the stored type, or in float32 from int8 and codes.
   [[nodiscard]] at::Tensor unpack(int64_t begin = 0, int64_t end = INT64_MAX) const;
 
+  /// The same rows as they are stored, without the scales of int8. It has no codes.
+  [[nodiscard]] at::Tensor stored_rows(int64_t begin, int64_t end) const;
+  /// The scales of those rows of int8, as [count, groups].
+  [[nodiscard]] at::Tensor row_scales(int64_t begin, int64_t end) const;
+
   [[nodiscard]] const Parts& parts() const { return parts_; }
   [[nodiscard]] bool is_coded() const { return parts_.values.scalar_type() == at::kByte; }
   [[nodiscard]] int64_t panels() const;

@@ -36,6 +36,7 @@ class BlockPruner {
 
   /// Deletes the inputs of a block that is finished.
   void discard_inputs(int64_t index);
+  [[nodiscard]] WindowStreams& streams() { return streams_; }
 
  private:
   const PrunePlan& plan_;

@@ -30,6 +30,7 @@ namespace language {
 namespace {
 
 constexpr int kRecordVersion = 1;
+constexpr double kSecondsBetweenSaves = 60;  // A GPU may prune a block in less time than saving its activations takes.
 
 /// The steps of one run, from the checked inputs to the published folder.
 class PruneRun {
@@ -75,6 +76,7 @@ class PruneRun {
   }
 
   void checkpoint() {
+    pruner_.streams().save();
     io::Json state = state_;
     state.update({{"tuning", tuning_}, {"threads", at::get_num_threads()}});
     workspace_.checkpoint(state);
@@ -136,6 +138,8 @@ class PruneRun {
     const int64_t blocks = std::ssize(plan_.layers);
     Progress progress(sink_, fmt::format("pruning {} blocks", blocks), static_cast<double>(blocks),
                       static_cast<double>(state_.blocks_done));
+    int64_t saved = state_.blocks_done;
+    Stopwatch since_saved;
     while (state_.blocks_done < blocks) {
       const int64_t index = state_.blocks_done;
       const auto changed =
@@ -143,8 +147,12 @@ class PruneRun {
       clock_.lap();  // The pruner has charged its own stages.
       model_.weights().write_into_copy(workspace_.staged(), changed);
       ++state_.blocks_done;
-      checkpoint();
-      pruner_.discard_inputs(index);
+      if (index != saved) pruner_.discard_inputs(index);
+      if (pruner_.streams().are_saved() || since_saved.seconds() > kSecondsBetweenSaves) {
+        checkpoint();
+        pruner_.discard_inputs(std::exchange(saved, state_.blocks_done));
+        since_saved.lap();
+      }
       charge("files");
       progress.set(static_cast<double>(state_.blocks_done));
     }

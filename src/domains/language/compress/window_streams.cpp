@@ -29,19 +29,29 @@ at::Tensor WindowStreams::read(const fs::path& path, int64_t window) {
 }
 
 void WindowStreams::write(const fs::path& path, const std::function<at::Tensor(int64_t)>& make) {
-  resident_.erase(path);
-  const io::WindowFile file = open(path, File::Mode::kReplace);
-  const at::Tensor all = resident_[path] = room();
-  for (int64_t i = 0; i < windows_; ++i) all.defined() ? void(all[i].copy_(make(i))) : file.write(i, make(i));
-  if (all.defined()) {
-    const at::Tensor here = all.cpu();
-    for (int64_t i = 0; i < windows_; ++i) file.write(i, here[i]);
+  remove(path);
+  if (const at::Tensor all = resident_[path] = room(); all.defined()) {
+    for (int64_t i = 0; i < windows_; ++i) all[i].copy_(make(i));
+    unsaved_.insert(path);
+  } else {
+    write_file(path, make);
   }
+}
+
+void WindowStreams::write_file(const fs::path& path, const std::function<at::Tensor(int64_t)>& make) const {
+  const io::WindowFile file = open(path, File::Mode::kReplace);
+  for (int64_t i = 0; i < windows_; ++i) file.write(i, make(i));
   file.sync();
+}
+
+void WindowStreams::save() {
+  for (const fs::path& path : std::exchange(unsaved_, {}))
+    write_file(path, [here = resident_.at(path).cpu()](int64_t i) { return here[i]; });
 }
 
 void WindowStreams::remove(const fs::path& path) {
   resident_.erase(path);
+  unsaved_.erase(path);
   fs::remove(path);
 }
 

@@ -7,6 +7,7 @@
 #include "ops/device.h"
 #include "ops/nn/attention.h"
 #include "ops/nn/layers.h"
+#include "ops/nn/next_attention.h"
 #include "ops/parallel.h"
 
 namespace palmette::language {
@@ -24,6 +25,20 @@ std::vector<Rotation> rotations_at(const DecoderConfig& config, const at::Tensor
   all.reserve(config.rotaries.size());
   for (const Rotary& rotary : config.rotaries) all.emplace_back(rotary, positions);
   return all;
+}
+
+ops::NextTokens next_tokens(const DecoderConfig& c, int64_t block, const TokenPositions& place) {
+  ops::NextTokens next{.positions = place.next_positions,
+                       .scale = c.attention_scales[block],
+                       .window = c.attention_windows[block],
+                       .cap = c.score_cap};
+  next.caches.reserve(place.next_of.size());
+  for (const Sequences* group : place.next_of) next.caches.push_back({group->keys[block], group->values[block]});
+  if (c.rotaries.empty() || c.rotary_of_block[block] < 0) return next;
+  const Rotary& rotary = c.rotaries[c.rotary_of_block[block]];
+  std::tie(next.frequencies, next.rotary_scale) =
+      std::pair(frequencies_on(next.positions.device(), rotary), rotary.scale);
+  return next;
 }
 
 }  // namespace
@@ -88,15 +103,8 @@ TokenPositions::TokenPositions(const DecoderConfig& config, const at::Tensor& po
   if (!config.rotaries.empty()) rotations = rotations_at(config, ops::upload(positions, device));
 }
 
-TokenPositions::TokenPositions(const DecoderConfig& config, const at::Tensor& position, const Sequences& sequences)
-    : batch(sequences.batch), cache(&sequences), rotations(rotations_at(config, position)), slots(position) {
-  const at::Tensor& store = sequences.keys[0];
-  for (const int64_t window : config.attention_windows) {
-    if (!masks.contains(window)) masks[window] = ops::cache_mask(position, store.size(2), window, store.scalar_type());
-  }
-}
-
 at::Tensor Block::attend_at(const TokenPositions& place, at::Tensor q, at::Tensor k, at::Tensor v) const {
+  if (!place.next_of.empty()) return ops::attend_next(q, k, v, next_tokens(*config, index, place));
   if (!place.rotations.empty() && config->rotary_of_block[index] >= 0) {
     const Rotation& rotate = place.rotations[config->rotary_of_block[index]];
     q = rotate(q);
@@ -108,7 +116,6 @@ at::Tensor Block::attend_at(const TokenPositions& place, at::Tensor q, at::Tenso
   }
   const double scale = config->attention_scales[index];
   const int64_t window = config->attention_windows[index];
-  if (!place.masks.empty()) return ops::masked_attention(q, k, v, place.masks.at(window), scale, config->score_cap);
   return place.segments.all.empty() ? ops::attention(q, k, v, scale, window, config->score_cap)
                                     : ops::packed_attention(q, k, v, place.segments, scale, window, config->score_cap);
 }
@@ -124,15 +131,12 @@ at::Tensor Block::normalised_heads(const at::Tensor& x, const nn::Norm& norm, in
       .view_as(x);
 }
 
-std::vector<at::Tensor> Block::projected(const at::Tensor& input) const {
+std::vector<at::Tensor> Block::as_heads(std::vector<at::Tensor> qkv) const {
   const DecoderConfig& c = *config;
-  const auto heads_of = [&](const nn::Linear& layer) { return layer(input).unflatten(1, {-1, c.head_width}); };
-  std::vector<at::Tensor> qkv = {heads_of(linears[0])};
-  if (c.names.attention_in.size() > 1) {
-    qkv.insert(qkv.end(), {heads_of(linears[1]), heads_of(linears[2])});
-  } else if (c.interleaves_heads) {
+  for (at::Tensor& part : qkv) part = part.unflatten(1, {-1, c.head_width});
+  if (c.interleaves_heads) {
     qkv = qkv[0].unflatten(1, {-1, 3}).unbind(2);
-  } else {
+  } else if (qkv.size() == 1) {
     const int64_t keys = qkv[0].size(1) / (c.heads / c.key_heads + 2);  // A slice has only some of the heads.
     qkv = qkv[0].split_with_sizes({qkv[0].size(1) - 2 * keys, keys, keys}, 1);
   }
@@ -144,19 +148,19 @@ std::vector<at::Tensor> Block::projected(const at::Tensor& input) const {
   return qkv;
 }
 
-at::Tensor Block::attend(const at::Tensor& input, int64_t batch, std::span<const TokenPositions> placements) const {
-  const DecoderConfig& c = *config;
-  const int64_t positions = input.size(0) / batch;
-  std::vector<at::Tensor> qkv = projected(input);
+at::Tensor Block::attend(std::vector<at::Tensor> projections, int64_t batch,
+                         std::span<const TokenPositions> placements) const {
+  const int64_t tokens = projections[0].size(0), positions = tokens / batch;
+  std::vector<at::Tensor> qkv = as_heads(std::move(projections));
   for (at::Tensor& part : qkv) part = part.unflatten(0, {batch, positions});
   const at::Tensor &q = qkv[0], &k = qkv[1], &v = qkv[2];
-  const auto as_rows = [&](const at::Tensor& mixed) { return mixed.reshape({input.size(0), -1}); };
-  if (placements.empty()) return as_rows(attend_at({c, batch, positions, input.device()}, q, k, v));
+  const auto as_rows = [&](const at::Tensor& mixed) { return mixed.reshape({tokens, -1}); };
+  if (placements.empty()) return as_rows(attend_at({*config, batch, positions, q.device()}, q, k, v));
   if (placements.size() == 1) return as_rows(attend_at(placements[0], q, k, v));
   std::vector<int64_t> firsts = {0};
   for (const TokenPositions& place : placements) firsts.push_back(firsts.back() + place.batch);
   std::vector<at::Tensor> parts(placements.size());
-  ops::run_side_by_side(std::ssize(parts), input, [&](int64_t i) {
+  ops::run_side_by_side(std::ssize(parts), q, [&](int64_t i) {
     const auto own = [&](const at::Tensor& x) { return x.slice(0, firsts[i], firsts[i + 1]); };
     parts[i] = attend_at(placements[i], own(q), own(k), own(v));
   });
@@ -183,7 +187,9 @@ ResidualStream Block::after_attention(const ResidualStream& stream, std::span<co
   const auto [x, normalised] = entered(stream, attention_norm, linears[0]);
   const at::Tensor input = forked(normalised);
   if (observer) observer(kAttentionIn, input);
-  const at::Tensor mixed = attend(input, x.size(0), placements);
+  std::vector<at::Tensor> projections(config->names.attention_in.size());
+  for (size_t i = 0; i < projections.size(); ++i) projections[i] = linears[i](input);
+  const at::Tensor mixed = attend(std::move(projections), x.size(0), placements);
   if (observer) observer(kAttentionOut, mixed);
   ResidualStream next =
       written(x, joined(linears[config->names.attention_in.size()], mixed), attention_norm, attention_out_norm);

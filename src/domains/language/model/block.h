@@ -3,7 +3,6 @@
 #include <ATen/core/Tensor.h>
 
 #include <functional>
-#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -64,16 +63,18 @@ struct TokenPositions {
   TokenPositions(const DecoderConfig& config, const at::Tensor& positions, std::vector<ops::Segment> packed,
                  at::Device device);
 
-  /// One more token of each of some sequences, whose position is a tensor [1] on the device. It attends to their whole
-  /// cache under a mask, so that the work is the same at every position and can be replayed.
-  TokenPositions(const DecoderConfig& config, const at::Tensor& position, const Sequences& sequences);
+  /// One more token of each sequence of some groups. Their positions are a tensor on the device, so that the work can
+  /// be replayed.
+  TokenPositions(at::Tensor positions, std::vector<const Sequences*> groups)
+      : batch(positions.size(0)), next_positions(std::move(positions)), next_of(std::move(groups)) {}
 
   int64_t batch = 1;
   int64_t terms = 0;  ///< Of the loss, if not every token has one.
   const Sequences* cache = nullptr;
   std::vector<Rotation> rotations;  ///< One for each of the config's rotaries.
   ops::Segments segments;
-  std::map<int64_t, at::Tensor> masks;  ///< For one more token: ops::cache_mask for each size of window.
+  at::Tensor next_positions;
+  std::vector<const Sequences*> next_of;
   at::Tensor slots;  ///< Where in the cache, if they have one, packed tokens put their keys and values.
 };
 
@@ -103,7 +104,7 @@ struct Block {
   std::vector<nn::Linear> linears;  ///< As linear_specs lists them.
   nn::Norm attention_norm, mlp_norm, query_norm, key_norm, attention_out_norm, mlp_out_norm;
   at::Tensor router;                                 ///< [experts, hidden], if it has experts.
-  std::vector<ops::RoutedPanels> routed;             ///< The experts' layers again, if a device decodes with them.
+  std::vector<ops::RoutedMatrices> routed;           ///< The experts' layers again, if a device decodes with them.
   std::shared_ptr<const TensorParallelHooks> hooks;  ///< Null for a whole block.
 
   /// Runs the block on x [batch, positions, hidden]. The placements share out its rows, in order; by default all start
@@ -124,12 +125,14 @@ struct Block {
   /// Runs only about as far as the input with the number `last`.
   void observe(const at::Tensor& x, size_t last, const Observer& observer) const;
 
- private:
-  [[nodiscard]] at::Tensor attend(const at::Tensor& input, int64_t batch,
+  /// What the attention's last layer reads, from the outputs of its first ones, which are [tokens, outputs].
+  [[nodiscard]] at::Tensor attend(std::vector<at::Tensor> projections, int64_t batch,
                                   std::span<const TokenPositions> placements) const;
+
+ private:
   [[nodiscard]] at::Tensor attend_at(const TokenPositions& place, at::Tensor q, at::Tensor k, at::Tensor v) const;
-  /// Returns the queries, keys and values of `input`, each as [tokens, heads, width].
-  [[nodiscard]] std::vector<at::Tensor> projected(const at::Tensor& input) const;
+  /// Returns the queries, keys and values in those outputs, each as [tokens, heads, width].
+  [[nodiscard]] std::vector<at::Tensor> as_heads(std::vector<at::Tensor> qkv) const;
   [[nodiscard]] at::Tensor normalised_heads(const at::Tensor& x, const nn::Norm& norm, int64_t all_heads) const;
   [[nodiscard]] at::Tensor forked(const at::Tensor& x) const { return hooks && x.defined() ? hooks->fork(x) : x; }
   /// The stream's sum, and what a half's layers read of it, as [tokens, hidden].

@@ -43,9 +43,8 @@ Decoder::Decoder(const LanguageModel& model, int64_t resident_bytes, const Event
     resident_bytes -= model.block_bytes(i);
     progress.advance();
   }
-  for (const Block& block : blocks_) {
-    if (TokenPass::takes(block)) token_passes_.emplace_back(block);
-  }
+  token_passes_.resize(model.config().layers);
+  std::ranges::transform(blocks_, token_passes_.begin(), token_pass_of);
   if (resident_bytes < model.head_bytes()) return;
   head_ = model.load_head();
   const bool whole =
@@ -72,7 +71,7 @@ Sequences Decoder::start(int64_t batch, int64_t capacity) const {
   const DecoderConfig& c = model_.config();
   const auto stores = [&] {
     const at::TensorOptions options = at::device(model_.device()).dtype(model_.decoding_type());
-    // A replayed step reads all of it, and fused attention wants the length of its mask aligned.
+    // The twin of a replayed step reads all of it, and fused attention wants the length of its mask aligned.
     return (tables_
                 ? at::zeros({c.layers, batch, c.key_heads, ops::divide_up(capacity, 16) * 16, c.head_width}, options)
                 : at::empty({c.layers, batch, c.key_heads, capacity, c.head_width}, options))
@@ -86,11 +85,18 @@ at::Tensor Decoder::logits_of(const at::Tensor& embedded, std::span<const TokenP
   const auto use =
       ops::traits_of(model_.device()).main_memory ? LanguageModel::Use::kAnything : LanguageModel::Use::kOneStep;
   ResidualStream stream{embedded};
-  const int64_t passes = embedded.numel() == c.hidden ? std::ssize(token_passes_) : 0;
-  for (int64_t i = 0; i < passes; ++i) stream.x = token_passes_[i].forward(stream.x, placements[0]);
-  for (int64_t i = passes; i < c.layers; ++i) {
-    stream = i < std::ssize(blocks_) ? blocks_[i].forward(stream, placements)
-                                     : model_.load_block(i, use).forward(stream, placements);
+  const bool one_token = embedded.numel() == c.hidden && (embedded.is_cpu() || !placements[0].next_of.empty());
+  for (int64_t i = 0; i < c.layers; ++i) {
+    if (one_token && token_passes_[i]) {
+      stream = {token_passes_[i](stream.sum(), placements[0])};
+    } else {
+      const auto through = [&](const Block& block) -> ResidualStream {
+        if (i + 1 < c.layers || embedded.size(1) == 1) return block.forward(stream, placements);
+        // Only the last position goes on to the logits.
+        return {block.mlp_half(block.attention_half(stream.sum(), placements).slice(1, -1).contiguous())};
+      };
+      stream = i < std::ssize(blocks_) ? through(blocks_[i]) : through(model_.load_block(i, use));
+    }
   }
   const at::Tensor x = ending_(stream.sum().select(1, -1));
   if (head_) return ops::soft_capped((*head_)(x.to(head_->input_type(x))).to(at::kFloat), c.logit_cap);
@@ -111,12 +117,8 @@ at::Tensor Decoder::replayed_step(const at::Tensor& ids, const std::vector<Seque
   if (!std::ranges::equal(caches, graph_caches_, &at::Tensor::is_same)) graph_.forget();
   graph_caches_ = caches;
   const auto step = [&](const std::vector<at::Tensor>& inputs) -> std::vector<at::Tensor> {
-    const at::Tensor places = inputs[0][1];
-    std::vector<TokenPositions> placements;
-    placements.reserve(groups.size());
-    for (int64_t first = 0; const Sequences* group : groups)
-      placements.emplace_back(model_.config(), places.narrow(0, std::exchange(first, first + group->batch), 1), *group);
-    return {logits_of((*tables_)(inputs[0][0], places), placements)};
+    const TokenPositions place(inputs[0][1], {groups.begin(), groups.end()});
+    return {logits_of((*tables_)(inputs[0][0], place.next_positions), {&place, 1})};
   };
   return graph_({at::stack({ids.flatten(), at::tensor(positions)})}, model_.device(), step)[0];
 }

@@ -42,7 +42,7 @@ class Decoder {
 
   const LanguageModel& model_;
   std::vector<Block> blocks_;            // The first ones, as many as fit.
-  std::vector<TokenPass> token_passes_;  // Of those, unless it is empty.
+  std::vector<TokenPass> token_passes_;  // For each block, if it is one of those and has one.
   int64_t upload_bytes_ = 0;             // Kept free for the other weights.
   LanguageModel::Ending ending_;
   std::optional<nn::Linear> head_;

@@ -158,12 +158,12 @@ at::ScalarType LanguageModel::decoding_type() const {
 
 const ops::PanelMatrix* LanguageModel::device_panels(const std::string& name) const {
   const io::PackedFile::Matrix* packed = weights_.find_packed(name);
-  return packed != nullptr && ops::DevicePanels::takes(packed->panels, device_) ? &packed->panels : nullptr;
+  return packed != nullptr && ops::DeviceMatrix::takes(packed->panels, device_) ? &packed->panels : nullptr;
 }
 
 int64_t LanguageModel::decoding_bytes(const std::string& name) const {
   if (ops::traits_of(device_).main_memory) return weights_.stored_bytes(name);
-  if (const ops::PanelMatrix* panels = device_panels(name)) return ops::DevicePanels::bytes_of(*panels);
+  if (const ops::PanelMatrix* panels = device_panels(name)) return ops::DeviceMatrix::bytes_of(*panels);
   return c10::multiply_integers(weights_.shape(name)) * static_cast<int64_t>(c10::elementSize(decoding_type()));
 }
 
@@ -182,7 +182,7 @@ nn::Linear LanguageModel::load_linear(const io::MatrixName& matrix, const at::Te
   if (use == Use::kAnything) return {load(matrix.name, matrix.transposed), bias};
   if (ops::traits_of(device_).main_memory) return {weights_.panels(matrix).for_decoding(), bias};
   if (device_panels(matrix.name) != nullptr && weights_.find_packed(matrix.name)->transposed == matrix.transposed)
-    return {ops::DevicePanels(*device_panels(matrix.name), device_), bias, decoding_type()};
+    return {ops::DeviceMatrix(*device_panels(matrix.name), device_), bias, decoding_type()};
   const at::Tensor weight = uploaded(weights_.view(matrix.name), decoding_type());
   return {matrix.transposed ? weight.t().contiguous() : weight, bias};
 }
@@ -191,18 +191,20 @@ nn::Linear LanguageModel::load_head() const { return load_linear({head_}, {}, Us
 
 Block LanguageModel::load_block(int64_t index, Use use) const {
   const Mixture* mixture = config_->mixture_in(index);
-  const bool routes = use == Use::kDecoding && mixture != nullptr && ops::RoutedPanels::runs_on(device_);
+  const bool routes = use == Use::kDecoding && mixture != nullptr && ops::RoutedMatrices::runs_on(device_);
   const std::string experts = routes ? module_name(*config_, index, mixture->module) + "." : "";
   Block block = assemble_block(
       config_, index, [this](const std::string& name) { return load(name); },
       [&](const std::string& name, const at::Tensor& bias) -> nn::Linear {
         const io::MatrixName matrix{stored_name(name), config_->transposed};
-        const io::PackedFile::Matrix* packed = weights_.find_packed(matrix.name);
-        if (!routes || !name.starts_with(experts) || (packed != nullptr && !ops::DevicePanels::reads(packed->panels)))
-          return load_linear(matrix, bias, use);
-        return {ops::DevicePanels(weights_.panels(matrix), device_), bias, decoding_type()};
+        if (routes && name.starts_with(experts)) {
+          const ops::PanelMatrix panels = weights_.panels(matrix);
+          if (ops::DeviceMatrix::reads(panels, device_))
+            return {ops::DeviceMatrix(panels, device_), bias, decoding_type()};
+        }
+        return load_linear(matrix, bias, use);
       });
-  if (routes) block.routed = routed_layers(block.mlp_layers());
+  if (routes) block.routed = routed_layers(block.mlp_layers(), device_);
   return block;
 }
 

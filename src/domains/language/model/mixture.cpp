@@ -120,7 +120,7 @@ at::Tensor run_experts(std::span<const nn::Linear> layers, ops::Activation activ
   return observer ? at::Tensor() : at::zeros_like(x).index_add_(0, sorted.tokens, at::cat(outputs));
 }
 
-at::Tensor run_experts(std::span<const ops::RoutedPanels> layers, ops::Activation activation, const at::Tensor& x,
+at::Tensor run_experts(std::span<const ops::RoutedMatrices> layers, ops::Activation activation, const at::Tensor& x,
                        const Routing& routing) {
   const int64_t each = routing.experts.size(1);
   const at::Tensor chosen = routing.experts.flatten(), rows = x.unsqueeze(1).expand({-1, each, -1}).flatten(0, 1);
@@ -131,14 +131,14 @@ at::Tensor run_experts(std::span<const ops::RoutedPanels> layers, ops::Activatio
       .to(x.scalar_type());
 }
 
-std::vector<ops::RoutedPanels> routed_layers(std::span<const nn::Linear> layers) {
-  std::array<std::vector<ops::DevicePanels>, 3> matrices;
+std::vector<ops::RoutedMatrices> routed_layers(std::span<const nn::Linear> layers, at::Device device) {
+  std::array<std::vector<ops::DeviceMatrix>, 3> matrices;
   for (size_t i = 0; const nn::Linear& layer : layers) {
-    const std::optional<ops::DevicePanels>& packed = layer.device_panels();
+    const std::optional<ops::DeviceMatrix>& packed = layer.device_matrix();
     if (!packed) return {};
     matrices.at(i++ % 3).push_back(*packed);
   }
-  return {matrices.begin(), matrices.end()};
+  return {{matrices[0], device}, {matrices[1], device}, {matrices[2], device}};
 }
 
 }  // namespace palmette::language

@@ -23,11 +23,11 @@ at::Tensor run_experts(std::span<const nn::Linear> layers, ops::Activation activ
                        const Routing& routing, const Block::Observer& observer);
 
 /// The same for a few tokens, on a device that makes the choice among the experts itself.
-at::Tensor run_experts(std::span<const ops::RoutedPanels> layers, ops::Activation activation, const at::Tensor& x,
+at::Tensor run_experts(std::span<const ops::RoutedMatrices> layers, ops::Activation activation, const at::Tensor& x,
                        const Routing& routing);
 
 /// Returns the three layers that such a device needs, or none unless every expert's are packed on a device.
-std::vector<ops::RoutedPanels> routed_layers(std::span<const nn::Linear> layers);
+std::vector<ops::RoutedMatrices> routed_layers(std::span<const nn::Linear> layers, at::Device device);
 
 /// Whether so few tokens are best multiplied each on its own.
 inline bool routes_each_token(const Mixture& mixture, int64_t tokens) {

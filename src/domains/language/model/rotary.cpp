@@ -47,16 +47,6 @@ double yarn_share(const Json& rope, double theta, double context, double width, 
   return std::clamp((pair - low) / (high == low ? 1e-3 : high - low), 0.0, 1.0);
 }
 
-/// A process sees few sets of frequencies, so it keeps each, and no pass uploads them again.
-at::Tensor frequencies_on(at::Device device, const Rotary& rotary) {
-  static std::mutex mutex;
-  static std::map<std::vector<float>, at::Tensor> known;
-  const std::scoped_lock lock(mutex);
-  at::Tensor& frequencies = known[rotary.frequencies];
-  if (!frequencies.defined()) frequencies = at::tensor(rotary.frequencies);
-  return ops::resident(frequencies, device);
-}
-
 double llama3_share(const Json& rope, double context, double frequency) {
   const double low = positive(rope, "low_freq_factor");
   return 1 - std::clamp((context * frequency / kTurn - low) / (positive(rope, "high_freq_factor") - low), 0.0, 1.0);
@@ -101,6 +91,16 @@ void add_rotary(const Json& json, DecoderConfig& config, RotaryReading reading) 
     config.context = std::llround(std::clamp(trained, 1.0, context));
   }
   config.rotary_of_block.assign(config.layers, static_cast<int>(config.rotaries.size()) - 1);
+}
+
+// A process sees few sets of frequencies, so it keeps each, and no pass uploads them again.
+at::Tensor frequencies_on(at::Device device, const Rotary& rotary) {
+  static std::mutex mutex;
+  static std::map<std::vector<float>, at::Tensor> known;
+  const std::scoped_lock lock(mutex);
+  at::Tensor& frequencies = known[rotary.frequencies];
+  if (!frequencies.defined()) frequencies = at::tensor(rotary.frequencies);
+  return ops::resident(frequencies, device);
 }
 
 Rotation::Rotation(const Rotary& rotary, const at::Tensor& positions) {

@@ -17,6 +17,9 @@ struct RotaryReading {
 /// every key, once a text outgrows the context of pretraining. So it shortens the config's context to that.
 void add_rotary(const io::Json& json, DecoderConfig& config, RotaryReading reading = {});
 
+/// Its frequencies, as a tensor there.
+at::Tensor frequencies_on(at::Device device, const Rotary& rotary);
+
 /// RoPE at some positions.
 class Rotation {
  public:

@@ -87,7 +87,7 @@ at::Tensor sample_on_device(const at::Tensor& logits, const Sampling& sampling, 
     const auto [found, first] = ((sums > drawn) & (weights > 0)).max(1, true);
     tokens = at::where(found, first, likeliest);
   }
-  return tokens.squeeze(1).masked_fill(~logits.abs().amax(1).isfinite(), -1);
+  return tokens.squeeze(1).masked_fill(~(at::linalg_vector_norm(logits, INFINITY, 1) < INFINITY), -1);
 }
 
 }  // namespace

@@ -157,7 +157,7 @@ class CompressRun {
     state_.losses = rounder_.measure(tokens, options_.seed);
     state_.choices = allocation_.choose(state_.losses, plan_.max_kl.value_or(0));
     charge("allocation");
-    workspace_.checkpoint(state_);
+    checkpoint();
   }
 
   /// The estimates fell short by the factor that was found, so it aims that much lower, and a little more each time.
@@ -173,7 +173,7 @@ class CompressRun {
     emit(sink_, Event::Kind::kNote,
          fmt::format("the KL divergence is {:.3g}, over --max-kl, so the model is made again with more bits", kl));
     std::tie(state_.choices, state_.blocks_done) = std::pair(next, -1);
-    workspace_.checkpoint(state_);
+    checkpoint();
   }
 
   [[nodiscard]] LanguageModel model_in(const fs::path& folder, std::optional<at::Device> device = {}) const {
@@ -197,7 +197,7 @@ class CompressRun {
       rounder_.embed(token_file(File::Mode::kRead).read(0), rounded_model());
       state_.blocks_done = 0;
       charge("tables");
-      workspace_.checkpoint(state_);
+      checkpoint();
     }
     const int64_t blocks = model_.config().layers;
     Progress progress(sink_, fmt::format("rounding {} blocks", blocks), static_cast<double>(blocks),
@@ -206,10 +206,15 @@ class CompressRun {
       const int64_t index = state_.blocks_done++;
       rounder_.round(index, [&](double share) { progress.set(static_cast<double>(index) + 0.999 * share); });
       charge("blocks");
-      workspace_.checkpoint(state_);
+      checkpoint();
       rounder_.discard_inputs(index);
       progress.set(static_cast<double>(state_.blocks_done));
     }
+  }
+
+  void checkpoint() {
+    rounder_.streams().save();
+    workspace_.checkpoint(state_);
   }
 
   [[nodiscard]] io::Json layer_records() const {

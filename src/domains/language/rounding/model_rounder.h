@@ -26,6 +26,7 @@ class ModelRounder {
   /// Rounds a block, and writes the next one's inputs. Calls `report` with the share that is done.
   void round(int64_t index, const std::function<void(double)>& report);
   void discard_inputs(int64_t index);
+  [[nodiscard]] WindowStreams& streams() { return streams_; }
 
   [[nodiscard]] const RoundedStore& store() const { return store_; }
 
