@@ -1,9 +1,13 @@
 #include "core/text.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstdlib>
 #include <numeric>
+#include <regex>
 #include <utility>
+
+#include "core/require.h"
 
 namespace palmette {
 namespace {
@@ -66,6 +70,17 @@ std::string size_text(int64_t bytes) {
   const auto size = static_cast<double>(bytes);
   if (size >= 1e9) return fmt::format("{:.2f} GB", size / 1e9);
   return size >= 1e6 ? fmt::format("{:.1f} MB", size / 1e6) : fmt::format("{:.1f} kB", size / 1e3);
+}
+
+std::optional<int64_t> parsed_size(const std::string& text, std::string_view name) {
+  if (text.empty()) return std::nullopt;
+  static const std::regex kSize(R"(\s*(\d{1,15}(\.\d{0,15})?|\.\d{1,15})\s*(([kmgt])(i?))?(b?)\s*)");
+  const std::string lower = lower_case(text.substr(0, 64));
+  std::smatch parts;
+  require(std::regex_match(lower, parts, kSize), "{} is '{}'. Write a number and a unit, as in 90MB, 1.5GB or 700MiB.",
+          name, text);
+  const double power = parts[4].matched ? static_cast<double>(std::string_view("kmgt").find(parts.str(4)) + 1) : 0;
+  return std::min(std::stod(parts[1]) * std::pow(parts[5] == "i" ? 1024 : 1000, power) + 1e-3, 1e18);
 }
 
 }  // namespace palmette

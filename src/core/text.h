@@ -48,5 +48,7 @@ inline std::string environment(const char* name) {
 
 /// A size in kB, MB or GB.
 std::string size_text(int64_t bytes);
+/// The bytes of a size such as "90MB", or nothing for an empty text. An error calls it by its `name`.
+std::optional<int64_t> parsed_size(const std::string& text, std::string_view name);
 
 }  // namespace palmette

@@ -72,7 +72,10 @@ class Linear {
   static at::Tensor grouped(std::span<const Linear* const> layers, const at::Tensor& x, const at::Tensor& ends);
 
   [[nodiscard]] const ops::PanelMatrix* panels() const { return panels_ ? &*panels_ : nullptr; }
-  [[nodiscard]] const std::optional<ops::DeviceMatrix>& device_matrix() const { return device_matrix_; }
+  /// Its weights as a device's kernels take them, if they can.
+  [[nodiscard]] std::optional<ops::DeviceMatrix> device_matrix() const {
+    return device_matrix_ ? device_matrix_ : ops::DeviceMatrix::viewing(weight_);
+  }
   [[nodiscard]] const at::Tensor& weight() const { return weight_; }
   [[nodiscard]] const at::Tensor& bias() const { return bias_; }
 

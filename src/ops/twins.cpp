@@ -290,22 +290,20 @@ Twins panels_twins(Inputs& in, at::ScalarType stored, double zeros, int bits, bo
   });
 }
 
-/// An MLP for one token. With `rms` it is gated, and its first two layers are of different kinds.
-Twins token_twins(Inputs& in, bool rms) {
-  const int64_t width = in.length(40, 2048), inner = in.length(24, 5632);
+/// An MLP for one token. With `rms` it is gated. `pack` gives each of its layers in turn.
+Twins token_twins(Inputs& in, bool rms, int64_t inner, PanelMatrix (*pack)(const at::Tensor&, size_t layer)) {
+  const int64_t width = in.length(40, 2048);
+  inner = in.length(inner, 14336);
   const at::Tensor x = in.normal({1, width});
   const Norm norm{in.normal({width}), rms ? at::Tensor() : in.normal({width}), rms, 1e-5};
   const Activation activation = rms ? Activation::kSilu : Activation::kGeluTanh;
   std::vector<DeviceLayer> layers;
   Tensors dense;
-  const auto add = [&](int64_t outputs, int64_t inputs, at::ScalarType type) {
-    const PanelMatrix packed = PanelMatrix::pack(in.on_host({outputs, inputs}) / std::sqrt(inputs), type);
-    layers.push_back({{packed, in.device}, in.normal({outputs})});
+  for (size_t i = 0, last = rms ? 2 : 1; i <= last; ++i) {
+    const PanelMatrix packed = pack(in.on_host({i < last ? inner : width, i < last ? width : inner}), i);
+    layers.push_back({{packed, in.device}, in.normal({packed.parts().outputs})});
     dense.push_back(packed.unpack().to(x.options()));
-  };
-  add(inner, width, rms ? at::kHalf : at::kFloat);
-  if (rms) add(inner, width, at::kChar);
-  add(width, inner, at::kBFloat16);
+  }
   return both_ways([=](bool tuned) -> Tensors {
     const at::Tensor sum = x.clone();
     if (tuned) {
@@ -318,6 +316,18 @@ Twins token_twins(Inputs& in, bool rms) {
     return {sum.add_(
         layer(layers.size() - 1, activate_reference(layer(0, y), activation, rms ? layer(1, y) : at::Tensor())), 0.5)};
   });
+}
+
+PanelMatrix dense_layer(const at::Tensor& normal, size_t layer) {
+  return PanelMatrix::pack(normal / std::sqrt(normal.size(1)), std::array{at::kFloat, at::kHalf, at::kChar}.at(layer));
+}
+
+PanelMatrix sparse_layer(const at::Tensor& normal, size_t layer) {
+  return dense_layer(normal * (normal.abs() > 1.2), layer);
+}
+
+PanelMatrix coded_layer(const at::Tensor& normal, size_t layer) {
+  return coded(normal, std::array{2, 6, 4}.at(layer), 0);
 }
 
 Twins routed_twins(Inputs& in) {
@@ -476,6 +486,7 @@ std::span<const TunedOperation> tuned_operations() {
       {"packed attention", kSingle, drawn(packed_attention_twins, at::kFloat), {}, true, true},
       {"packed attention, bfloat16", kHalf, drawn(packed_attention_twins, at::kBFloat16), kPackedAttention, false},
       {"decoding attention, bfloat16", kHalf, drawn(decoding_twins, at::kBFloat16, 4096, 0), kNextAttention, false},
+      {"decoding attention, float16", kHalf, drawn(decoding_twins, at::kHalf, 16, 0), kNextAttention, false},
       {"decoding attention, windowed and capped", kSingle, drawn(decoding_twins, at::kFloat, 7, 0.5), kNextAttention,
        false},
       {"AdamW", kSingle, drawn(adamw_twins), kAdamW},
@@ -490,8 +501,9 @@ std::span<const TunedOperation> tuned_operations() {
       {"packed product, 4 bits", kHalf, drawn(panels_twins, at::kByte, 0, 4, false), kRowProducts},
       {"packed product, 6 bits with 60% zeros", kHalf, drawn(panels_twins, at::kByte, 0.6, 6, false), kRowProducts},
       {"packed product, 5 bits, for a short prompt", kHalf, drawn(panels_twins, at::kByte, 0, 5, true), kRowProducts},
-      {"a token's MLP, gated", kSingle, drawn(token_twins, true), kRowProducts, false},
-      {"a token's MLP, after a LayerNorm", kSingle, drawn(token_twins, false), kRowProducts, false},
+      {"a token's MLP, after a LayerNorm", kSingle, drawn(token_twins, false, 24, dense_layer), kRowProducts, false},
+      {"a token's MLP, sparse", kSingle, drawn(token_twins, true, 72, sparse_layer), kRowProducts, false},
+      {"a token's MLP, in codes", kHalf, drawn(token_twins, true, 24, coded_layer), kRowProducts, false},
       {"experts' products for a token", kHalf, drawn(routed_twins), kRoutedProducts, false},
       {"experts' products in groups, bfloat16", kHalf, drawn(grouped_twins, at::kBFloat16, 0), kGroupedLinear, false},
       {"experts' products in tiles, bfloat16", kHalf, drawn(grouped_twins, at::kBFloat16, 4), kGroupedLinear, false},

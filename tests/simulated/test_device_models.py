@@ -1,5 +1,9 @@
 """The verbs that read a language model, on the simulated device: the CPU's results, and what they move."""
 
+import os
+import subprocess
+import time
+
 import palmette
 import pytest
 import torch
@@ -75,6 +79,20 @@ def test_prune_goes_through_files_where_the_streams_have_no_room(trained, data, 
     words = ["prune", trained, *data, "--method", "wanda", "--no-recover", "-o", tmp_path / "tight"]
     assert counted(*words, env=small)[1]["uploaded"] > roomy["uploaded"]
     assert all(x.equal(tensors(tmp_path / "tight")[name]) for name, x in tensors(tmp_path / "device").items())
+
+
+@pytest.mark.slow
+def test_a_prune_that_is_killed_after_unsaved_blocks_goes_on_to_the_same_bits(trained, data, tmp_path):
+    words = ["prune", trained, *data, "--method", "wanda", "--recover", "--device", DEVICE]
+    dense, partial = (trained / "model.safetensors").read_bytes(), tmp_path / "out.partial"
+    with subprocess.Popen(["palmette", *map(str, words), "-q", "-o", tmp_path / "out"], env=os.environ | TWINS) as job:
+        while not (partial / "state.json").exists() or next(partial.rglob("model.safetensors")).read_bytes() == dense:
+            assert job.poll() is None
+            time.sleep(0.002)
+        job.kill()
+    assert "after 0 of 3 blocks" in run(*words, "-o", tmp_path / "out", env=TWINS).stderr
+    result(*words, "-o", tmp_path / "whole", env=TWINS)
+    assert all(x.equal(tensors(tmp_path / "out")[name]) for name, x in tensors(tmp_path / "whole").items())
 
 
 def test_prune_waits_no_more_for_more_windows(trained, text, tmp_path):
@@ -158,6 +176,16 @@ def test_a_token_is_one_replay_and_one_wait_and_sends_back_no_logits(weights, tr
     assert more["launches"] <= 4 * 16
     same = 9 if weights == "float32" else 2  # The others multiply in bfloat16, and a near tie may go the other way.
     assert ids_of(found)[0][:same] == ids_of(result(*words, "--tokens", 9))[0][:same]
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_a_block_takes_five_launches_for_a_token(family, tmp_path):
+    def launches(blocks, tokens):
+        model = save(random_model(family, num_hidden_layers=blocks), tmp_path / f"{blocks}-{tokens}")
+        words = ["generate", model, "--prompt", "The pear", "--ignore-eos", "--tokens", tokens]
+        return counted(*words, env={"PALMETTE_GRAPHS": "off"})[1]["launches"]
+
+    assert (launches(2, 3) - launches(2, 2)) - (launches(1, 3) - launches(1, 2)) == 5
 
 
 @pytest.mark.parametrize("weights", ["float32", "int8"])

@@ -185,9 +185,12 @@ PALMETTE_KERNEL void join_splits_kernel(PALMETTE_CONSTANT NextAttention a) {
 void attend_next(const Queue& queue, const NextAttention& a) {
   const Type type = a.caches[0].keys.type;
   const int for_channels = threads_for(2 * a.width, NextAttention::kWidest);
-  // Many blocks fill the GPU by themselves, and are quicker to end if they are small.
-  const int most = a.rows * a.heads > 2 * processors(queue.device) ? kAttendingThreads / 4 : kAttendingThreads;
-  const int threads = std::max(for_channels, threads_for(a.caches[0].capacity * lanes_for(a.width) / 2, most));
+  int longest = 0;
+  for (const NextAttention::Cache& cache : a.caches) longest = std::max(longest, cache.capacity / a.splits);
+  // Many short splits fill the GPU by themselves, and their blocks are quicker to end if they are small.
+  const bool are_many = a.rows * a.heads > 2 * processors(queue.device) && longest <= 1024;
+  const int threads =
+      std::max(for_channels, threads_for(longest * lanes_for(a.width) / 2, kAttendingThreads / (are_many ? 4 : 1)));
   launch(type == Type::kFloat32   ? attend_next_kernel<Type::kFloat32>
          : type == Type::kFloat16 ? attend_next_kernel<Type::kFloat16>
                                   : attend_next_kernel<Type::kBFloat16>,

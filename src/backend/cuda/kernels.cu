@@ -108,6 +108,16 @@ int attribute_of(int device, cudaDeviceAttr attribute) {
 int64_t shared_bytes(int device) { return attribute_of(device, cudaDevAttrMaxSharedMemoryPerBlockOptin); }
 int processors(int device) { return attribute_of(device, cudaDevAttrMultiProcessorCount); }
 
+/// Whether a kernel was compiled with its wait, and a graph can hold such a launch.
+template <class Kernel>
+bool can_start_early(Kernel kernel) {
+  cudaFuncAttributes compiled{};
+  int driver = 0;
+  require_success(cudaFuncGetAttributes(&compiled, kernel));
+  require_success(cudaDriverGetVersion(&driver));
+  return compiled.ptxVersion >= 90 && std::min(driver, CUDART_VERSION) >= 12030;
+}
+
 /// The caller has made the device current in torch's copy of the runtime, and this library has its own.
 template <class Task, class... Rest>
 void launch(void (*kernel)(Task, Rest...), const Queue& queue, const Grid& grid, const Task& task, Rest... rest) {
@@ -119,13 +129,12 @@ void launch(void (*kernel)(Task, Rest...), const Queue& queue, const Grid& grid,
   }
   cudaLaunchAttribute early{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
   early.val.programmaticStreamSerializationAllowed = 1;
-  const bool starts_early = grid.early && attribute_of(queue.device, cudaDevAttrComputeCapabilityMajor) >= 9;
   const cudaLaunchConfig_t config{.gridDim = {static_cast<unsigned>(grid.across), static_cast<unsigned>(grid.down)},
                                   .blockDim = {static_cast<unsigned>(grid.threads)},
                                   .dynamicSmemBytes = static_cast<size_t>(grid.shared_bytes),
                                   .stream = static_cast<cudaStream_t>(queue.stream),
                                   .attrs = &early,
-                                  .numAttrs = starts_early ? 1U : 0U};
+                                  .numAttrs = grid.early && can_start_early(kernel) ? 1U : 0U};
   require_success(cudaLaunchKernelEx(&config, kernel, task, rest...));
 }
 

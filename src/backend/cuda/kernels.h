@@ -184,7 +184,11 @@ struct RowProduct {
 
   /// The inputs that a block holds, with their padding.
   static constexpr int width(int inputs) { return (Packet::cycle(inputs) + 127) / 128 * 128; }
-  static constexpr int64_t shared_bytes(int inputs) { return 2048 + int64_t{width(inputs)} * 45 / 8; }
+  /// A block's shared memory has a few sums, then the inputs as floats with an eighth of padding, and then spare room.
+  /// That holds the inputs as bytes and their steps, or each warp's scales of a sparse row.
+  static constexpr int kInputsAt = 2048;
+  static constexpr int spare_at(int held) { return kInputsAt + held / 8 * 9 * 4; }
+  static constexpr int64_t shared_bytes(int inputs) { return spare_at(width(inputs)) + width(inputs) / 8 * 9; }
 
   Matrix layers[kMostLayers];  // NOLINT(modernize-avoid-c-arrays)
   Buffer biases[kMostLayers];  // NOLINT(modernize-avoid-c-arrays)

@@ -106,7 +106,11 @@ class RowBlock {
     }
     if (p_.entry == Entry::kLayerNorm) centre_and_scale();
     if (kForm == Form::kCodes) round_inputs();
-    p_.entry == Entry::kRmsNorm ? void(factor_ = inverse_deviation(squares)) : sync_block();
+    if (p_.entry == Entry::kRmsNorm) {
+      factor_ = inverse_deviation(squares);  // Its sum is a barrier too.
+    } else {
+      sync_block();
+    }
   }
 
   PALMETTE_DEVICE void multiply() const {
@@ -130,7 +134,7 @@ class RowBlock {
   }
 
  private:
-  static constexpr int64_t kSumsAt = 1024, kInputsAt = 2048;
+  static constexpr int64_t kSumsAt = 1024, kInputsAt = RowProduct::kInputsAt;
   static_assert(kReductionBytes + sizeof(Matrix) <= kSumsAt &&
                 RowProduct::kMostWarps * kStrip * sizeof(float) <= kInputsAt - kSumsAt);
 
@@ -155,8 +159,7 @@ class RowBlock {
     return shared_memory<Quad>(kInputsAt)[kForm == Form::kDense ? spread_place(quad) : quad];
   }
 
-  /// Where the room after the inputs begins, which holds them as bytes and their steps, or each warp's scales.
-  [[nodiscard]] PALMETTE_DEVICE int spare_at() const { return static_cast<int>(kInputsAt) + width_ / 2 * 9; }
+  [[nodiscard]] PALMETTE_DEVICE int spare_at() const { return RowProduct::spare_at(width_); }
 
   [[nodiscard]] PALMETTE_DEVICE float inverse_deviation(float squares) const {
     return 1 / sqrtf(over_block(squares, Plus()) / static_cast<float>(w_.inputs) + p_.epsilon);

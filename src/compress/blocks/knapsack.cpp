@@ -3,11 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include <regex>
 #include "ops/parallel.h"
-
-#include "core/require.h"
-#include "core/text.h"
 
 namespace palmette::compress {
 
@@ -64,15 +60,8 @@ Knapsack::Choice Knapsack::total_of(const std::vector<size_t>& chosen) const {
   return total;
 }
 
-std::optional<int64_t> parsed_size(const std::string& text, std::string_view name) {
-  if (text.empty()) return std::nullopt;
-  static const std::regex kSize(R"(\s*(\d{1,15}(\.\d{0,15})?|\.\d{1,15})\s*(([kmgt])(i?))?(b?)\s*)");
-  const std::string lower = lower_case(text.substr(0, 64));
-  std::smatch parts;
-  require(std::regex_match(lower, parts, kSize), "{} is '{}'. Write a number and a unit, as in 90MB, 1.5GB or 700MiB.",
-          name, text);
-  const double power = parts[4].matched ? static_cast<double>(std::string_view("kmgt").find(parts.str(4)) + 1) : 0;
-  return std::min(std::stod(parts[1]) * std::pow(parts[5] == "i" ? 1024 : 1000, power) + 1e-3, 1e18);
+double lowered_loss(double estimated, double measured, double most, int attempts) {
+  return estimated * most / measured * std::pow(0.9, attempts);
 }
 
 }  // namespace palmette::compress

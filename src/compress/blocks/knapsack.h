@@ -2,14 +2,9 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
-#include <string>
 #include <vector>
 
 namespace palmette::compress {
-
-/// The bytes of a budget such as "90MB", or nothing for an empty text. An error calls it by its `name`.
-std::optional<int64_t> parsed_size(const std::string& text, std::string_view name);
 
 class Knapsack {
  public:
@@ -39,5 +34,9 @@ class Knapsack {
   std::vector<double> losses_;              // The least, for each number of units.
   std::vector<std::vector<uint8_t>> best_;  // For each item and number of units, given the items before it.
 };
+
+/// The loss to aim at next, when choices with an `estimated` loss have a `measured` divergence above the `most`. It is
+/// lower by the factor that was found, and by a little more for each of the attempts so far.
+double lowered_loss(double estimated, double measured, double most, int attempts);
 
 }  // namespace palmette::compress

@@ -7,6 +7,7 @@
 #include "compress/blocks/knapsack.h"
 #include "compress/rounding/packed_grids.h"
 #include "core/require.h"
+#include "core/text.h"
 
 namespace palmette::compress {
 namespace {
@@ -120,7 +121,7 @@ std::vector<RoundedLayer> round_within_divergence(double most, const NetworkDive
     std::vector<RoundedLayer> all = round_layers(network, recipe, allocation.grids_of(choices), change, sink);
     const double kl = divergence.measure();
     if (kl <= most) return all;
-    const double loss = allocation.knapsack.total_of(choices).loss * most / kl * std::pow(0.9, attempt);
+    const double loss = lowered_loss(allocation.knapsack.total_of(choices).loss, kl, most, attempt);
     const std::vector<size_t> before = std::exchange(choices, allocation.knapsack.within_loss(loss));
     if (choices == before)
       throw RunError(fmt::format("the finest types give a KL divergence of {:.3g}, and max_kl is {}", kl, most));

@@ -1,6 +1,6 @@
 // ALPS: ADMM with a penalty that grows until the mask settles, then conjugate gradients on that mask.
-// The authors invert A + rho I from an eigendecomposition, as a GPU does here. On the CPU, one Cholesky factorisation
-// for each rho gives the same steps.
+// The authors invert A + rho I from an eigendecomposition, as a GPU does here if it can. Otherwise one Cholesky
+// factorisation for each rho gives the same steps.
 #include <ATen/ATen.h>
 
 #include "compress/layer/damping.h"
@@ -75,7 +75,9 @@ void alps(const LayerProblem& problem, const Options& options, PrunedLayer& laye
   const at::Tensor norms = curvature.diagonal().sqrt() + 1e-8;
   curvature.div_(norms).div_(norms.unsqueeze(1));
   const at::Tensor target = problem.weight * norms;
-  const at::Tensor found = search(problem, options, Splitting(curvature, target, layer.notes));
+  Splitting splitting(curvature, target, layer.notes);
+  if (ops::SpectralSolver::suits(problem.gram)) splitting.decompose();
+  const at::Tensor found = search(problem, options, std::move(splitting));
   layer.mask = problem.select(found);
   polish(curvature, target, layer.mask, found.mul_(layer.mask), options.integer("polish"));
   layer.weight = at::where(layer.mask, found / norms, 0);

@@ -3,7 +3,6 @@
 #include <ATen/ATen.h>
 
 #include "compress/layer/damping.h"
-#include "ops/device.h"
 #include "ops/sparse/masks.h"
 
 namespace palmette::compress {
@@ -13,9 +12,7 @@ Splitting::Splitting(at::Tensor curvature, at::Tensor target, std::vector<std::s
       target_(std::move(target)),
       proposal_(target_.clone()),
       change_(at::zeros_like(target_)),
-      notes_(notes) {
-  if (ops::traits_of(curvature_.device()).queued) spectral_.emplace(curvature_);
-}
+      notes_(notes) {}
 
 void Splitting::restart() {
   proposal_.copy_(target_);

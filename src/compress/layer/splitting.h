@@ -23,7 +23,10 @@ class Splitting {
   /// Returns to T = Y with V = 0.
   void restart();
 
-  /// One step. The CPU factors A + rho I again when rho has changed, and a GPU decomposes A once.
+  /// Makes the steps share one eigendecomposition of A, which pays if rho changes often.
+  void decompose() { spectral_.emplace(curvature_); }
+
+  /// One step. Without that, A + rho I is factored again when rho has changed.
   void step(const at::Tensor& mask, double rho);
 
   [[nodiscard]] const at::Tensor& proposal() const { return proposal_; }        ///< T

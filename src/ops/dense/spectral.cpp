@@ -2,7 +2,18 @@
 
 #include <ATen/ATen.h>
 
+#include "core/device.h"
+#include "ops/dense/cholesky.h"
+#include "ops/device.h"
+
 namespace palmette::ops {
+
+// cuSOLVER refuses sizes from about 25,000, and may fail on the many equal eigenvalues of a singular matrix.
+bool SpectralSolver::suits(const at::Tensor& gram) {
+  constexpr int64_t kLargest = 20000, kCopies = 5;
+  return traits_of(gram.device()).queued && gram.size(0) <= kLargest &&
+         kCopies * static_cast<int64_t>(gram.nbytes()) <= available_memory(gram.device()) && ops::cholesky(gram, 0.0);
+}
 
 SpectralSolver::SpectralSolver(const at::Tensor& matrix) {
   const auto [values, vectors] = at::linalg_eigh(matrix);

@@ -9,6 +9,9 @@ namespace palmette::ops {
 /// the shift, spread over all directions. The twin is at::cholesky_solve.
 class SpectralSolver {
  public:
+  /// Whether it is the way for a Gram matrix, however that is then scaled and shifted.
+  static bool suits(const at::Tensor& gram);
+
   explicit SpectralSolver(const at::Tensor& matrix);
 
   /// rows <- rows (A + shift I)^-1.

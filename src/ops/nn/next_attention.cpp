@@ -29,7 +29,7 @@ NextAttention::Heads heads_of(const at::Tensor& x) {
 /// One launch, for the rows from `first` on. Returns the row after its last.
 int64_t attend_from(int64_t first, std::span<const NextTokens::Cache> caches, const std::array<at::Tensor, 3>& qkv,
                     const NextTokens& next, const at::Tensor& out) {
-  // Joining splits takes another launch, which pays only for long ones and while blocks are few.
+  // Joining splits takes another launch, which pays only for long ones and while the longest would end last.
   constexpr int64_t kShortestSplit = 512, kEnoughBlocks = 256;
   NextAttention task{.frequencies = buffer_of(next.frequencies),
                      .heads = static_cast<int>(out.size(2)),
@@ -39,20 +39,24 @@ int64_t attend_from(int64_t first, std::span<const NextTokens::Cache> caches, co
                      .scale = static_cast<float>(next.scale),
                      .cap = static_cast<float>(next.cap),
                      .rotary_scale = static_cast<float>(next.rotary_scale)};
-  int64_t longest = 0;
+  int64_t longest = 0, all = 0;
   for (size_t i = 0; const auto& [keys, values] : caches) {
     task.rows += static_cast<int>(keys.size(0));
     task.caches[i++] = {buffer_of(keys), buffer_of(values), static_cast<int>(keys.size(2)), task.rows};
     longest = std::max(longest, std::min(keys.size(2), next.window));
+    all += keys.size(0) * std::min(keys.size(2), next.window);
   }
   task.splits = static_cast<int>(
-      std::max<int64_t>(1, std::min(longest / kShortestSplit, kEnoughBlocks / task.rows / task.heads)));
+      std::max<int64_t>(1, std::min(longest / kShortestSplit, kEnoughBlocks * longest / all / task.heads)));
   const auto own = [&](const at::Tensor& x) { return x.narrow(0, first, task.rows); };
   const at::Tensor partials =
       task.splits > 1 ? out.new_empty({task.rows, task.heads, task.splits, task.width + 2}, at::kFloat) : at::Tensor();
-  std::tie(task.q, task.k, task.v) = std::tuple(heads_of(own(qkv[0])), heads_of(own(qkv[1])), heads_of(own(qkv[2])));
-  std::tie(task.positions, task.out, task.partials) =
-      std::tuple(buffer_of(own(next.positions)), buffer_of(own(out)), buffer_of(partials));
+  task.q = heads_of(own(qkv[0]));
+  task.k = heads_of(own(qkv[1]));
+  task.v = heads_of(own(qkv[2]));
+  task.positions = buffer_of(own(next.positions));
+  task.out = buffer_of(own(out));
+  task.partials = buffer_of(partials);
   launch(out.device(), &gpu::Kernels::attend_next, task);
   return first + task.rows;
 }

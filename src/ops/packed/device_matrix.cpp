@@ -37,7 +37,10 @@ bool goes_in_packets(const PanelMatrix& matrix) {
 
 RowProduct product_of(const at::Tensor& x, std::span<const DeviceLayer> layers, const at::Tensor& out) {
   TORCH_CHECK(layers.size() <= RowProduct::kMostLayers, "too many layers for one launch");
-  RowProduct product{.layer_count = static_cast<int>(layers.size()), .x = buffer_of(x), .out = buffer_of(out)};
+  RowProduct product{.layer_count = static_cast<int>(layers.size()),
+                     .x = buffer_of(x),
+                     .out = buffer_of(out),
+                     .rows = out.numel() / out.size(-1)};
   for (size_t i = 0; i < layers.size(); ++i)
     std::tie(product.layers[i], product.biases[i]) = std::pair(layers[i].weight.memory(), buffer_of(layers[i].bias));
   return product;
@@ -45,14 +48,10 @@ RowProduct product_of(const at::Tensor& x, std::span<const DeviceLayer> layers, 
 
 }  // namespace
 
-bool DeviceMatrix::reads(const PanelMatrix& matrix, at::Device device) {
-  const auto group = static_cast<uint64_t>(matrix.parts().group);
-  return has_room_for(matrix.parts().inputs, device) && (group == 0 || (group >= 16 && std::has_single_bit(group)));
-}
-
 bool DeviceMatrix::takes(const PanelMatrix& matrix, at::Device device) {
-  return (matrix.parts().group > 0 || goes_in_packets(matrix)) && has_kernel(DeviceKernel::kRowProducts, device) &&
-         reads(matrix, device);
+  const auto group = static_cast<uint64_t>(matrix.parts().group);
+  return (group > 0 ? group >= 16 && std::has_single_bit(group) : goes_in_packets(matrix)) &&
+         has_kernel(DeviceKernel::kRowProducts, device) && has_room_for(matrix.parts().inputs, device);
 }
 
 int64_t DeviceMatrix::bytes_of(const PanelMatrix& matrix) {
@@ -74,7 +73,8 @@ DeviceMatrix::DeviceMatrix(const PanelMatrix& matrix, at::Device device) : parts
   if (matrix.is_coded()) {
     if (p.masks.defined()) p = spread_codes(p).parts();
   } else {
-    const at::Tensor rows = matrix.stored_rows(0, p.outputs);
+    p.negative_zeros = at::Tensor();  // Packets would store them.
+    const at::Tensor rows = PanelMatrix(p).stored_rows(0, p.outputs);
     if (p.scales.defined()) p.scales = matrix.row_scales(0, p.outputs).contiguous();
     if (goes_in_packets(matrix)) {
       const RowPackets packets = pack_rows(rows);
@@ -83,7 +83,7 @@ DeviceMatrix::DeviceMatrix(const PanelMatrix& matrix, at::Device device) : parts
       p.values = at::constant_pad_nd(rows, {0, padded_row_bytes(p) / rows.element_size() - p.inputs});
     }
   }
-  p.masks = p.offsets = p.negative_zeros = at::Tensor();
+  p.masks = p.offsets = at::Tensor();
   for (at::Tensor* part : {&p.values, &p.scales, &p.steps, &p.levels, &p.input_scales, &p.leading, &gaps_, &starts_}) {
     if (part->defined()) *part = part->to(device);
   }
@@ -133,12 +133,7 @@ at::Tensor DeviceMatrix::multiply(const at::Tensor& x, const at::Tensor& bias) c
                              buffer_of(steps), rows});
     return out;
   }
-  launch(x.device(), &gpu::Kernels::multiply_rows,
-         RowProduct{.layers = {memory()},
-                    .biases = {buffer_of(bias)},
-                    .x = buffer_of(inputs),
-                    .out = buffer_of(out),
-                    .rows = rows});
+  launch(x.device(), &gpu::Kernels::multiply_rows, product_of(inputs, std::array{DeviceLayer{*this, bias}}, out));
   return out;
 }
 
@@ -187,14 +182,11 @@ RoutedMatrices::RoutedMatrices(std::vector<DeviceMatrix> matrices, at::Device de
 at::Tensor RoutedMatrices::multiply(const at::Tensor& x, const at::Tensor& chosen) const {
   const at::Tensor inputs = aligned(x), numbers = chosen.contiguous();
   at::Tensor out = x.new_empty({x.size(0), matrices_[0].outputs()});
-  launch(x.device(), &gpu::Kernels::multiply_rows,
-         RowProduct{.layers = {matrices_[0].memory()},
-                    .choices = buffer_of(table_),
-                    .chosen = buffer_of(numbers),
-                    .chosen_kinds = kinds_,
-                    .x = buffer_of(inputs),
-                    .out = buffer_of(out),
-                    .rows = x.size(0)});
+  RowProduct product = product_of(inputs, std::array{DeviceLayer{matrices_[0]}}, out);
+  product.choices = buffer_of(table_);
+  product.chosen = buffer_of(numbers);
+  product.chosen_kinds = kinds_;
+  launch(x.device(), &gpu::Kernels::multiply_rows, product);
   return out;
 }
 

@@ -16,8 +16,6 @@ namespace palmette::ops {
 /// A layer's weights in a device's memory, as its kernels read them. Packed ones stay packed.
 class DeviceMatrix {
  public:
-  /// Whether the kernels can read its shape and its groups of scales.
-  static bool reads(const PanelMatrix& matrix, at::Device device);
   /// Whether the matrix is smaller there than a dense one of 16 bits, and the device has a kernel for it.
   static bool takes(const PanelMatrix& matrix, at::Device device);
   /// About what it takes of the device's memory.

@@ -288,6 +288,15 @@ def test_a_guess_just_under_nyquists_limit_does_not_choose_between_a_frequency_a
     assert not done["solved"] and "as well as" in done["verdict"]
 
 
+@pytest.mark.slow
+def test_the_guess_of_a_damping_does_not_count_between_two_frequencies(tmp_path):
+    t = np.linspace(0, 1, 21)
+    task = {"domain": {"t": [0, 1]}, "unknowns": {"c": 0.4, "w": 48}, "equation": "x_tt + c*x_t + w^2*x = 0"}
+    swings = measured(tmp_path, 1e-3, t=t, x=np.exp(-t / 2) * np.cos(44 * t))
+    done = train(tmp_path, task | {"initial": ["x = 1", "x_t = -0.5"]} | swings)
+    assert done["solved"] and done["metrics"]["unknowns.w"] == pytest.approx(44, rel=1e-3)
+
+
 def test_two_sensors_far_apart_give_the_speed_of_a_wave(tmp_path):
     x, t = (a.ravel() for a in np.meshgrid([0.15, 0.55], np.linspace(0, 1, 40)))
     task = {"domain": {"x": [0, 1], "t": [0, 1]}, "unknowns": {"c": 1}, "equation": "u_tt = c^2*u_xx"}

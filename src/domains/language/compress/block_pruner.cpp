@@ -75,8 +75,11 @@ std::map<std::string, at::Tensor> BlockPruner::prune(int64_t index, const std::f
   return changed;
 }
 
-void BlockPruner::discard_inputs(int64_t index) {
-  for (const bool dense : {false, true}) streams_.remove(stream_path(scratch_, index, dense));
+void BlockPruner::discard_inputs(int64_t index, bool would_resume) {
+  for (const bool dense : {false, true}) {
+    const fs::path path = stream_path(scratch_, index, dense);
+    would_resume ? streams_.release(path) : streams_.remove(path);
+  }
 }
 
 }  // namespace palmette::language

@@ -34,8 +34,8 @@ class BlockPruner {
   /// named and shaped as in the model's files. Calls `report` with the share of the block that is done.
   std::map<std::string, at::Tensor> prune(int64_t index, const std::function<void(double)>& report);
 
-  /// Deletes the inputs of a block that is finished.
-  void discard_inputs(int64_t index);
+  /// Gives up the inputs of a block that is finished. Their files stay if a stopped run `would_resume` from them.
+  void discard_inputs(int64_t index, bool would_resume = false);
   [[nodiscard]] WindowStreams& streams() { return streams_; }
 
  private:

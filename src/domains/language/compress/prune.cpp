@@ -147,7 +147,8 @@ class PruneRun {
       clock_.lap();  // The pruner has charged its own stages.
       model_.weights().write_into_copy(workspace_.staged(), changed);
       ++state_.blocks_done;
-      if (index != saved) pruner_.discard_inputs(index);
+      pruner_.discard_inputs(index, index == saved);
+      if (state_.blocks_done == blocks) pruner_.discard_inputs(blocks);
       if (pruner_.streams().are_saved() || since_saved.seconds() > kSecondsBetweenSaves) {
         checkpoint();
         pruner_.discard_inputs(std::exchange(saved, state_.blocks_done));

@@ -49,9 +49,13 @@ void WindowStreams::save() {
     write_file(path, [here = resident_.at(path).cpu()](int64_t i) { return here[i]; });
 }
 
-void WindowStreams::remove(const fs::path& path) {
+void WindowStreams::release(const fs::path& path) {
   resident_.erase(path);
   unsaved_.erase(path);
+}
+
+void WindowStreams::remove(const fs::path& path) {
+  release(path);
   fs::remove(path);
 }
 

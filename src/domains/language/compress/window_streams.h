@@ -20,6 +20,8 @@ class WindowStreams {
   [[nodiscard]] at::Tensor read(const fs::path& path, int64_t window);
   /// Replaces a stream by the windows that `make` returns.
   void write(const fs::path& path, const std::function<at::Tensor(int64_t)>& make);
+  /// Frees the memory of a stream that is read no more, and leaves any file.
+  void release(const fs::path& path);
   void remove(const fs::path& path);
 
   /// Flushes every stream to disk.

@@ -192,17 +192,10 @@ nn::Linear LanguageModel::load_head() const { return load_linear({head_}, {}, Us
 Block LanguageModel::load_block(int64_t index, Use use) const {
   const Mixture* mixture = config_->mixture_in(index);
   const bool routes = use == Use::kDecoding && mixture != nullptr && ops::RoutedMatrices::runs_on(device_);
-  const std::string experts = routes ? module_name(*config_, index, mixture->module) + "." : "";
   Block block = assemble_block(
       config_, index, [this](const std::string& name) { return load(name); },
       [&](const std::string& name, const at::Tensor& bias) -> nn::Linear {
-        const io::MatrixName matrix{stored_name(name), config_->transposed};
-        if (routes && name.starts_with(experts)) {
-          const ops::PanelMatrix panels = weights_.panels(matrix);
-          if (ops::DeviceMatrix::reads(panels, device_))
-            return {ops::DeviceMatrix(panels, device_), bias, decoding_type()};
-        }
-        return load_linear(matrix, bias, use);
+        return load_linear({stored_name(name), config_->transposed}, bias, use);
       });
   if (routes) block.routed = routed_layers(block.mlp_layers(), device_);
   return block;

@@ -134,7 +134,7 @@ at::Tensor run_experts(std::span<const ops::RoutedMatrices> layers, ops::Activat
 std::vector<ops::RoutedMatrices> routed_layers(std::span<const nn::Linear> layers, at::Device device) {
   std::array<std::vector<ops::DeviceMatrix>, 3> matrices;
   for (size_t i = 0; const nn::Linear& layer : layers) {
-    const std::optional<ops::DeviceMatrix>& packed = layer.device_matrix();
+    const std::optional<ops::DeviceMatrix> packed = layer.device_matrix();
     if (!packed) return {};
     matrices.at(i++ % 3).push_back(*packed);
   }

@@ -55,7 +55,7 @@ TokenPass pass_on_cpu(const Block& block) {
 std::vector<ops::DeviceLayer> device_layers(std::span<const nn::Linear> linears) {
   std::vector<ops::DeviceLayer> layers;
   for (const nn::Linear& linear : linears) {
-    const auto weight = linear.device_matrix() ? linear.device_matrix() : ops::DeviceMatrix::viewing(linear.weight());
+    const std::optional<ops::DeviceMatrix> weight = linear.device_matrix();
     if (!weight) return {};
     layers.push_back({*weight, linear.bias()});
   }

@@ -160,11 +160,10 @@ class CompressRun {
     checkpoint();
   }
 
-  /// The estimates fell short by the factor that was found, so it aims that much lower, and a little more each time.
   void choose_again(double kl) {
-    const double most = plan_.max_kl.value_or(0), margin = std::pow(0.9, state_.attempts++);
+    const double most = plan_.max_kl.value_or(0), estimated = Allocation::loss_of(state_.losses, state_.choices);
     const Allocation::Choices next =
-        allocation_.choose(state_.losses, Allocation::loss_of(state_.losses, state_.choices) * most / kl * margin);
+        allocation_.choose(state_.losses, compress::lowered_loss(estimated, kl, most, state_.attempts++));
     if (next == state_.choices) {
       workspace_.discard();
       throw RunError(

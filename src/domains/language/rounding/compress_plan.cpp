@@ -2,7 +2,6 @@
 
 #include <fmt/ranges.h>
 
-#include "compress/blocks/knapsack.h"
 #include "compress/rounding/packed_grids.h"
 #include "core/text.h"
 #include "domains/language/compress/given_texts.h"
@@ -47,7 +46,7 @@ Grid::Home home_of(const CompressOptions& o, const Grid* type) {
 
 CompressPlan::CompressPlan(const CompressOptions& o)
     : RoundingRecipe(compress::RoundingChain(o.method, o.settings, o.pattern, o.sparsity), o.settings, o.recover),
-      size(compress::parsed_size(o.size, "--size")),
+      size(parsed_size(o.size, "--size")),
       bits(o.bits),
       max_kl(o.max_kl),
       type(o.type.empty() ? nullptr : &compress::grid_named(o.type)),

@@ -113,23 +113,24 @@ class ForwardFit final : public Attempt {
     return true;
   }
 
-  /// Whether other values lie beyond both the error bars and the accuracy.
-  [[nodiscard]] bool differs(const Trial& other) const {
+  /// Which of some other values lie beyond both the error bars and the accuracy.
+  [[nodiscard]] at::Tensor where_it_differs(const Trial& other) const {
     const at::Tensor bars = at::tensor(estimate_.error_bars, at::kDouble) / model_.units(fit_.unknowns);
-    return (model_.distances(fit_.unknowns, other.unknowns) > 4 * bars.clamp_min(fields->accuracy()))
-        .any()
-        .item<bool>();
+    return model_.distances(fit_.unknowns, other.unknowns) > 4 * bars.clamp_min(fields->accuracy());
   }
+
+  [[nodiscard]] bool differs(const Trial& other) const { return where_it_differs(other).any().item<bool>(); }
 
   /// The first guesses choose between equal fits only if they are far nearer to one.
   void adopt() {
     ErrorEstimate found = estimate_;
-    if (!has_chosen_ || restarts_->has_swaps_left()) found.doubt = kUntriedValues;
+    if (!has_chosen_ || restarts_->has_rivals_left()) found.doubt = kUntriedValues;
     const auto rival = std::ranges::find_if(
         equals_, [&](const Trial& other) { return differs(other) && !restarts_->is_clearly_worse(other, fit_); });
     if (found.determined && rival != equals_.end()) {
+      const at::Tensor apart = where_it_differs(*rival);  // The guesses of the others favour neither.
       const auto from_guesses = [&](const Trial& to) {
-        return model_.distances(guesses_, to.unknowns).norm().item<double>();
+        return model_.distances(guesses_, to.unknowns).masked_select(apart).norm().item<double>();
       };
       found.rival = listed(rival->unknowns);
       found.determined = 3 * from_guesses(fit_) < from_guesses(*rival);

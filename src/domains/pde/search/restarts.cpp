@@ -2,13 +2,14 @@
 
 #include <ATen/ATen.h>
 
-#include <map>
 #include <numbers>
+#include <set>
 
 namespace palmette::pde {
 namespace {
 
-constexpr double kClearDeviance = 9;  // Three standard deviations.
+constexpr double kClearDeviance = 9;      // Three standard deviations.
+constexpr double kNearNyquist = 2.0 / 3;  // Three measurements in a swing.
 
 at::Tensor times(const at::Tensor& unknowns, int64_t i, double factor) {
   at::Tensor changed = unknowns.clone();
@@ -27,10 +28,10 @@ Restarts::Restarts(ForwardModel& model, const ForwardModel::Trial& fit, const at
       least_deviance_(deviance(fit)),
       most_work_(work),
       most_solutions_(model.solutions() + (is_poor ? 1500 : 600)),
-      scans_left_(is_poor ? guesses.numel() : 0) {
+      scans_left_(is_poor ? guesses.numel() : 0),
+      aliases_left_(guesses.numel()) {
   if (guessed_.task) guessed_ratio_ = model_.nyquist_ratio(guessed_);
-  if (guessed_ratio_ > 2.0 / 3)
-    scans_left_ = guesses.numel();  // With under three samples a swing, an alias may be meant.
+  if (guessed_ratio_ > 1) scans_left_ = guesses.numel();  // An alias may be meant.
   model_.limit_work(10);
   for (int64_t i = 0; is_poor && i < guesses.numel(); ++i) starts_.push_back(times(fit.unknowns, i, -1));
   start_about(fit.unknowns);
@@ -58,33 +59,61 @@ bool Restarts::step() {
     scan(--scans_left_);
   } else if (guessed_.task && (has_work_left() || swaps_.empty())) {
     descend(std::exchange(guessed_, {}));
+  } else if (aliases_left_ > 0) {
+    while (aliases_left_ > 0) try_aliases(--aliases_left_);
   } else {
     std::deque<at::Tensor>& from = !starts_.empty() && (has_work_left() || swaps_.empty()) ? starts_ : swaps_;
     const at::Tensor start = from.front();
     from.pop_front();
     descend(model_.solved_at(start));
   }
-  return has_swaps_left() || (!starts_.empty() && has_work_left());
+  return has_rivals_left() || (!starts_.empty() && has_work_left());
 }
 
 // A frequency or an exponent fits only within a few percent. The golden ratio spreads the values evenly wherever the
-// work cuts them off. Aliases fit equally well, so these each have their own best: the frequencies that the
-// measurements resolve, the three bands of aliases about the first guess, and all the others.
+// work cuts them off. An alias may hide the frequency that the measurements resolve, so each kind has its own best.
 void Restarts::scan(int64_t unknown) {
   constexpr int kValues = 144;
   constexpr double kWidest = 12;
   const double most_work = std::lerp(model_.work(), most_work_, 1 / static_cast<double>(scans_left_ + 2));
   if (guesses_[unknown].item<double>() == 0) return;
-  std::map<double, ForwardModel::Trial> bests;
+  std::array<ForwardModel::Trial, 2> bests;
   for (int i = 1; i <= kValues && model_.work() < most_work; ++i) {
     const double place = 2 * std::fmod(i * std::numbers::phi, 1) - 1;
     ForwardModel::Trial trial = model_.solved_at(times(guesses_, unknown, std::pow(kWidest, place)));
-    if (!trial.task) continue;
-    const double band = std::floor(model_.nyquist_ratio(trial));
-    ForwardModel::Trial& best = bests[band == 0 || std::abs(band - std::floor(guessed_ratio_)) <= 1 ? band : INFINITY];
-    if (deviance(trial) < (best.task ? deviance(best) : INFINITY)) best = std::move(trial);
+    if (trial.task) keep_better(bests.at(model_.nyquist_ratio(trial) > 1 ? 1 : 0), trial);
   }
-  for (auto& [band, best] : bests) descend(std::move(best));
+  for (ForwardModel::Trial& best : bests) descend(std::move(best));
+}
+
+// In units of Nyquist's limit, the aliases of r are 2 m + r and 2 m - r, which is one between each two whole numbers.
+// The frequency is taken to go as some power of the unknown, and is known only to a few percent.
+void Restarts::try_aliases(int64_t unknown) {
+  constexpr double kProbe = 1.5, kStep = 1.015;
+  const ForwardModel::Trial fit = best_fits().front();
+  const double ratio = model_.nyquist_ratio(fit), folded = std::abs(std::remainder(ratio, 2));
+  if (!(std::max(ratio, guessed_ratio_) > kNearNyquist) || !std::isfinite(ratio)) return;
+  const auto ratio_at = [&](const at::Tensor& unknowns) {
+    const ForwardModel::Trial trial = model_.solved_at(unknowns);
+    return trial.task ? model_.nyquist_ratio(trial) : NAN;
+  };
+  const double power = std::log(ratio_at(times(fit.unknowns, unknown, kProbe)) / ratio) / std::log(kProbe);
+  if (!(std::abs(power) > 0.2)) return;
+  const double guessed = std::floor(guessed_ratio_);
+  for (const double band : std::set{0.0, std::max(guessed - 1, 0.0), guessed, guessed + 1}) {
+    if (band == std::floor(ratio)) continue;
+    const double alias = std::fmod(band, 2) == 0 ? band + folded : band + 1 - folded;
+    const at::Tensor near = times(fit.unknowns, unknown, std::pow(alias / ratio, 1 / power));
+    const double correction = alias / ratio_at(near);
+    ForwardModel::Trial best;
+    for (int i = -3; i <= 3 && std::isfinite(correction); ++i)
+      keep_better(best, model_.solved_at(times(near, unknown, std::pow(correction * std::pow(kStep, i), 1 / power))));
+    descend(std::move(best));
+  }
+}
+
+void Restarts::keep_better(ForwardModel::Trial& best, const ForwardModel::Trial& trial) const {
+  if (trial.task && deviance(trial) < (best.task ? deviance(best) : INFINITY)) best = trial;
 }
 
 void Restarts::descend(ForwardModel::Trial trial) {

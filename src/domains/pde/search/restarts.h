@@ -12,12 +12,12 @@ namespace palmette::pde {
 class Restarts {
  public:
   /// If the fit `is_poor`, each unknown is also scanned about its first guess, and tried with the other sign. It ends
-  /// once the model has taken `work`, but not before it has tried each swap.
+  /// once the model has taken `work`, but not before it has tried each swap and alias.
   Restarts(ForwardModel& model, const ForwardModel::Trial& fit, const at::Tensor& guesses, bool is_poor, double work);
 
   /// Descends from one start. Returns false once it has ended.
   bool step();
-  [[nodiscard]] bool has_swaps_left() const { return !swaps_.empty(); }
+  [[nodiscard]] bool has_rivals_left() const { return !swaps_.empty() || aliases_left_ > 0; }
   /// The fits that the measurements cannot tell from the best one. The nearest to the first guesses comes first.
   [[nodiscard]] std::vector<ForwardModel::Trial> best_fits() const;
   [[nodiscard]] bool is_clearly_worse(const ForwardModel::Trial& fit, const ForwardModel::Trial& other) const;
@@ -27,6 +27,10 @@ class Restarts {
   void start_about(const at::Tensor& unknowns);
   /// Descends from the best of many values of one unknown, with the others at their first guesses.
   void scan(int64_t unknown);
+  /// Descends from the values of one unknown that give aliases of the best fit: that which the measurements resolve,
+  /// and those about the first guess.
+  void try_aliases(int64_t unknown);
+  void keep_better(ForwardModel::Trial& best, const ForwardModel::Trial& trial) const;
   void descend(ForwardModel::Trial trial);
   [[nodiscard]] at::Tensor deviations_of(const ForwardModel::Trial& trial) const;
   /// Twice the negative logarithm of the likelihood.
@@ -39,7 +43,7 @@ class Restarts {
   std::deque<at::Tensor> starts_, swaps_;
   std::vector<ForwardModel::Trial> fits_;
   double least_deviance_, most_work_;
-  int64_t most_solutions_, scans_left_;
+  int64_t most_solutions_, scans_left_, aliases_left_;
 };
 
 }  // namespace palmette::pde
