@@ -229,6 +229,15 @@ def packed_decoding(setup: Setup) -> Measurement:
     return found
 
 
+def coded_decoding(setup: Setup) -> Measurement:
+    """With codes of four bits, plainly rounded, against Palmette's own dense speed."""
+    data = {"calibration": setup.text(), "samples": 2, "held_out": 1, "window": 32}
+    coded = setup.folder / "coded"
+    palmette.compress_model(setup.llama(), coded, type="P4", method="nearest", device=setup.device, force=True, **data)
+    dense = decoding_rate(setup, setup.llama())
+    return {"dense_tokens_per_second": dense, "speedup": decoding_rate(setup, coded) / dense}
+
+
 CASES = {
     "train": training,
     "muon": muon,
@@ -236,6 +245,7 @@ CASES = {
     "sparseswaps": sparse_swaps,
     "decode": decoding,
     "packed": packed_decoding,
+    "codes": coded_decoding,
 }
 
 

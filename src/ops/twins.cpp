@@ -273,7 +273,8 @@ Twins panels_twins(Inputs& in, at::ScalarType stored, double zeros, int bits, bo
       bits > 0 ? coded(weight, bits, zeros)
                : PanelMatrix::pack(weight.masked_fill(in.on_host(weight.sizes()).erf().abs() < zeros, 0), stored);
   const at::ScalarType type = in.device.is_cpu() ? at::kFloat : at::kBFloat16;
-  const at::Tensor dense = packed.unpack().to(in.device, type), bias = in.normal({weight.size(0)}, type);
+  const at::Tensor dense = packed.unpack().to(in.device, type), bias = in.normal({weight.size(0)}),
+                   rounded_bias = bias.to(type);
   const auto resident = in.device.is_cpu() ? nullptr : std::make_shared<DeviceMatrix>(packed, in.device);
   Tensors inputs;
   for (const int64_t rows : is_prompt ? std::set{in.length(19, 64), in.length(gpu::CodedProduct::kMostRows + 1, 64)}
@@ -282,7 +283,7 @@ Twins panels_twins(Inputs& in, at::ScalarType stored, double zeros, int bits, bo
   return both_ways([=](bool tuned) {
     Tensors results;
     for (const at::Tensor& x : inputs) {
-      results.push_back(!tuned     ? at::linear(x, dense, bias)
+      results.push_back(!tuned     ? at::linear(x, dense, rounded_bias)
                         : resident ? resident->multiply(x, bias)
                                    : multiply(x, packed, bias));
     }

@@ -162,7 +162,6 @@ int64_t block_across() { return block.across; }
 int64_t block_down() { return block.down; }
 
 void sync_block() { block.sync_block(); }
-void sync_warp() { block.sync_warp(); }
 void atomic_add(int& sum, int term) { sum += term; }
 
 uint32_t vote(bool yes) {
@@ -194,6 +193,7 @@ T& element(const Buffer& buffer, int64_t index) {
 }
 
 int count_bits(uint32_t word) { return std::popcount(word); }
+uint32_t wrapped(uint32_t x, uint32_t cycle) { return x < cycle ? x : x - cycle; }
 uint32_t dot_of_bytes(uint32_t a, uint32_t b, uint32_t sum) {
   for (int i = 0; i < 4; ++i) sum += (a >> 8 * i & 0xFF) * (b >> 8 * i & 0xFF);
   return sum;
@@ -229,6 +229,8 @@ uint16_t half_of(float x) { return c10::Half(x).x; }
 uint16_t bfloat16_of(float x) { return c10::BFloat16(x).x; }
 float exponential(float x) { return std::exp(x); }
 float reciprocal(float x) { return 1 / x; }
+float inverse_root(float x) { return 1 / std::sqrt(x); }
+int knob(const char*, int usual) { return usual; }  // TUNING
 
 /// As little as any GPU has that the kernels are built for.
 int64_t shared_bytes(int /*device*/) { return 99 << 10; }

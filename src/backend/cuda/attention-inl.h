@@ -9,18 +9,19 @@ namespace {
 
 constexpr int kChannels = 8, kAttendingThreads = 512;
 
-/// The lanes that take a key.
-constexpr int lanes_for(int width) {
-  int lanes = 1;
-  while (lanes * kChannels < width) lanes *= 2;
-  return lanes;
+/// The logarithm of the lanes that take a key.
+constexpr int lane_bits(int width) {
+  int bits = 0;
+  while (kChannels << bits < width) ++bits;
+  return bits;
 }
 
 /// Every thread of the block calls each of its functions.
 class HeadSplit {
  public:
-  PALMETTE_DEVICE explicit HeadSplit(const NextAttention& a)
+  PALMETTE_DEVICE HeadSplit(const NextAttention& a, int bits)
       : a_(a),
+        bits_(bits),
         row_(static_cast<int>(block_down())),
         head_(static_cast<int>(block_across()) / a.splits),
         key_head_(head_ / (a.heads / a.key_heads)),
@@ -41,7 +42,7 @@ class HeadSplit {
 
   PALMETTE_DEVICE void fetch_ahead() const {
     const int64_t key = a_.width * (cache().keys.type == Type::kFloat32 ? 4 : 2);
-    if (head_ % (a_.heads / a_.key_heads) != 0) return;
+    if (thread_index() != thread_count() - 1 || head_ % (a_.heads / a_.key_heads) != 0) return;
     for (const Buffer* store : {&cache().keys, &cache().values})
       prefetch(*store, (first_key_ + begin_) * key, Least()((end_ - begin_) * key, int64_t{64} << 10));
   }
@@ -68,55 +69,73 @@ class HeadSplit {
 
   template <Type kType>
   PALMETTE_DEVICE void attend() {
-    constexpr int kChunks = kChannels / kInChunk<kType>, kAtOnce = kChunks == 1 ? 3 : 1;
-    const int lanes = lanes_for(a_.width), keys = thread_count() / lanes, channel = thread_index() % lanes * kChannels;
-    float query[kChannels];
-    for (int i = 0; i < kChannels; ++i)
-      query[i] = channel < a_.width ? shared_memory<float>(kReductionBytes)[channel + i] : 0;
-    for (int first = begin_; first < end_; first += kAtOnce * keys) {
-      const auto key_of = [&](int i) { return first + i * keys + thread_index() / lanes; };
+    constexpr int kChunks = kChannels / kInChunk<kType>, kAtOnce = 2 / kChunks;
+    const int keys = thread_count() >> bits_, own_key = thread_index() >> bits_;
+    const int channel = (thread_index() & ((1 << bits_) - 1)) * kChannels, in_key = a_.width / kInChunk<kType>;
+    const int own_end = channel < a_.width ? end_ - own_key : 0, warp_end = end_ - (warp_index() * kWarp >> bits_);
+    const Buffer key_store = cache().keys, value_store = cache().values;
+    const int64_t start = (first_key_ + own_key) * in_key + channel / kInChunk<kType>;
+    Quad query[2] = {};
+    for (int i = 0; i < 2 && channel < a_.width; ++i)
+      query[i] = shared_memory<Quad>(kReductionBytes)[channel / kQuad + i];
+    for (int first = begin_; first < warp_end; first += kAtOnce * keys) {
       Chunk k[kAtOnce][kChunks] = {}, v[kAtOnce][kChunks] = {};
 #pragma unroll
       for (int i = 0; i < kAtOnce * kChunks; ++i) {
-        if (key_of(i / kChunks) >= end_ || channel >= a_.width) continue;
-        const int64_t place = ((first_key_ + key_of(i / kChunks)) * a_.width + channel) / kInChunk<kType> + i % kChunks;
-        k[i / kChunks][i % kChunks] = element<Chunk>(cache().keys, place);
-        v[i / kChunks][i % kChunks] = element<Chunk>(cache().values, place);
+        const int key = first + i / kChunks * keys;
+        if (key >= own_end) continue;
+        k[i / kChunks][i % kChunks] = element<Chunk>(key_store, start + key * in_key + i % kChunks);
+        v[i / kChunks][i % kChunks] = element<Chunk>(value_store, start + key * in_key + i % kChunks);
       }
-      float scores[kAtOnce] = {};
+      float scores[kAtOnce] = {}, peak = peak_;
 #pragma unroll
       for (int i = 0; i < kAtOnce * kChannels; ++i)
-        scores[i / kChannels] =
-            fmaf(query[i % kChannels], number_in<kType>(k[i / kChannels], i % kChannels), scores[i / kChannels]);
-      for (int distance = lanes / 2; distance > 0; distance /= 2) {
+        scores[i / kChannels] = fmaf(query[i / kQuad % 2][i % kQuad], number_in<kType>(k[i / kChannels], i % kChannels),
+                                     scores[i / kChannels]);
+#pragma unroll 1
+      for (int distance = 1; distance >> bits_ == 0; distance *= 2) {
         for (float& score : scores) score += shuffle(score, lane_index() ^ distance);
       }
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
-        if (key_of(i) < end_) take<kType>(a_.cap > 0 ? tanhf(scores[i] / a_.cap) * a_.cap : scores[i], v[i]);
+        if (a_.cap > 0) scores[i] = tanhf(scores[i] / a_.cap) * a_.cap;
+        if (first + i * keys >= own_end) scores[i] = -INFINITY;
+        peak = fmaxf(peak, scores[i]);
+      }
+      rescale(peak);
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        const float weight = exponential(scores[i] - peak);
+        for (int j = 0; j < kChannels; ++j) sums_[j] = fmaf(weight, number_in<kType>(v[i], j), sums_[j]);
+        sums_[kChannels] += weight;
       }
     }
   }
 
   /// Joins the lanes' sums. A split leaves them with their total weight and their largest score.
   PALMETTE_DEVICE void leave() {
-    const int lanes = lanes_for(a_.width), stride = a_.width + 1;
-    const float peak = over_block(peak_, Most());
-    rescale(peak);
-    for (int distance = lanes; distance < kWarp; distance *= 2) {
+    const int stride = a_.width + kQuad;
+    rescale(over_warp(peak_, Most()));
+#pragma unroll 1
+    for (int distance = 1 << bits_; distance < kWarp; distance *= 2) {
       for (float& sum : sums_) sum += shuffle(sum, lane_index() ^ distance);
     }
-    float* const shared = shared_memory<float>(kReductionBytes);  // [warps, width + 1]
-    for (int i = 0; i < kChannels && lane_index() * kChannels < a_.width; ++i)
-      shared[warp_index() * stride + lane_index() * kChannels + i] = sums_[i];
-    if (lane_index() == 0) shared[warp_index() * stride + a_.width] = sums_[kChannels];
+    float* const shared = shared_memory<float>(kReductionBytes) + a_.width;  // After the query, [warps, stride].
+    Quad* const own = reinterpret_cast<Quad*>(shared + warp_index() * stride);
+    for (int i = 0; i < 2 && lane_index() * kChannels < a_.width; ++i)
+      own[2 * lane_index() + i] = {{sums_[4 * i], sums_[4 * i + 1], sums_[4 * i + 2], sums_[4 * i + 3]}};
+    if (lane_index() == 0) own[a_.width / kQuad] = {{sums_[kChannels], peak_}};
     sync_block();
+    if (warp_index() * kWarp >= a_.width) return;
+    const float* const ending = shared + Least()(lane_index(), warp_count() - 1) * stride + a_.width;
+    const float peak = over_warp(ending[1], Most()),
+                factor = lane_index() < warp_count() ? exponential(ending[1] - peak) : 0;
+    const float total = over_warp(factor * ending[0], Plus());
+    float sum = 0;
+#pragma unroll 4
+    for (int warp = 0; warp < warp_count(); ++warp)
+      sum = fmaf(shuffle(factor, warp), shared[warp * stride + Least()(thread_index(), a_.width)], sum);
     if (thread_index() >= a_.width) return;
-    float sum = 0, total = 0;
-    for (int warp = 0; warp < warp_count(); ++warp) {
-      sum += shared[warp * stride + thread_index()];
-      total += shared[warp * stride + a_.width];
-    }
     const int64_t place = int64_t{row_} * a_.heads * a_.splits + block_across();
     if (a_.splits == 1) return store(a_.out, place * a_.width + thread_index(), sum / total);
     element<float>(a_.partials, place * (a_.width + 2) + thread_index()) = sum;
@@ -134,16 +153,8 @@ class HeadSplit {
     peak_ = peak;
   }
 
-  template <Type kType>
-  PALMETTE_DEVICE void take(float score, const Chunk* value) {
-    rescale(fmaxf(peak_, score));
-    const float weight = exponential(score - peak_);
-#pragma unroll
-    for (int i = 0; i < kChannels; ++i) sums_[i] = fmaf(weight, number_in<kType>(value, i), sums_[i]);
-    sums_[kChannels] += weight;
-  }
-
   const NextAttention& a_;
+  int bits_;  // The lane_bits.
   int row_, head_, key_head_, position_, cache_ = 0;
   int64_t first_key_;  // Of its key head, among all those of the cache.
   int begin_, end_;
@@ -154,8 +165,8 @@ class HeadSplit {
 
 template <Type kType>
 PALMETTE_HALF_KERNEL(kAttendingThreads)
-void attend_next_kernel(PALMETTE_CONSTANT NextAttention a) {
-  HeadSplit split(a);
+void attend_next_kernel(PALMETTE_CONSTANT NextAttention a, int bits) {
+  HeadSplit split(a, bits);
   split.fetch_ahead();
   wait_for_previous();
   allow_next();  // Any sooner, and the next blocks would crowd the processors that the last kernel leaves first.
@@ -190,14 +201,14 @@ void attend_next(const Queue& queue, const NextAttention& a) {
   // Many short splits fill the GPU by themselves, and their blocks are quicker to end if they are small.
   const bool are_many = a.rows * a.heads > 2 * processors(queue.device) && longest <= 1024;
   const int threads =
-      std::max(for_channels, threads_for(longest * lanes_for(a.width) / 2, kAttendingThreads / (are_many ? 4 : 1)));
+      std::max(for_channels, threads_for((longest << lane_bits(a.width)) / 2, kAttendingThreads / (are_many ? 4 : 1)));
   launch(type == Type::kFloat32   ? attend_next_kernel<Type::kFloat32>
          : type == Type::kFloat16 ? attend_next_kernel<Type::kFloat16>
                                   : attend_next_kernel<Type::kBFloat16>,
          queue,
          {a.heads * a.splits, a.rows, threads,
-          kReductionBytes + threads / kWarp * (a.width + 1) * int64_t{sizeof(float)}, true},
-         a);
+          kReductionBytes + (threads / kWarp + 1) * (a.width + kQuad) * int64_t{sizeof(float)}, true},
+         a, lane_bits(a.width));
   if (a.splits > 1) launch(join_splits_kernel, queue, {a.rows * a.heads, 1, for_channels, 0, true}, a);
 }
 

@@ -17,10 +17,10 @@ constexpr int strips_of(const Matrix& w) { return (w.outputs + kStrip - 1) / kSt
 struct Strip {
   PALMETTE_DEVICE Strip(const Matrix& w, int strip)
       : codes(strip * kStrip < w.leading_outputs ? w.leading : w.values),
+        steps(w.steps),
         bits(strip * kStrip < w.leading_outputs ? kLeadingBits : w.bits),
-        first_tile(int64_t{groups_of(w)} *
-                   (strip * kStrip < w.leading_outputs ? strip : strip - w.leading_outputs / kStrip)),
-        first_steps(int64_t{groups_of(w)} * strip) {}
+        first_tile(groups_of(w) * (strip * kStrip < w.leading_outputs ? strip : strip - w.leading_outputs / kStrip)),
+        first_steps(groups_of(w) * strip) {}
 
   /// Calls `work` with the codes' bits as its template argument.
   template <class Work>
@@ -32,9 +32,9 @@ struct Strip {
     work.template operator()<kLeadingBits>();
   }
 
-  Buffer codes;
+  Buffer codes, steps;
   int bits;
-  int64_t first_tile, first_steps;
+  int first_tile, first_steps;
 };
 
 /// A lane's part of a tile. A word of a plane has some bits of the codes of a few lines, each of four inputs.
@@ -43,11 +43,11 @@ class Tile {
  public:
   Tile() = default;
 
-  PALMETTE_DEVICE Tile(const Matrix& w, const Strip& strip, int group)
-      : steps_(element<uint16_t>(w.steps, (strip.first_steps + group) * (kStrip / 2) + lane_index() / 4)) {
+  PALMETTE_DEVICE Tile(const Strip& strip, int group)
+      : steps_(element<uint16_t>(strip.steps, (strip.first_steps + group) * (kStrip / 2) + lane_index() / 4)) {
     const auto words = [&](int row) {
-      return element<Words>(strip.codes,
-                            ((strip.first_tile + group) * 2 * kBits + row) * (kStrip / 2) + lane_index() / 4);
+      return element<Pair<uint32_t>>(strip.codes,
+                                     ((strip.first_tile + group) * 2 * kBits + row) * (kStrip / 2) + lane_index() / 4);
     };
     for (int i = 0; i < kLow / 2; ++i) low_[i] = words(lane_index() % 4 * (kLow / 2) + i);
     if (kHigh > 0) high_ = words(2 * kLow + lane_index() % 4 * kHigh / 2);
@@ -77,11 +77,7 @@ class Tile {
  private:
   static constexpr int kLow = kBits < 4 ? 2 : 4, kHigh = kBits - kLow;
 
-  struct alignas(8) Words {
-    uint32_t of[2];
-  };
-
-  Words low_[kLow / 2] = {}, high_{};
+  Pair<uint32_t> low_[kLow / 2] = {}, high_{};
   uint32_t steps_ = 0;
 };
 
@@ -119,16 +115,18 @@ struct CodedQuad {
   float step;
 };
 
-/// A thread for each quad of the padded rows.
-PALMETTE_KERNEL void code_inputs_kernel(CodedProduct p) {
+/// A thread for each quad of the padded rows of a group.
+PALMETTE_KERNEL void code_inputs_kernel(PALMETTE_CONSTANT CodedProduct p) {
+  constexpr int kLanes = kGroup / kQuad;
   allow_next();
   wait_for_previous();
-  const int padded = groups_of(p.weight) * (kGroup / kQuad), quads = p.weight.inputs / kQuad;
-  const auto place = static_cast<int>(global_index()), row = place / padded, quad = place % padded;
+  const auto row = static_cast<int>(global_index()) / kLanes,
+             quad = static_cast<int>(block_down()) * kLanes + lane_index() % kLanes;
+  const int quads = p.weight.inputs / kQuad;
   const CodedQuad x(p.weight, row < p.rows && quad < quads ? load_quad(p.x, row * quads + quad) : Quad{}, quad);
-  if (row >= p.rows) return;
-  element<uint32_t>(p.bytes, place) = x.bytes;
-  if (quad % (kGroup / kQuad) == 0) element<float>(p.steps, place / (kGroup / kQuad)) = x.step;
+  const int64_t place = block_down() * CodedProduct::padded(p.rows) + row;
+  element<uint32_t>(p.bytes, place * kLanes + quad % kLanes) = x.bytes;
+  if (quad % kLanes == 0) element<float>(p.steps, place) = x.step;
 }
 
 constexpr int kCodedWarps = 8;
@@ -141,26 +139,25 @@ PALMETTE_KERNEL void multiply_codes_kernel(PALMETTE_CONSTANT CodedProduct p) {
             first = static_cast<int>(block_down()) * 8 * kEights;
   const Strip strip(w, static_cast<int>(block_across()));
   allow_next();
-  prefetch(strip.codes, strip.first_tile * strip.bits * kPlaneBytes, groups * strip.bits * kPlaneBytes);
+  if (thread_index() == 0)
+    prefetch(strip.codes, int64_t{strip.first_tile} * strip.bits * kPlaneBytes, groups * strip.bits * kPlaneBytes);
   wait_for_previous();
   const auto table = element<Chunk>(w.levels, 0);
   Quad sums[kEights] = {};
   strip.with_bits([&]<int kBits>() {
 #pragma unroll 2
     for (int group = warp_index(); group < groups; group += warp_count()) {
-      const auto place_of = [&](int row) { return Least()(first + row, rows - 1) * groups + group; };
-      const Tile<kBits> tile(w, strip, group);
+      const int place = group * static_cast<int>(CodedProduct::padded(rows)) + first;
+      const Tile<kBits> tile(strip, group);
       Chunk operands[2];
       tile.decode(table, operands);
 #pragma unroll
       for (int eight = 0; eight < kEights; ++eight) {
-        const QuadOf<int> products = tile_products(
-            operands, element<Chunk>(p.bytes, 4 * place_of(8 * eight + lane_index() / 4) + lane_index() % 4));
-        for (int i = 0; i < kQuad; ++i) {
-          const float step =
-              tile.step(i / 2) * element<float>(p.steps, place_of(8 * eight + lane_index() % 4 * 2 + i % 2));
-          sums[eight][i] = fmaf(static_cast<float>(products[i]), step, sums[eight][i]);
-        }
+        const QuadOf<int> products =
+            tile_products(operands, element<Chunk>(p.bytes, 4 * (place + 8 * eight) + lane_index()));
+        const auto steps = element<Pair<float>>(p.steps, place / 2 + 4 * eight + lane_index() % 4);
+        for (int i = 0; i < kQuad; ++i)
+          sums[eight][i] = fmaf(static_cast<float>(products[i]) * tile.step(i / 2), steps.of[i % 2], sums[eight][i]);
       }
     }
   });
@@ -182,10 +179,9 @@ PALMETTE_KERNEL void multiply_codes_kernel(PALMETTE_CONSTANT CodedProduct p) {
 }
 
 void multiply_codes(const Queue& queue, const CodedProduct& p) {
-  const int64_t quads = p.rows * groups_of(p.weight) * (kGroup / kQuad),
-                rows = p.rows <= 8 ? 8 : (p.rows <= 16 ? 16 : 32);
+  const int64_t padded = CodedProduct::padded(p.rows), rows = std::min<int64_t>(padded, 32);
   const int warps = std::min(groups_of(p.weight), kCodedWarps);
-  launch(code_inputs_kernel, queue, {.across = divide_up(quads, 256), .early = true}, p);
+  launch(code_inputs_kernel, queue, {padded / 8, groups_of(p.weight), 8 * kGroup / kQuad, 0, true}, p);
   launch(rows == 8 ? multiply_codes_kernel<1> : (rows == 16 ? multiply_codes_kernel<2> : multiply_codes_kernel<4>),
          queue,
          {strips_of(p.weight), divide_up(p.rows, rows), warps * kWarp, warps * rows * kStrip * int64_t{sizeof(float)},
@@ -201,7 +197,7 @@ PALMETTE_KERNEL void expand_codes_kernel(PALMETTE_CONSTANT Expansion e) {
   const Strip strip(w, index / groups);
   const auto table = element<Chunk>(w.levels, 0);
   strip.with_bits([&]<int kBits>() {
-    const Tile<kBits> tile(w, strip, group);
+    const Tile<kBits> tile(strip, group);
 #pragma unroll
     for (int own = 0; own < 2; ++own) {
       const int64_t output = index / groups * kStrip + lane_index() / 4 * 2 + own;

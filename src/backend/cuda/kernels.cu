@@ -19,6 +19,10 @@ namespace palmette::gpu {
 namespace {
 
 constexpr unsigned kAllLanes = 0xFFFFFFFF;
+int knob(const char* name, int usual) {
+  const char* v = std::getenv(name);
+  return v ? std::atoi(v) : usual;
+}  // TUNING
 
 PALMETTE_DEVICE int thread_index() { return threadIdx.x; }
 PALMETTE_DEVICE int thread_count() { return blockDim.x; }
@@ -26,7 +30,6 @@ PALMETTE_DEVICE int64_t block_across() { return blockIdx.x; }
 PALMETTE_DEVICE int64_t block_down() { return blockIdx.y; }
 
 PALMETTE_DEVICE void sync_block() { __syncthreads(); }
-PALMETTE_DEVICE void sync_warp() { __syncwarp(); }
 PALMETTE_DEVICE uint32_t vote(bool yes) { return __ballot_sync(kAllLanes, yes); }
 PALMETTE_DEVICE void atomic_add(int& sum, int term) { atomicAdd(&sum, term); }
 
@@ -48,12 +51,14 @@ PALMETTE_DEVICE T& element(const Buffer& buffer, int64_t index) {
   return static_cast<T*>(buffer.data)[index];
 }
 
-/// Asks for some bytes of a buffer to be brought into the L2 cache. Every thread of the block calls it.
+/// Asks for some bytes of a buffer to be brought into the L2 cache. One thread calls it. Before Hopper it does nothing.
 PALMETTE_DEVICE void prefetch(const Buffer& buffer, int64_t begin, int64_t bytes) {
-  constexpr int kLine = 128;
-  const char* const first = static_cast<const char*>(buffer.data) + begin;
-  for (int64_t i = thread_index() * kLine; i < bytes; i += thread_count() * kLine)
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(first + i));
+#if __CUDA_ARCH__ >= 900
+  if (bytes < kAlignment) return;
+  asm volatile(
+      "cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(static_cast<char*>(buffer.data) + (begin & -kAlignment)),
+      "r"(static_cast<int>(bytes & -kAlignment)));
+#endif
 }
 
 /// From Hopper on, an early kernel may start once all the blocks before it have allowed that. Until it has waited for
@@ -71,6 +76,8 @@ PALMETTE_DEVICE void wait_for_previous() {
 }
 
 PALMETTE_DEVICE int count_bits(uint32_t word) { return __popc(word); }
+/// x modulo a cycle, if it is less than twice that.
+PALMETTE_DEVICE uint32_t wrapped(uint32_t x, uint32_t cycle) { return __viaddmin_u32(x, -cycle, x); }
 /// The sum plus the products of four pairs of bytes.
 PALMETTE_DEVICE uint32_t dot_of_bytes(uint32_t a, uint32_t b, uint32_t sum) { return __dp4a(a, b, sum); }
 /// Four of the eight bytes of two words, whose numbers are the low three bits of the selector's first nibbles.
@@ -94,6 +101,7 @@ PALMETTE_DEVICE uint16_t half_of(float x) { return __half_as_ushort(__float2half
 PALMETTE_DEVICE uint16_t bfloat16_of(float x) { return __bfloat16_as_ushort(__float2bfloat16_rn(x)); }
 PALMETTE_DEVICE float exponential(float x) { return __expf(x); }
 PALMETTE_DEVICE float reciprocal(float x) { return __fdividef(1, x); }
+PALMETTE_DEVICE float inverse_root(float x) { return rsqrtf(x); }
 
 void require_success(cudaError_t status) {
   if (status != cudaSuccess) throw std::runtime_error(std::string("CUDA: ") + cudaGetErrorString(status));
@@ -129,12 +137,14 @@ void launch(void (*kernel)(Task, Rest...), const Queue& queue, const Grid& grid,
   }
   cudaLaunchAttribute early{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
   early.val.programmaticStreamSerializationAllowed = 1;
+  if (grid.early)
+    cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, knob("K_CARVE", -1));  // TUNING
   const cudaLaunchConfig_t config{.gridDim = {static_cast<unsigned>(grid.across), static_cast<unsigned>(grid.down)},
                                   .blockDim = {static_cast<unsigned>(grid.threads)},
                                   .dynamicSmemBytes = static_cast<size_t>(grid.shared_bytes),
                                   .stream = static_cast<cudaStream_t>(queue.stream),
                                   .attrs = &early,
-                                  .numAttrs = grid.early && can_start_early(kernel) ? 1U : 0U};
+                                  .numAttrs = grid.early && knob("K_EARLY", 1) && can_start_early(kernel) ? 1U : 0U};
   require_success(cudaLaunchKernelEx(&config, kernel, task, rest...));
 }
 

@@ -137,7 +137,7 @@ struct Matrix {
   int outputs, inputs;  ///< The inputs are a multiple of kQuad.
   Buffer values;
   Buffer scales;       ///< bfloat16. For int8 values, [outputs, groups]. For codes, one for each output.
-  int group_bits = 0;  ///< For int8 values, the logarithm of the inputs that share a scale. It is at least 6 if sparse.
+  int group_bits = 0;  ///< For int8 values, the logarithm of the inputs that share a scale. It is at least 8 if sparse.
   Buffer gaps;         ///< Each packet's two words.
   Buffer starts;       ///< int32 [outputs + 1]: each row's first packet.
   Buffer steps, levels, input_scales;  ///< For codes. Without input scales, the inputs are not rotated.
@@ -167,7 +167,8 @@ struct Packet {
 };
 
 /// out = onto + scale (f(x) W^T + bias) for a few rows, without unpacking W. The outputs of up to three layers follow
-/// one another. Each row reads the weights for itself, and rounds f(x) to 8 bits for codes, as a CPU does.
+/// one another. The biases, the norm and `onto` are in float32. No kernel just before may have written the weights.
+/// Each row reads the weights for itself, and rounds f(x) to 8 bits for codes, as a CPU does.
 struct RowProduct {
   static constexpr int kMostLayers = 3, kMostWarps = 16;
   /// Expanding a matrix for cuBLAS takes about as long as so many rows.
@@ -185,10 +186,11 @@ struct RowProduct {
   /// The inputs that a block holds, with their padding.
   static constexpr int width(int inputs) { return (Packet::cycle(inputs) + 127) / 128 * 128; }
   /// A block's shared memory has a few sums, then the inputs as floats with an eighth of padding, and then spare room.
-  /// That holds the inputs as bytes and their steps, or each warp's scales of a sparse row.
+  /// That holds the inputs as bytes and their steps, or the scales of its sparse rows.
   static constexpr int kInputsAt = 2048;
-  static constexpr int spare_at(int held) { return kInputsAt + held / 8 * 9 * 4; }
-  static constexpr int64_t shared_bytes(int inputs) { return spare_at(width(inputs)) + width(inputs) / 8 * 9; }
+  static constexpr int spare_at(int inputs) { return kInputsAt + width(inputs) / 8 * 9 * 4; }
+  static constexpr int spare_bytes(int inputs) { return std::max(width(inputs) / 8 * 9, 8192); }
+  static constexpr int64_t shared_bytes(int inputs) { return spare_at(inputs) + spare_bytes(inputs); }
 
   Matrix layers[kMostLayers];  // NOLINT(modernize-avoid-c-arrays)
   Buffer biases[kMostLayers];  // NOLINT(modernize-avoid-c-arrays)
@@ -209,9 +211,12 @@ struct CodedProduct {
   /// For more, expanding the matrix for cuBLAS is faster.
   static constexpr int64_t kMostRows = 64;
 
+  static constexpr int64_t padded(int64_t rows) { return rows <= 16 ? (rows + 7) / 8 * 8 : (rows + 31) / 32 * 32; }
+
   Matrix weight;
   Buffer x, bias, out;
-  Buffer bytes, steps;  ///< Room for the rounded inputs: int8 [rows, groups, 64] and float32 [rows, groups].
+  Buffer bytes,
+      steps;  ///< Room for the rounded inputs: int8 [groups, padded rows, 64] and float32 [groups, padded rows].
   int64_t rows;
 };
 

@@ -16,9 +16,9 @@ constexpr int threads_for(int64_t items, int most) {
   return static_cast<int>(std::min<int64_t>(divide_up(items, 2 * kWarp) * kWarp, most));
 }
 
-PALMETTE_DEVICE int lane_index() { return thread_index() % kWarp; }
-PALMETTE_DEVICE int warp_index() { return thread_index() / kWarp; }
-PALMETTE_DEVICE int warp_count() { return thread_count() / kWarp; }
+PALMETTE_DEVICE int lane_index() { return thread_index() & (kWarp - 1); }
+PALMETTE_DEVICE int warp_index() { return thread_index() >> 5; }
+PALMETTE_DEVICE int warp_count() { return thread_count() >> 5; }
 PALMETTE_DEVICE int64_t global_index() { return block_across() * thread_count() + thread_index(); }
 PALMETTE_DEVICE uint32_t lanes_before() { return (1U << lane_index()) - 1; }
 PALMETTE_DEVICE bool given(const Buffer& buffer) { return buffer.data != nullptr; }
@@ -43,6 +43,11 @@ PALMETTE_DEVICE void store(const Buffer& buffer, int64_t index, float x) {
   }
 }
 
+template <class T>
+struct alignas(2 * sizeof(T)) Pair {
+  T of[2];
+};
+
 /// Numbers that one instruction moves.
 template <class T>
 struct alignas(kQuad * sizeof(T)) QuadOf {
@@ -53,14 +58,22 @@ struct alignas(kQuad * sizeof(T)) QuadOf {
 };
 using Quad = QuadOf<float>;
 
-/// The quad with this number, or `absent` four times if the buffer is not given.
-PALMETTE_DEVICE Quad load_quad(const Buffer& buffer, int64_t index, float absent = 0) {
-  if (!given(buffer)) return {{absent, absent, absent, absent}};
-  if (buffer.type == Type::kFloat32) return element<Quad>(buffer, index);
+/// The quad with this number, in a buffer of a floating type.
+template <Type kType>
+PALMETTE_DEVICE Quad quad_of(const Buffer& buffer, int64_t index) {
+  if (kType == Type::kFloat32) return element<Quad>(buffer, index);
   const auto bits = element<QuadOf<uint16_t>>(buffer, index);
   Quad quad{};
-  for (int i = 0; i < kQuad; ++i) quad[i] = widened(buffer.type, bits[i]);
+  for (int i = 0; i < kQuad; ++i) quad[i] = widened(kType, bits[i]);
   return quad;
+}
+
+/// The same, or `absent` four times if the buffer is not given.
+PALMETTE_DEVICE Quad load_quad(const Buffer& buffer, int64_t index, float absent = 0) {
+  if (!given(buffer)) return {{absent, absent, absent, absent}};
+  if (buffer.type == Type::kFloat32) return quad_of<Type::kFloat32>(buffer, index);
+  return buffer.type == Type::kBFloat16 ? quad_of<Type::kBFloat16>(buffer, index)
+                                        : quad_of<Type::kFloat16>(buffer, index);
 }
 
 /// It does nothing if the buffer is not given.
@@ -166,6 +179,7 @@ PALMETTE_DEVICE T over_block(T value, Combine combine) {
   if (lane_index() == 0) partials[warp_index()] = value;
   sync_block();
   value = partials[0];
+#pragma unroll 4
   for (int warp = 1; warp < warp_count(); ++warp) value = combine(value, partials[warp]);
   sync_block();
   return value;

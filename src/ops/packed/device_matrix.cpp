@@ -32,7 +32,13 @@ int64_t sparse_bytes(const PanelMatrix& matrix) {
 
 bool goes_in_packets(const PanelMatrix& matrix) {
   const PanelMatrix::Parts& p = matrix.parts();
-  return p.masks.defined() && (p.group == 0 || p.group >= 64) && sparse_bytes(matrix) < p.outputs * padded_row_bytes(p);
+  return p.masks.defined() && (p.group == 0 || p.group >= 256) &&
+         sparse_bytes(matrix) < p.outputs * padded_row_bytes(p);
+}
+
+gpu::Buffer floats_of(const at::Tensor& x) {
+  TORCH_CHECK(!x.defined() || x.scalar_type() == at::kFloat, "a product's other terms must be float32");
+  return buffer_of(x);
 }
 
 RowProduct product_of(const at::Tensor& x, std::span<const DeviceLayer> layers, const at::Tensor& out) {
@@ -41,8 +47,10 @@ RowProduct product_of(const at::Tensor& x, std::span<const DeviceLayer> layers, 
                      .x = buffer_of(x),
                      .out = buffer_of(out),
                      .rows = out.numel() / out.size(-1)};
-  for (size_t i = 0; i < layers.size(); ++i)
-    std::tie(product.layers[i], product.biases[i]) = std::pair(layers[i].weight.memory(), buffer_of(layers[i].bias));
+  for (size_t i = 0; i < layers.size(); ++i) {
+    product.layers[i] = layers[i].weight.memory();
+    product.biases[i] = floats_of(layers[i].bias);
+  }
   return product;
 }
 
@@ -126,8 +134,9 @@ at::Tensor DeviceMatrix::multiply(const at::Tensor& x, const at::Tensor& bias) c
   const at::Tensor inputs = aligned(x);
   at::Tensor out = x.new_empty({rows, parts_.outputs});
   if (coded && rows > 1) {
-    const at::Tensor bytes = x.new_empty({rows, parts_.steps.size(1), parts_.group}, at::kChar);
-    const at::Tensor steps = x.new_empty({rows, parts_.steps.size(1)}, at::kFloat);
+    const at::Tensor bytes =
+        x.new_empty({parts_.steps.size(1), gpu::CodedProduct::padded(rows), parts_.group}, at::kChar);
+    const at::Tensor steps = x.new_empty(bytes.sizes().slice(0, 2), at::kFloat);
     launch(x.device(), &gpu::Kernels::multiply_codes,
            gpu::CodedProduct{memory(), buffer_of(inputs), buffer_of(bias), buffer_of(out), buffer_of(bytes),
                              buffer_of(steps), rows});
@@ -145,7 +154,7 @@ at::Tensor normalise_and_multiply(const at::Tensor& x, const Norm& norm, std::sp
   at::Tensor out = x.new_empty({1, outputs}, at::kFloat);
   RowProduct product = product_of(row, layers, out);
   product.entry = norm.rms ? RowProduct::Entry::kRmsNorm : RowProduct::Entry::kLayerNorm;
-  std::tie(product.norm_weight, product.norm_bias) = std::pair(buffer_of(weight), buffer_of(bias));
+  std::tie(product.norm_weight, product.norm_bias) = std::pair(floats_of(weight), floats_of(bias));
   product.epsilon = static_cast<float>(norm.epsilon);
   launch(x.device(), &gpu::Kernels::multiply_rows, product);
   return out;
@@ -164,7 +173,7 @@ void add_product(const at::Tensor& sum, double scale, const at::Tensor& x, const
     product.entry = gated ? RowProduct::Entry::kGate : RowProduct::Entry::kActivation;
     std::tie(product.linear, product.cubic) = std::pair(gate_of(*activation).linear, gate_of(*activation).cubic);
   }
-  std::tie(product.onto, product.scale) = std::pair(product.out, static_cast<float>(scale));
+  std::tie(product.onto, product.scale) = std::pair(floats_of(sum), static_cast<float>(scale));
   launch(x.device(), &gpu::Kernels::multiply_rows, product);
 }
 
