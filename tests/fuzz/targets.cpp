@@ -174,11 +174,12 @@ void packed(const std::string& bytes) {
   }
 }
 
-/// The transposed matrix gets masks.
+/// The transposed matrix gets masks, and the other two tiers.
 ops::PanelMatrix as_codes(const io::MatrixName& name, const at::Tensor& w) {
-  return ops::pack_codes({w.size(1), at::eye(w.size(0), 64, at::kByte), at::arange(4),
+  const at::Tensor codes = at::eye(w.size(0), 64, at::kByte);
+  return ops::pack_codes({w.size(1), name.transposed ? codes : codes.slice(0, 64), at::arange(4),
                           at::ones({w.size(0), 1}, at::kChar), at::ones({w.size(0), 1}), at::ones({64}),
-                          name.transposed ? 64 : 0});
+                          name.transposed ? 64 : 0, name.transposed ? at::Tensor() : codes.slice(0, 0, 64)});
 }
 
 /// A sparse matrix of two panels, a dense one, and a vector. Bytes stand for codes.
@@ -186,7 +187,7 @@ std::string packed_sample(std::optional<at::ScalarType> type) {
   const fs::path path = fs::temp_directory_path() / fmt::format("palmette-fuzz-{}.safetensors", ::getpid());
   io::SafetensorsWriter writer(path, 200);
   writer.add("a", (-at::eye(7, 70)).to(at::kBFloat16));
-  writer.add("b", at::ones({64, 2}, at::kHalf));
+  writer.add("b", at::ones({66, 2}, at::kHalf));
   writer.add("c", at::ones({2}, at::kHalf));
   writer.finish(nullptr);
   std::vector<File> shards;

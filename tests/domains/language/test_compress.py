@@ -231,6 +231,16 @@ def test_the_documented_reader_and_the_stored_sample_of_version_2(tmp_path):
         assert torch.allclose(found[: weight.shape[0], : weight.shape[1]], weight, atol=1e-5)
 
 
+def test_the_stored_sample_of_version_2_with_two_tiers(tmp_path):
+    sample = ROOT / "tests/fixtures/packed-v2-tiers"
+    result("unpack", sample, "-o", tmp_path / "plain")
+    with safe_open(sample / "packed.safetensors", "pt") as file:
+        name = next(key for key in file.keys() if key.endswith(".leading")).removesuffix(".leading")  # noqa: SIM118
+    weight = tensors(tmp_path / "plain")[name]
+    found = documented_reader()(sample / "packed.safetensors", name)
+    assert torch.allclose(found[:, : weight.shape[1]], weight, atol=1e-5)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["out", "out.gguf"])
 def test_a_killed_run_goes_on_to_the_same_bits(name, wide, tmp_path):
