@@ -89,7 +89,7 @@ struct SparseMap {
 /// The maps between a level and the next coarser one.
 struct Transfer {
   SparseMap prolongation;  ///< P, with no negative entry.
-  SparseMap restriction;   ///< R, for iterates and weights. It averages.
+  SparseMap restriction;   ///< R, for iterates. It averages, but sums the weights of inputs that are merged.
   /// A coarse solution y becomes P y + detail (x - P R x), for the x that was there before.
   double detail = 0;
 };

@@ -305,6 +305,15 @@ def test_a_step_of_mofftr_below_stays_within_its_reach():
     assert radius < (u - before).norm() <= 2 * radius and optimizer.counters()["admitted"] == 1
 
 
+def test_a_step_on_merged_inputs_is_as_long_as_a_fine_one():
+    """Four inputs are equal, so their weights can be summed to one. A fine step would be 200 / w."""
+    u, merged = torch.zeros(4, dtype=torch.float64, requires_grad=True), torch.ones(4, 1)
+    level = optim.Level(prolongation=merged / 4, restriction=merged.T)
+    optimizer = optim.MLADAGB2([u], coarse=[level], pre=0, post=0, coarsest=1, first_weight=1e5, admission=0)
+    optimizer.step(lambda: (u.sum() - 100).square())
+    assert optimizer.counters()["admitted"] == 1 and u.tolist() == pytest.approx(4 * [200 / 1e5], rel=1e-3)
+
+
 def test_torchs_conventions_hold():
     model, x = network().float(), torch.randn(8, 2)
     model[0].bias.requires_grad_(False)

@@ -20,6 +20,8 @@ class Adagb2 final : public Multilevel {
     if (setup.inner) {
       for (const char* key : {"lr", "curvature"}) setup.options.forbid(key, "the smoother takes the steps");
     }
+    for (size_t i = 1; i < levels_.size(); ++i)
+      weight_scales_.push_back(levels_[i].restrict(at::ones_like(levels_[i - 1].x)).clamp_min_(1).pow_(-2));
     if (!setup.options.values().contains("subdomains")) return;
     const Schwarz& schwarz = schwarz_.emplace(setup, setup.options.text("variant"), counter("subdomains.work"),
                                               counter("subdomains.longest"));
@@ -87,7 +89,7 @@ class Adagb2 final : public Multilevel {
     const at::Tensor start = level.restrict(v.x);
     Visit below{
         .x = start.clone(),
-        .weights = level.restrict(v.weights),
+        .weights = level.restrict(v.weights).mul_(weight_scales_[v.level]),
         .bounds = level.transfer ? nn::coarse_bounds(level.transfer->prolongation, v.bounds, v.x, start) : v.bounds,
         .smoother = level.smoother.get(),
         .level = v.level + 1,
@@ -161,6 +163,9 @@ class Adagb2 final : public Multilevel {
   }
 
   bool curvature_;
+  // For each level's R w. Where R sums n entries, P^T g is their mean and P gives each an n-th of the step, so dividing
+  // by n^2 makes a coarse step as long as a fine one, once w is large beside g.
+  std::vector<at::Tensor> weight_scales_;
   std::optional<Schwarz> schwarz_;
   std::vector<std::shared_ptr<Solver>> smoothers_;
   double *admitted_ = nullptr, *refused_ = nullptr;
