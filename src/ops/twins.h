@@ -20,6 +20,7 @@ enum class DeviceKernel : uint8_t {
   kNextAttention,
   kAdamW,
   kSelection,
+  kLargest,
   kCompensation,
   kSwaps,
   kRounding,

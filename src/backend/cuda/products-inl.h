@@ -17,7 +17,8 @@ namespace {
 struct Shares {
   int each;                                                                   ///< The outputs of a block.
   int blocks[RowProduct::kMostLayers], outputs[RowProduct::kMostLayers + 1];  ///< Where those of each layer begin.
-  int ahead, late;                                                            // TUNING
+  int upcoming[RowProduct::kMostUpcoming];  ///< The bytes of each that a block asks for.
+  int tiles;                                // TUNING
 };
 
 /// A block's run of one layer's outputs, for one row. Every thread of the block calls each of its functions. A
@@ -31,14 +32,13 @@ class RowBlock {
 
   PALMETTE_DEVICE RowBlock(const RowProduct& p, const Shares& shares, int layer, const Matrix& w)
       : p_(p),
+        shares_(shares),
         w_(w),
         bias_(p.biases[layer]),
         inputs_(p.layers[0].inputs),
         begin_((static_cast<int>(block_across()) - shares.blocks[layer]) * shares.each),
         end_(Least()(begin_ + shares.each, p.layers[layer].outputs)),
-        first_out_(block_down() * shares.outputs[p.layer_count] + shares.outputs[layer]),
-        ahead_(shares.ahead),
-        late_(shares.late) {}
+        first_out_(block_down() * shares.outputs[p.layer_count] + shares.outputs[layer]) {}
 
   PALMETTE_DEVICE void run() {
     if (thread_index() == thread_count() - 1) fetch_ahead();
@@ -59,29 +59,22 @@ class RowBlock {
   static constexpr int kSumsAt = 1024;
   static_assert(kSumsAt + RowProduct::kMostWarps * kStrip * sizeof(float) <= RowProduct::kInputsAt);
 
-  /// Asks for as many of its weights as the cache will keep until they are read.
+  /// Asks for what it would otherwise wait for after the kernel before it, and for its share of the upcoming weights.
   PALMETTE_DEVICE void fetch_ahead() const {
-    const int kMostBytes = ahead_;
     const auto part = [&](const Buffer& buffer, int64_t first, int count, int size) {
-      prefetch(buffer, first * size,
-               Least()(Least()(int64_t{count} * size, int64_t{kMostBytes}), buffer.bytes - first * size));
+      prefetch(buffer, first * size, Least()(int64_t{count} * size, buffer.bytes - first * size));
     };
     if (block_across() == 0) part(p_.norm_weight, 0, inputs_, sizeof(float));
+    for (int i = 0; i < RowProduct::kMostUpcoming; ++i) part(p_.upcoming[i], block_across(), 1, shares_.upcoming[i]);
     if constexpr (kForm == Form::kCodes) {
+      const int kMostTiles = shares_.tiles;
       const Strip strip(w_, begin_ / kStrip);
-      const int tiles = (end_ - begin_ + kStrip - 1) / kStrip * groups_of(w_);
+      const int tiles = Least()((end_ - begin_ + kStrip - 1) / kStrip * groups_of(w_), kMostTiles);
+      if (begin_ == 0) part(w_.input_scales, 0, inputs_, sizeof(float));
+      if (begin_ == 0) part(w_.levels, 0, 1, kAlignment);
       part(strip.codes, strip.first_tile, tiles, strip.bits * kPlaneBytes);
       part(w_.steps, strip.first_steps, tiles, kStrip);
       part(w_.scales, begin_, end_ - begin_, 2);
-      if (begin_ == 0) part(w_.input_scales, 0, inputs_, sizeof(float));
-    } else if constexpr (kForm == Form::kDense) {
-      part(w_.values, begin_, end_ - begin_, chunks_of<kType>(w_) * kAlignment);
-    } else {
-      constexpr int kChunks = HeldPacket<kType>::kChunks;
-      const int first = element<int>(w_.starts, begin_);
-      const int count = Least()(element<int>(w_.starts, end_) - first, kMostBytes / (kChunks * 16 + 8));
-      part(w_.gaps, first, count, 8);
-      for (int i = 0; i < kChunks; ++i) part(w_.values, i * packets_of(w_) + first, count, kAlignment);
     }
   }
 
@@ -91,7 +84,6 @@ class RowBlock {
     for (int q = inputs_ / kQuad + thread_index(); q < RowProduct::width(inputs_) / kQuad; q += thread_count())
       input(q) = {};
     wait_for_previous();
-    if (late_) allow_next();  // TUNING
     if (p_.x.type == Type::kFloat32) take_inputs<Type::kFloat32>();
     if (p_.x.type == Type::kBFloat16) take_inputs<Type::kBFloat16>();
     if (p_.x.type == Type::kFloat16) take_inputs<Type::kFloat16>();
@@ -244,18 +236,18 @@ class RowBlock {
   }
 
   const RowProduct& p_;
+  const Shares& shares_;
   const Matrix& w_;
   const Buffer& bias_;
   int inputs_, begin_, end_;
   int64_t first_out_;
-  int ahead_, late_;  // TUNING
 };
 
 /// A block whose matrix is of another kind leaves its outputs to another launch.
 template <int kKind>
 PALMETTE_HALF_KERNEL(RowProduct::kMostWarps* kWarp)
 void multiply_rows_kernel(PALMETTE_CONSTANT RowProduct p, PALMETTE_CONSTANT Shares shares) {
-  if (!shares.late) allow_next();
+  allow_next();
   if (given(p.choices)) wait_for_previous();
   const int layer = (block_across() >= shares.blocks[1] ? 1 : 0) + (block_across() >= shares.blocks[2] ? 1 : 0);
   const Matrix& w =
@@ -269,13 +261,13 @@ constexpr auto rows_kernels(std::integer_sequence<int, kKind...> /*kinds*/) {
   return std::array{multiply_rows_kernel<kKind>...};
 }
 
-/// A block for each processor, which leaves half of that to the next kernel.
+/// Two blocks for each processor. With one, the next kernel would start sooner, but its blocks would spread unevenly.
 void multiply_rows(const Queue& queue, const RowProduct& p) {
   constexpr int kSparseInt8 = Matrix{.form = Matrix::Form::kSparse, .values = {.type = Type::kInt8}}.kind();
-  const int inputs = p.layers[0].inputs, threads = threads_for(inputs, knob("K_WARPS", RowProduct::kMostWarps) * kWarp);
-  const int wanted = p.rows > 1 ? 2 * processors(queue.device) / static_cast<int>(p.rows)
-                                : processors(queue.device) * knob("K_BLOCKS", 1);
-  Shares shares{.ahead = knob("K_AHEAD", 96) << 10, .late = knob("K_ROWLATE", 0)};
+  const int64_t kMostAhead = int64_t{knob("K_NEXT", 16)} << 20;
+  const int inputs = p.layers[0].inputs, threads = threads_for(inputs, RowProduct::kMostWarps * kWarp);
+  const int wanted = knob("K_BLOCKS", 2) * processors(queue.device) / static_cast<int>(p.rows);
+  Shares shares{.tiles = knob("K_TILES", 256)};
   uint32_t kinds = p.chosen_kinds;
   for (int i = 0; i < RowProduct::kMostLayers; ++i) {
     shares.outputs[i + 1] = shares.outputs[i] + p.layers[i].outputs;
@@ -292,6 +284,10 @@ void multiply_rows(const Queue& queue, const RowProduct& p) {
   shares.each = std::clamp(shares.outputs[p.layer_count] / std::max(wanted, 1), unit, most) / unit * unit;
   while (blocks_of(p.layer_count) > wanted && shares.each + unit <= most) shares.each += unit;
   for (int i = 0; i < RowProduct::kMostLayers; ++i) shares.blocks[i] = blocks_of(i);
+  for (int64_t i = 0, room = kMostAhead; i < RowProduct::kMostUpcoming; room -= p.upcoming[i++].bytes) {
+    const int64_t bytes = std::clamp<int64_t>(room, 0, p.upcoming[i].bytes);
+    shares.upcoming[i] = static_cast<int>(divide_up(bytes, blocks_of(p.layer_count) * kAlignment) * kAlignment);
+  }
   for (int kind = 0; const auto kernel : rows_kernels(std::make_integer_sequence<int, Matrix::kKinds>())) {
     if ((kinds >> kind++ & 1) != 0)
       launch(kernel, queue, {blocks_of(p.layer_count), p.rows, threads, RowProduct::shared_bytes(inputs), true}, p,
