@@ -297,6 +297,23 @@ def test_the_guess_of_a_damping_does_not_count_between_two_frequencies(tmp_path)
     assert done["solved"] and done["metrics"]["unknowns.w"] == pytest.approx(44, rel=1e-3)
 
 
+def undamped(folder, t, w, guess):
+    task = {"domain": {"t": [0, t.max()]}, "unknowns": {"w": guess}, "equation": "x_tt + w^2*x = 0"}
+    return train(folder, task | {"initial": ["x = 1", "x_t = 0"]} | measured(folder, 0.002, t=t, x=np.cos(w * t)))
+
+
+@pytest.mark.slow
+def test_a_fit_to_late_measurements_is_not_whole_turns_off(tmp_path):
+    done = undamped(tmp_path, np.linspace(9.7, 10, 16), 10, 8.8)
+    assert done["solved"] and done["metrics"]["unknowns.w"] == pytest.approx(10, rel=1e-3)
+
+
+@pytest.mark.slow
+def test_an_alias_that_uneven_times_tell_apart_is_found(tmp_path):
+    done = undamped(tmp_path, np.arange(11) + np.random.default_rng(0).uniform(0, 0.02, 11), 4.5, 1.9)
+    assert not done["solved"] and done["metrics"]["unknowns.w"] == pytest.approx(4.5, rel=1e-3)
+
+
 def test_two_sensors_far_apart_give_the_speed_of_a_wave(tmp_path):
     x, t = (a.ravel() for a in np.meshgrid([0.15, 0.55], np.linspace(0, 1, 40)))
     task = {"domain": {"x": [0, 1], "t": [0, 1]}, "unknowns": {"c": 1}, "equation": "u_tt = c^2*u_xx"}

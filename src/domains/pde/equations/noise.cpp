@@ -27,13 +27,15 @@ double estimated_noise(const Space& space, const at::Tensor& points, const at::T
 }
 
 std::string contradicting_measurements(const FieldProblem& problem, const Solution& solution, double accuracy) {
+  size_t hopeless = 0;  // The fields that it misses by over half their size, which needs no estimate of their noise.
   for (size_t i = 0; const Collocation::Site& site : problem.measured) {
     const double given = problem.noise[i++];
-    if (!are_many(site)) continue;
     const int64_t field = site.term->slopes[0].by.index;
     const at::Tensor values = site.set.given[field];
     const auto misfit = solution.values(site.term->residuals, site.set).square().mean().sqrt().item<double>();
-    if (misfit <= accuracy * values.std().item<double>()) continue;
+    const auto size = values.square().mean().sqrt().item<double>();
+    hopeless += size > 0 && misfit > std::max(size / 2, 2 * given) ? 1 : 0;
+    if (!are_many(site) || misfit <= accuracy * values.std().item<double>()) continue;
     const double noise = std::max(given, estimated_noise(problem.space, site.set.points, values));
     if (noise > 0 && misfit > (1.5 + 6 / std::sqrt(site.set.size())) * noise) {
       return fmt::format(
@@ -42,7 +44,9 @@ std::string contradicting_measurements(const FieldProblem& problem, const Soluti
           problem.space.fields[field], misfit, noise);
     }
   }
-  return "";
+  if (hopeless == 0 || hopeless < problem.measured.size()) return "";
+  return "this fit misses the measurements by over half their size. Either the equations do not describe them, or the "
+         "first guesses are too far off, or task.noise must say that they are so noisy";
 }
 
 std::vector<int64_t> coefficient_fields(const FieldProblem& problem) {

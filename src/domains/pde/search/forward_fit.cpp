@@ -67,6 +67,7 @@ class ForwardFit final : public Attempt {
     const at::Tensor deviations = model_.scatter.deviations(fit_.misses);
     const auto [jacobian, of_fields] = model_.jacobians(fit_, deviations);
     if (!jacobian.isfinite().all().item<bool>()) return false;
+    slopes_ = jacobian * deviations.unsqueeze(1);
     const at::Tensor inverse = jacobian.pinverse(ForwardModel::kLeastSingular);
     estimate_ = estimate_of(jacobian, of_fields, inverse, deviations);
     if (may_be_an_alias(of_fields)) {
@@ -79,7 +80,7 @@ class ForwardFit final : public Attempt {
     const bool has_settled = (change.abs() <= (0.1 * inverse.norm(2, {1})).clamp_max(3e-5)).all().item<bool>();
     if (++steps_ == kMostSteps || work() > allowed_) return false;
     Trial next = has_settled ? Trial{} : model_.improved(fit_, jacobian, deviations);
-    if (!next.task) return model_.scatter.choose(fit_.misses, jacobian * deviations.unsqueeze(1));
+    if (!next.task) return model_.scatter.choose(fit_.misses, slopes_);
     fit_ = std::move(next);
     return true;
   }
@@ -109,7 +110,7 @@ class ForwardFit final : public Attempt {
         fields->misses_measurements() || !estimate_.determined || estimate_.error > 0.1 || !estimate_.doubt.empty();
     const double most = std::min(allowed_, is_poor ? 10 * work() + 1e12 : 3 * work() + 2e11);
     if (is_poor) model_.scatter.make_even();  // Its misses were not noise.
-    restarts_ = std::make_unique<Restarts>(model_, fit_, guesses_, is_poor, most);
+    restarts_ = std::make_unique<Restarts>(model_, fit_, slopes_, guesses_, is_poor, most);
     return true;
   }
 
@@ -190,6 +191,7 @@ class ForwardFit final : public Attempt {
   at::Tensor guesses_;
   int steps_ = 0;
   Trial fit_;
+  at::Tensor slopes_;       // Of its misses.
   ErrorEstimate estimate_;  // Of that fit, as if there were no other.
   std::unique_ptr<Restarts> restarts_;
   bool has_chosen_ = false;    // Among the restarts' fits.

@@ -8,8 +8,7 @@
 namespace palmette::pde {
 namespace {
 
-constexpr double kClearDeviance = 9;      // Three standard deviations.
-constexpr double kNearNyquist = 2.0 / 3;  // Three measurements in a swing.
+constexpr double kClearDeviance = 9;  // Three standard deviations.
 
 at::Tensor times(const at::Tensor& unknowns, int64_t i, double factor) {
   at::Tensor changed = unknowns.clone();
@@ -19,8 +18,8 @@ at::Tensor times(const at::Tensor& unknowns, int64_t i, double factor) {
 
 }  // namespace
 
-Restarts::Restarts(ForwardModel& model, const ForwardModel::Trial& fit, const at::Tensor& guesses, bool is_poor,
-                   double work)
+Restarts::Restarts(ForwardModel& model, const ForwardModel::Trial& fit, const at::Tensor& slopes,
+                   const at::Tensor& guesses, bool is_poor, double work)
     : model_(model),
       guesses_(guesses),
       guessed_(model.solved_at(guesses)),  // However dear that is, the limit must allow it.
@@ -35,6 +34,7 @@ Restarts::Restarts(ForwardModel& model, const ForwardModel::Trial& fit, const at
   model_.limit_work(10);
   for (int64_t i = 0; is_poor && i < guesses.numel(); ++i) starts_.push_back(times(fit.unknowns, i, -1));
   start_about(fit.unknowns);
+  start_turns_away(fit, slopes);
 }
 
 void Restarts::start_about(const at::Tensor& unknowns) {
@@ -46,6 +46,9 @@ void Restarts::start_about(const at::Tensor& unknowns) {
       const auto ratio = (unknowns[j] / unknowns[i]).abs().item<double>();
       if (std::abs(std::log10(ratio)) < 4) swaps_.push_back(times(times(unknowns, i, ratio), j, 1 / ratio));
     }
+  }
+  for (int64_t i = 0; i < count; ++i) {  // A sign may make no difference.
+    if ((unknowns[i] * guesses_[i]).item<double>() < 0) swaps_.push_back(times(unknowns, i, -1));
   }
   for (const double factor : {1 / kFar, kFar}) {
     for (int64_t i = 0; i < count; ++i) starts_.push_back(times(unknowns, i, factor));
@@ -59,6 +62,11 @@ bool Restarts::step() {
     scan(--scans_left_);
   } else if (guessed_.task && (has_work_left() || swaps_.empty())) {
     descend(std::exchange(guessed_, {}));
+  } else if (has_slips_left()) {
+    --most_slips_;
+    const at::Tensor start = slips_.front();
+    slips_.pop_front();
+    descend(model_.solved_at(start));
   } else if (aliases_left_ > 0) {
     while (aliases_left_ > 0) try_aliases(--aliases_left_);
   } else {
@@ -90,9 +98,13 @@ void Restarts::scan(int64_t unknown) {
 // The frequency is taken to go as some power of the unknown, and is known only to a few percent.
 void Restarts::try_aliases(int64_t unknown) {
   constexpr double kProbe = 1.5, kStep = 1.015;
+  // With under three measurements in a swing, an alias may be meant. With under eight, one that fits better still
+  // counts.
+  constexpr double kNearNyquist = 2.0 / 3, kCoarse = 0.25;
   const ForwardModel::Trial fit = best_fits().front();
   const double ratio = model_.nyquist_ratio(fit), folded = std::abs(std::remainder(ratio, 2));
-  if (!(std::max(ratio, guessed_ratio_) > kNearNyquist) || !std::isfinite(ratio)) return;
+  const double fastest = std::max(ratio, guessed_ratio_);
+  if (!(fastest > kCoarse) || !std::isfinite(ratio)) return;
   const auto ratio_at = [&](const at::Tensor& unknowns) {
     const ForwardModel::Trial trial = model_.solved_at(unknowns);
     return trial.task ? model_.nyquist_ratio(trial) : NAN;
@@ -108,7 +120,21 @@ void Restarts::try_aliases(int64_t unknown) {
     ForwardModel::Trial best;
     for (int i = -3; i <= 3 && std::isfinite(correction); ++i)
       keep_better(best, model_.solved_at(times(near, unknown, std::pow(correction * std::pow(kStep, i), 1 / power))));
-    descend(std::move(best));
+    descend(std::move(best), /*only_if_better=*/fastest <= kNearNyquist);
+  }
+}
+
+// An unknown that sets a frequency turns the measured swings by a phase, which is their slope by its logarithm over
+// their size. A fit that is whole turns off is a minimum of its own.
+void Restarts::start_turns_away(const ForwardModel::Trial& fit, const at::Tensor& slopes) {
+  constexpr double kLeastPhase = 8;
+  const at::Tensor phases = slopes.norm(2, {0}) / model_.scatter.sizes().norm();
+  for (int64_t i = 0; i < phases.numel(); ++i) {
+    const auto phase = phases[i].item<double>();
+    if (!(phase > kLeastPhase)) continue;
+    same_fit_ = std::min(same_fit_, 1 / phase);
+    for (const double turns : {0.75, -0.75, 1.25, -1.25})
+      slips_.push_back(times(fit.unknowns, i, std::exp(2 * std::numbers::pi * turns / phase)));
   }
 }
 
@@ -116,13 +142,12 @@ void Restarts::keep_better(ForwardModel::Trial& best, const ForwardModel::Trial&
   if (trial.task && deviance(trial) < (best.task ? deviance(best) : INFINITY)) best = trial;
 }
 
-void Restarts::descend(ForwardModel::Trial trial) {
+void Restarts::descend(ForwardModel::Trial trial, bool only_if_better) {
   constexpr int kMostSteps = 20;
-  constexpr double kSameFit = 0.05;
   for (int steps = 0; trial.task && trial.misses.isfinite().all().item<bool>(); ++steps) {
     const double own = deviance(trial);
     const auto leads_to = [&](const ForwardModel::Trial& known) {
-      return model_.distances(known.unknowns, trial.unknowns).max().item<double>() < kSameFit &&
+      return model_.distances(known.unknowns, trial.unknowns).max().item<double>() < same_fit_ &&
              own > deviance(known) - kClearDeviance;
     };
     if (std::ranges::any_of(fits_, leads_to)) return;
@@ -138,7 +163,11 @@ void Restarts::descend(ForwardModel::Trial trial) {
       trial = std::move(next);
       continue;
     }
-    if (own < least_deviance_ - kClearDeviance) start_about(trial.unknowns);
+    const bool is_better = own < least_deviance_ - kClearDeviance;
+    if (only_if_better && !is_better) return;
+    if (is_better) start_about(trial.unknowns);
+    if (own < least_deviance_) slips_.clear();
+    if (own < least_deviance_ + kClearDeviance / 3) start_turns_away(trial, jacobian * deviations.unsqueeze(1));
     least_deviance_ = std::min(least_deviance_, own);
     fits_.push_back(std::move(trial));
     return;
