@@ -231,7 +231,7 @@ def packed_decoding(setup: Setup) -> Measurement:
 
 def coded_decoding(setup: Setup) -> Measurement:
     """With codes of four bits, plainly rounded, against Palmette's own dense speed."""
-    data = {"calibration": setup.text(), "samples": 2, "held_out": 1, "window": 32}
+    data: dict[str, Any] = {"calibration": setup.text(), "samples": 2, "held_out": 1, "window": 32}
     coded = setup.folder / "coded"
     palmette.compress_model(setup.llama(), coded, type="P4", method="nearest", device=setup.device, force=True, **data)
     dense = decoding_rate(setup, setup.llama())

@@ -230,7 +230,6 @@ uint16_t bfloat16_of(float x) { return c10::BFloat16(x).x; }
 float exponential(float x) { return std::exp(x); }
 float reciprocal(float x) { return 1 / x; }
 float inverse_root(float x) { return 1 / std::sqrt(x); }
-int knob(const char*, int usual) { return usual; }  // TUNING
 
 /// As little as any GPU has that the kernels are built for.
 int64_t shared_bytes(int /*device*/) { return 99 << 10; }

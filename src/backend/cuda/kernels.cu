@@ -19,10 +19,6 @@ namespace palmette::gpu {
 namespace {
 
 constexpr unsigned kAllLanes = 0xFFFFFFFF;
-int knob(const char* name, int usual) {
-  const char* v = std::getenv(name);
-  return v ? std::atoi(v) : usual;
-}  // TUNING
 
 PALMETTE_DEVICE int thread_index() { return threadIdx.x; }
 PALMETTE_DEVICE int thread_count() { return blockDim.x; }
@@ -137,14 +133,12 @@ void launch(void (*kernel)(Task, Rest...), const Queue& queue, const Grid& grid,
   }
   cudaLaunchAttribute early{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
   early.val.programmaticStreamSerializationAllowed = 1;
-  if (grid.early)
-    cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, knob("K_CARVE", -1));  // TUNING
   const cudaLaunchConfig_t config{.gridDim = {static_cast<unsigned>(grid.across), static_cast<unsigned>(grid.down)},
                                   .blockDim = {static_cast<unsigned>(grid.threads)},
                                   .dynamicSmemBytes = static_cast<size_t>(grid.shared_bytes),
                                   .stream = static_cast<cudaStream_t>(queue.stream),
                                   .attrs = &early,
-                                  .numAttrs = grid.early && knob("K_EARLY", 1) && can_start_early(kernel) ? 1U : 0U};
+                                  .numAttrs = grid.early && can_start_early(kernel) ? 1U : 0U};
   require_success(cudaLaunchKernelEx(&config, kernel, task, rest...));
 }
 

@@ -18,7 +18,6 @@ struct Shares {
   int each;                                                                   ///< The outputs of a block.
   int blocks[RowProduct::kMostLayers], outputs[RowProduct::kMostLayers + 1];  ///< Where those of each layer begin.
   int upcoming[RowProduct::kMostUpcoming];  ///< The bytes of each that a block asks for.
-  int tiles;                                // TUNING
 };
 
 /// A block's run of one layer's outputs, for one row. Every thread of the block calls each of its functions. A
@@ -67,7 +66,7 @@ class RowBlock {
     if (block_across() == 0) part(p_.norm_weight, 0, inputs_, sizeof(float));
     for (int i = 0; i < RowProduct::kMostUpcoming; ++i) part(p_.upcoming[i], block_across(), 1, shares_.upcoming[i]);
     if constexpr (kForm == Form::kCodes) {
-      const int kMostTiles = shares_.tiles;
+      constexpr int kMostTiles = 256;
       const Strip strip(w_, begin_ / kStrip);
       const int tiles = Least()((end_ - begin_ + kStrip - 1) / kStrip * groups_of(w_), kMostTiles);
       if (begin_ == 0) part(w_.input_scales, 0, inputs_, sizeof(float));
@@ -264,10 +263,10 @@ constexpr auto rows_kernels(std::integer_sequence<int, kKind...> /*kinds*/) {
 /// Two blocks for each processor. With one, the next kernel would start sooner, but its blocks would spread unevenly.
 void multiply_rows(const Queue& queue, const RowProduct& p) {
   constexpr int kSparseInt8 = Matrix{.form = Matrix::Form::kSparse, .values = {.type = Type::kInt8}}.kind();
-  const int64_t kMostAhead = int64_t{knob("K_NEXT", 16)} << 20;
+  constexpr int64_t kMostAhead = 16 << 20;
   const int inputs = p.layers[0].inputs, threads = threads_for(inputs, RowProduct::kMostWarps * kWarp);
-  const int wanted = knob("K_BLOCKS", 2) * processors(queue.device) / static_cast<int>(p.rows);
-  Shares shares{.tiles = knob("K_TILES", 256)};
+  const int wanted = 2 * processors(queue.device) / static_cast<int>(p.rows);
+  Shares shares{};
   uint32_t kinds = p.chosen_kinds;
   for (int i = 0; i < RowProduct::kMostLayers; ++i) {
     shares.outputs[i + 1] = shares.outputs[i] + p.layers[i].outputs;

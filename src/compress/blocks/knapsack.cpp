@@ -60,8 +60,8 @@ Knapsack::Choice Knapsack::total_of(const std::vector<size_t>& chosen) const {
   return total;
 }
 
-double lowered_loss(double estimated, double measured, double most, int attempts) {
-  return estimated * most / measured * std::pow(0.9, attempts);
+double lowered_loss(double estimated, double measured, double most, int64_t attempts) {
+  return estimated * most / measured * std::pow(0.9, static_cast<double>(attempts));
 }
 
 }  // namespace palmette::compress

@@ -37,6 +37,6 @@ class Knapsack {
 
 /// The loss to aim at next, when choices with an `estimated` loss have a `measured` divergence above the `most`. It is
 /// lower by the factor that was found, and by a little more for each of the attempts so far.
-double lowered_loss(double estimated, double measured, double most, int attempts);
+double lowered_loss(double estimated, double measured, double most, int64_t attempts);
 
 }  // namespace palmette::compress
