@@ -178,7 +178,7 @@ struct Packet {
 /// Each row reads the weights for itself, and rounds f(x) to 8 bits for codes, as a CPU does.
 struct RowProduct {
   static constexpr int kMostLayers = 3, kMostWarps = 16, kMostUpcoming = 4;
-  /// Expanding a matrix for cuBLAS takes about as long as so many rows.
+  /// Expanding a matrix for cuBLAS moves about as many bytes as so many rows read.
   static constexpr int64_t kMostRows = 4;
 
   /// What f is.
@@ -202,8 +202,8 @@ struct RowProduct {
   Matrix layers[kMostLayers];  // NOLINT(modernize-avoid-c-arrays)
   Buffer biases[kMostLayers];  // NOLINT(modernize-avoid-c-arrays)
   int layer_count = 1;
-  Buffer choices,
-      chosen;  ///< Optional: some of Matrix, shaped like the only layer, and the int64 number of each row's.
+  /// Optional: some of Matrix, shaped like the only layer, and the int64 number of each row's.
+  Buffer choices, chosen;
   uint32_t chosen_kinds = 0;  ///< A bit for the kind of each of those.
   Buffer x, out, onto;        ///< `onto` is optional, and may be `out`.
   int64_t rows = 1;
@@ -217,15 +217,15 @@ struct RowProduct {
 
 /// x W^T + bias for codes and more rows, which are rounded to 8 bits and share each reading of the weights.
 struct CodedProduct {
-  /// For more, expanding the matrix for cuBLAS is faster.
+  /// An estimate of the rows from which expanding the matrix for cuBLAS is faster.
   static constexpr int64_t kMostRows = 64;
 
   static constexpr int64_t padded(int64_t rows) { return rows <= 16 ? (rows + 7) / 8 * 8 : (rows + 31) / 32 * 32; }
 
   Matrix weight;
   Buffer x, bias, out;
-  Buffer bytes,
-      steps;  ///< Room for the rounded inputs: int8 [groups, padded rows, 64] and float32 [groups, padded rows].
+  /// Room for the rounded inputs: int8 [groups, padded rows, 64] and float32 [groups, padded rows].
+  Buffer bytes, steps;
   int64_t rows;
 };
 
