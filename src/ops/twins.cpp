@@ -190,13 +190,6 @@ Twins selection_twins(Inputs& in) {
   });
 }
 
-Twins largest_twins(Inputs& in) {
-  const at::Tensor x = in.whole({4, in.length(601, 32000)});
-  x[1][7].fill_(NAN);
-  x[2][600].fill_(-INFINITY);
-  return both_ways([=](bool tuned) -> Tensors { return {(tuned ? largest_places : largest_places_reference)(x)}; });
-}
-
 Twins compensation_twins(Inputs& in) {
   const int64_t size = in.length(12, 128);
   const at::Tensor weight = in.normal({in.length(35, 2048), size}), given = in.normal(weight.sizes()) > 0;
@@ -499,7 +492,6 @@ std::span<const TunedOperation> tuned_operations() {
        false},
       {"AdamW", kSingle, drawn(adamw_twins), kAdamW},
       {"largest magnitudes", 0, drawn(selection_twins), kSelection},
-      {"likeliest token", 0, drawn(largest_twins), kLargest, false},
       {"SparseGPT's sweep", kSingle, drawn(compensation_twins), kCompensation},
       {"SparseSwaps", 0, drawn(swaps_twins), kSwaps},
       {"rounding with feedback", 0, drawn(rounding_twins), kRounding},

@@ -20,7 +20,6 @@ enum class DeviceKernel : uint8_t {
   kNextAttention,
   kAdamW,
   kSelection,
-  kLargest,
   kCompensation,
   kSwaps,
   kRounding,

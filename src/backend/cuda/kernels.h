@@ -75,13 +75,6 @@ struct SoftmaxLoss {
   int64_t rows, classes, stride;
 };
 
-/// The place of the first largest number in each row, or -1 if the row has one that is not finite.
-struct Largest {
-  Buffer x;       ///< float32.
-  Buffer places;  ///< int64.
-  int64_t rows, width;
-};
-
 /// kernels::adamw. Its buffers need not be aligned.
 struct AdamW {
   palmette::kernels::AdamWStep step;
@@ -177,7 +170,7 @@ struct Packet {
 /// one another. The biases, the norm and `onto` are in float32. No kernel just before may have written the weights.
 /// Each row reads the weights for itself, and rounds f(x) to 8 bits for codes, as a CPU does.
 struct RowProduct {
-  static constexpr int kMostLayers = 3, kMostWarps = 16, kMostUpcoming = 4;
+  static constexpr int kMostLayers = 3, kMostWarps = 16;
   /// Expanding a matrix for cuBLAS moves about as many bytes as so many rows read.
   static constexpr int64_t kMostRows = 4;
 
@@ -211,8 +204,6 @@ struct RowProduct {
   Entry entry = Entry::kAsItIs;
   Buffer norm_weight, norm_bias;
   float epsilon = 0, linear = 0, cubic = 0;
-  /// Optional: what the next kernel reads, to be fetched while memory is idle.
-  Buffer upcoming[kMostUpcoming];  // NOLINT(modernize-avoid-c-arrays)
 };
 
 /// x W^T + bias for codes and more rows, which are rounded to 8 bits and share each reading of the weights.
@@ -269,7 +260,6 @@ struct Kernels {
   void (*rotate)(const Queue&, const Rotation&);
   void (*gate)(const Queue&, const Gate&);
   void (*softmax_loss)(const Queue&, const SoftmaxLoss&);
-  void (*largest)(const Queue&, const Largest&);
   void (*adamw)(const Queue&, const AdamW&);
   void (*select)(const Queue&, const Selection&);
   void (*compensate)(const Queue&, const Compensation&);

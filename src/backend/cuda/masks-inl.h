@@ -104,26 +104,6 @@ PALMETTE_KERNEL void ties_kernel(Selection s) {
   }
 }
 
-/// A block for each row.
-PALMETTE_KERNEL void largest_kernel(Largest l) {
-  float own = -INFINITY, zero = 0;
-  int place = INT32_MAX;
-#pragma unroll 16
-  for (int i = thread_index(); i < static_cast<int>(l.width); i += thread_count()) {
-    const float x = element<float>(l.x, block_across() * l.width + i);
-    place = x > own ? i : place;
-    own = fmaxf(own, x);
-    zero = fmaf(x, 0, zero);
-  }
-  const float most = over_block(own, Most());
-  place = over_block(zero != 0 ? -1 : (own == most ? place : INT32_MAX), Least());
-  if (thread_index() == 0) element<int64_t>(l.places, block_across()) = place;
-}
-
-void largest(const Queue& queue, const Largest& l) {
-  launch(largest_kernel, queue, {l.rows, 1, threads_for(divide_up(l.width, 8), 1024), kReductionBytes}, l);
-}
-
 void select(const Queue& queue, const Selection& s) {
   if (s.group <= Selection::kLongestRanked) return launch(rank_kernel, queue, {divide_up(s.groups * s.group, 256)}, s);
   const int64_t blocks = s.groups * divide_up(s.group, Selection::kSlice);

@@ -1,6 +1,6 @@
 // A token's products. They take a few microseconds each, so starting one costs as much as running it. Hence each does
-// the norm or the activation before it and the sum after it, and fetches its weights while the kernel before it still
-// runs.
+// the norm or the activation before it and the sum after it, and reads its first weights while the kernel before it
+// ends.
 #pragma once
 
 #include <array>
@@ -17,7 +17,6 @@ namespace {
 struct Shares {
   int each;                                                                   ///< The outputs of a block.
   int blocks[RowProduct::kMostLayers], outputs[RowProduct::kMostLayers + 1];  ///< Where those of each layer begin.
-  int upcoming[RowProduct::kMostUpcoming];  ///< The bytes of each that a block asks for.
 };
 
 /// A block's run of one layer's outputs, for one row. Every thread of the block calls each of its functions. A
@@ -31,7 +30,6 @@ class RowBlock {
 
   PALMETTE_DEVICE RowBlock(const RowProduct& p, const Shares& shares, int layer, const Matrix& w)
       : p_(p),
-        shares_(shares),
         w_(w),
         bias_(p.biases[layer]),
         inputs_(p.layers[0].inputs),
@@ -40,7 +38,6 @@ class RowBlock {
         first_out_(block_down() * shares.outputs[p.layer_count] + shares.outputs[layer]) {}
 
   PALMETTE_DEVICE void run() {
-    if (thread_index() == thread_count() - 1) fetch_ahead();
     if constexpr (kForm == Form::kCodes) {
       enter();
       multiply_strips();
@@ -57,25 +54,6 @@ class RowBlock {
  private:
   static constexpr int kSumsAt = 1024;
   static_assert(kSumsAt + RowProduct::kMostWarps * kStrip * sizeof(float) <= RowProduct::kInputsAt);
-
-  /// Asks for what it would otherwise wait for after the kernel before it, and for its share of the upcoming weights.
-  PALMETTE_DEVICE void fetch_ahead() const {
-    const auto part = [&](const Buffer& buffer, int64_t first, int count, int size) {
-      prefetch(buffer, first * size, Least()(int64_t{count} * size, buffer.bytes - first * size));
-    };
-    if (block_across() == 0) part(p_.norm_weight, 0, inputs_, sizeof(float));
-    for (int i = 0; i < RowProduct::kMostUpcoming; ++i) part(p_.upcoming[i], block_across(), 1, shares_.upcoming[i]);
-    if constexpr (kForm == Form::kCodes) {
-      constexpr int kMostTiles = 256;
-      const Strip strip(w_, begin_ / kStrip);
-      const int tiles = Least()((end_ - begin_ + kStrip - 1) / kStrip * groups_of(w_), kMostTiles);
-      if (begin_ == 0) part(w_.input_scales, 0, inputs_, sizeof(float));
-      if (begin_ == 0) part(w_.levels, 0, 1, kAlignment);
-      part(strip.codes, strip.first_tile, tiles, strip.bits * kPlaneBytes);
-      part(w_.steps, strip.first_steps, tiles, kStrip);
-      part(w_.scales, begin_, end_ - begin_, 2);
-    }
-  }
 
   /// Waits for x, and leaves f(x) in shared memory, but for the factor of an RMSNorm.
   PALMETTE_DEVICE void enter() const {
@@ -235,7 +213,6 @@ class RowBlock {
   }
 
   const RowProduct& p_;
-  const Shares& shares_;
   const Matrix& w_;
   const Buffer& bias_;
   int inputs_, begin_, end_;
@@ -260,10 +237,9 @@ constexpr auto rows_kernels(std::integer_sequence<int, kKind...> /*kinds*/) {
   return std::array{multiply_rows_kernel<kKind>...};
 }
 
-/// Two blocks for each processor. With one, the next kernel would start sooner, but its blocks would spread unevenly.
+/// Two blocks for each processor. One would let the next kernel start sooner, but measures slower.
 void multiply_rows(const Queue& queue, const RowProduct& p) {
   constexpr int kSparseInt8 = Matrix{.form = Matrix::Form::kSparse, .values = {.type = Type::kInt8}}.kind();
-  constexpr int64_t kMostAhead = 16 << 20;
   const int inputs = p.layers[0].inputs, threads = threads_for(inputs, RowProduct::kMostWarps * kWarp);
   const int wanted = 2 * processors(queue.device) / static_cast<int>(p.rows);
   Shares shares{};
@@ -283,10 +259,6 @@ void multiply_rows(const Queue& queue, const RowProduct& p) {
   shares.each = std::clamp(shares.outputs[p.layer_count] / std::max(wanted, 1), unit, most) / unit * unit;
   while (blocks_of(p.layer_count) > wanted && shares.each + unit <= most) shares.each += unit;
   for (int i = 0; i < RowProduct::kMostLayers; ++i) shares.blocks[i] = blocks_of(i);
-  for (int64_t i = 0, room = kMostAhead; i < RowProduct::kMostUpcoming; room -= p.upcoming[i++].bytes) {
-    const int64_t bytes = std::clamp<int64_t>(room, 0, p.upcoming[i].bytes);
-    shares.upcoming[i] = static_cast<int>(divide_up(bytes, blocks_of(p.layer_count) * kAlignment) * kAlignment);
-  }
   for (int kind = 0; const auto kernel : rows_kernels(std::make_integer_sequence<int, Matrix::kKinds>())) {
     if ((kinds >> kind++ & 1) != 0)
       launch(kernel, queue, {blocks_of(p.layer_count), p.rows, threads, RowProduct::shared_bytes(inputs), true}, p,

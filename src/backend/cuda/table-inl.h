@@ -18,7 +18,6 @@ const Kernels& kernels() {
                                   .rotate = rotate,
                                   .gate = gate,
                                   .softmax_loss = softmax_loss,
-                                  .largest = largest,
                                   .adamw = adamw,
                                   .select = select,
                                   .compensate = compensate,

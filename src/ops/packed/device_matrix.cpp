@@ -161,23 +161,17 @@ at::Tensor normalise_and_multiply(const at::Tensor& x, const Norm& norm, std::sp
 }
 
 void add_product(const at::Tensor& sum, double scale, const at::Tensor& x, const DeviceLayer& layer,
-                 std::optional<Activation> activation, std::span<const DeviceLayer> upcoming) {
+                 std::optional<Activation> activation) {
   const at::Tensor row = aligned(x);
   RowProduct product = product_of(row, {&layer, 1}, sum);
   if (activation) {
     const int64_t inputs = product.layers[0].inputs;
     const bool gated = x.numel() > inputs;
     if (!is_gate(*activation))
-      return add_product(sum, scale,
-                         activate(x.slice(1, 0, inputs), *activation, gated ? x.slice(1, inputs) : at::Tensor()), layer,
-                         std::nullopt, upcoming);
+      return add_product(
+          sum, scale, activate(x.slice(1, 0, inputs), *activation, gated ? x.slice(1, inputs) : at::Tensor()), layer);
     product.entry = gated ? RowProduct::Entry::kGate : RowProduct::Entry::kActivation;
     std::tie(product.linear, product.cubic) = std::pair(gate_of(*activation).linear, gate_of(*activation).cubic);
-  }
-  for (size_t i = 0; i < std::min<size_t>(upcoming.size(), RowProduct::kMostUpcoming / 2); ++i) {
-    const gpu::Matrix next = upcoming[i].weight.memory();
-    product.upcoming[2 * i] = next.values;
-    product.upcoming[2 * i + 1] = next.gaps;
   }
   std::tie(product.onto, product.scale) = std::pair(floats_of(sum), static_cast<float>(scale));
   launch(x.device(), &gpu::Kernels::multiply_rows, product);

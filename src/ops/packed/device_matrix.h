@@ -50,10 +50,9 @@ struct DeviceLayer {
 at::Tensor normalise_and_multiply(const at::Tensor& x, const Norm& norm, std::span<const DeviceLayer> layers);
 
 /// Adds `scale` times a layer's outputs to `sum`, for one row of x after any activation. A gate's row has twice the
-/// layer's inputs, of which the second half multiply the first. While it waits for x, it fetches the first `upcoming`
-/// weights.
+/// layer's inputs, of which the second half multiply the first.
 void add_product(const at::Tensor& sum, double scale, const at::Tensor& x, const DeviceLayer& layer,
-                 std::optional<Activation> activation, std::span<const DeviceLayer> upcoming = {});
+                 std::optional<Activation> activation = std::nullopt);
 
 /// Matrices of one shape, among which each row of an input chooses on the device, as tokens do among experts.
 class RoutedMatrices {

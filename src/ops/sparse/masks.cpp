@@ -50,17 +50,6 @@ at::Tensor largest_magnitudes(const at::Tensor& x, int64_t group, int64_t keep) 
   return mask;
 }
 
-at::Tensor largest_places_reference(const at::Tensor& x) { return x.argmax(1).masked_fill_(~x.isfinite().all(1), -1); }
-
-at::Tensor largest_places(const at::Tensor& x) {
-  if (x.scalar_type() != at::kFloat || !has_kernel(DeviceKernel::kLargest, x.device()))
-    return largest_places_reference(x);
-  const at::Tensor rows = x.contiguous();
-  at::Tensor places = x.new_empty({x.size(0)}, at::kLong);
-  launch(x.device(), &gpu::Kernels::largest, gpu::Largest{buffer_of(rows), buffer_of(places), x.size(0), x.size(1)});
-  return places;
-}
-
 at::Tensor blend_reference(const MaskedBlend& b) {
   const at::Tensor sum = at::where(b.mask, b.x * b.kept, b.x * b.dropped).add_(b.y, b.y_scale);
   return b.z.defined() ? sum.add_(b.z) : sum;

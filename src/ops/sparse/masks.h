@@ -9,10 +9,6 @@ namespace palmette::ops {
 at::Tensor largest_magnitudes(const at::Tensor& x, int64_t group, int64_t keep);
 at::Tensor largest_magnitudes_reference(const at::Tensor& x, int64_t group, int64_t keep);
 
-/// The place of the first largest entry in each row, or -1 if the row has one that is not finite.
-at::Tensor largest_places(const at::Tensor& x);
-at::Tensor largest_places_reference(const at::Tensor& x);
-
 /// (mask ? kept : dropped) x + y_scale y + z, of contiguous tensors; z may be undefined.
 struct MaskedBlend {
   at::Tensor mask;

@@ -208,8 +208,7 @@ LanguageModel::Ending LanguageModel::load_ending() const {
 }
 
 at::Tensor LanguageModel::Ending::operator()(const at::Tensor& x) const {
-  const at::Tensor rows = x.flatten(0, -2), plain = norm ? (*norm)(rows) : rows,
-                   normed = scale != 1 ? plain * scale : plain;
+  const at::Tensor rows = x.flatten(0, -2), normed = (norm ? (*norm)(rows) : rows) * scale;
   return projection.defined() ? ops::linear(normed, projection, {}) : normed;
 }
 

@@ -10,7 +10,6 @@
 #include "ops/host.h"
 #include "ops/packed/panel_matrix.h"
 #include "ops/parallel.h"
-#include "ops/sparse/masks.h"
 #include "palmette/core/error.h"
 
 namespace palmette::language {
@@ -70,23 +69,25 @@ int64_t sample(std::span<float> logits, const Sampling& sampling, double uniform
 
 /// The same for all the rows, in tensor operations. A row that is not finite gets -1.
 at::Tensor sample_on_device(const at::Tensor& logits, const Sampling& sampling, const at::Tensor& uniforms) {
-  at::Tensor first_best = ops::largest_places(logits);
-  if (sampling.temperature == 0) return first_best;
-  const at::Tensor likeliest = first_best.clamp_min(0).unsqueeze(1);
-  const double sharpness = std::min(1 / sampling.temperature, 1e30);
-  at::Tensor weights = (logits - logits.gather(1, likeliest)).mul_(sharpness).exp_().to(at::kDouble);
-  if (sampling.top_k < logits.size(1) || sampling.top_p < 1) {
-    const auto [sorted, order] = weights.sort(/*stable=*/true, 1, /*descending=*/true);
-    sorted.slice(1, sampling.top_k).zero_();
-    const at::Tensor before = sorted.cumsum(1) - sorted;
-    if (sampling.top_p < 1) sorted.masked_fill_(before >= sampling.top_p * sorted.sum(1, true), 0);
-    weights = at::empty_like(weights).scatter_(1, order, sorted);
+  const at::Tensor likeliest = logits.argmax(1, true);
+  at::Tensor tokens = likeliest;
+  if (sampling.temperature > 0) {
+    const double sharpness = std::min(1 / sampling.temperature, 1e30);
+    at::Tensor weights = (logits - logits.gather(1, likeliest)).mul_(sharpness).exp_().to(at::kDouble);
+    if (sampling.top_k < logits.size(1) || sampling.top_p < 1) {
+      const auto [sorted, order] = weights.sort(/*stable=*/true, 1, /*descending=*/true);
+      sorted.slice(1, sampling.top_k).zero_();
+      const at::Tensor before = sorted.cumsum(1) - sorted;
+      if (sampling.top_p < 1) sorted.masked_fill_(before >= sampling.top_p * sorted.sum(1, true), 0);
+      weights = at::empty_like(weights).scatter_(1, order, sorted);
+    }
+    const at::Tensor sums = weights.cumsum(1),
+                     drawn = ops::upload(uniforms, logits.device()).unsqueeze(1) * sums.slice(1, -1);
+    // Sums that are formed in parallel may differ in their last bits, also across a token that has no weight.
+    const auto [found, first] = ((sums > drawn) & (weights > 0)).max(1, true);
+    tokens = at::where(found, first, likeliest);
   }
-  const at::Tensor sums = weights.cumsum(1),
-                   drawn = ops::upload(uniforms, logits.device()).unsqueeze(1) * sums.slice(1, -1);
-  // Sums that are formed in parallel may differ in their last bits, also across a token that has no weight.
-  const auto [found, first] = ((sums > drawn) & (weights > 0)).max(1, true);
-  return at::where(found, first, likeliest).squeeze(1).masked_fill_(first_best < 0, -1);
+  return tokens.squeeze(1).masked_fill(~(at::linalg_vector_norm(logits, INFINITY, 1) < INFINITY), -1);
 }
 
 }  // namespace

@@ -75,7 +75,7 @@ TokenPass pass_on_device(const Block& block) {
     const auto first_of = [](std::span<const ops::DeviceLayer> half) { return half.first(half.size() - 1); };
     const at::Tensor mixed =
         block.attend({normalise_and_multiply(x, attention_norm, first_of(attention))}, 1, {&place, 1});
-    add_product(x, c.residual_scale, mixed, attention.back(), std::nullopt, mlp);  // Attention leaves memory idle.
+    add_product(x, c.residual_scale, mixed, attention.back());
     if (mlp.empty()) return block.mlp_half(x);
     add_product(x, c.residual_scale, normalise_and_multiply(x, mlp_norm, first_of(mlp)), mlp.back(), c.activation);
     return x;
