@@ -26,7 +26,7 @@ at::Tensor run_experts(std::span<const nn::Linear> layers, ops::Activation activ
 at::Tensor run_experts(std::span<const ops::RoutedMatrices> layers, ops::Activation activation, const at::Tensor& x,
                        const Routing& routing);
 
-/// Returns the three layers that such a device needs, or none unless every expert's are packed on a device.
+/// Returns the three layers that such a device needs, or none unless its kernels take every expert's.
 std::vector<ops::RoutedMatrices> routed_layers(std::span<const nn::Linear> layers, at::Device device);
 
 /// Whether so few tokens are best multiplied each on its own.
