@@ -291,7 +291,7 @@ def test_a_guess_just_under_nyquists_limit_does_not_choose_between_a_frequency_a
 @pytest.mark.slow
 def test_the_guess_of_a_damping_does_not_count_between_two_frequencies(tmp_path):
     t = np.linspace(0, 1, 21)
-    task = {"domain": {"t": [0, 1]}, "unknowns": {"c": 0.4, "w": 48}, "equation": "x_tt + c*x_t + w^2*x = 0"}
+    task = {"domain": {"t": [0, 1]}, "unknowns": {"c": 0.4, "w": 44.8}, "equation": "x_tt + c*x_t + w^2*x = 0"}
     swings = measured(tmp_path, 1e-3, t=t, x=np.exp(-t / 2) * np.cos(44 * t))
     done = train(tmp_path, task | {"initial": ["x = 1", "x_t = -0.5"]} | swings)
     assert done["solved"] and done["metrics"]["unknowns.w"] == pytest.approx(44, rel=1e-3)
@@ -300,6 +300,36 @@ def test_the_guess_of_a_damping_does_not_count_between_two_frequencies(tmp_path)
 def undamped(folder, t, w, guess):
     task = {"domain": {"t": [0, t.max()]}, "unknowns": {"w": guess}, "equation": "x_tt + w^2*x = 0"}
     return train(folder, task | {"initial": ["x = 1", "x_t = 0"]} | measured(folder, 0.002, t=t, x=np.cos(w * t)))
+
+
+@pytest.mark.slow
+def test_a_rough_guess_does_not_choose_between_exact_aliases(tmp_path):
+    """At two samples a second, 9 radians a second look like 4 pi - 9."""
+    t, alias = np.linspace(0, 10, 21), 4 * np.pi - 9
+    rough = undamped(tmp_path, t, 9, 4)
+    named = sorted(float(w) for w in re.findall(r"w = (\d+\.?\d*)", rough["verdict"]))
+    assert not rough["solved"] and named == pytest.approx([alias, 9], rel=1e-3)
+    for meant in named:
+        done = undamped(tmp_path, t, 9, meant)
+        assert done["solved"] and done["metrics"]["unknowns.w"] == pytest.approx(meant, rel=1e-3)
+        assert "as well, but" in done["verdict"]
+
+
+@pytest.mark.slow
+def test_a_rough_guess_rules_out_a_far_faster_alias_and_the_verdict_names_that(tmp_path):
+    done = undamped(tmp_path, np.linspace(0, 10, 21), 2, 1.7)
+    assert done["solved"] and done["metrics"]["unknowns.w"] == pytest.approx(2, rel=1e-3)
+    assert "(w = 10.57) as well" in done["verdict"]
+
+
+@pytest.mark.slow
+def test_an_alias_that_needs_another_amplitude_is_found(tmp_path):
+    t = np.linspace(0, 10, 21)
+    task = {"domain": {"t": [0, 10]}, "unknowns": {"w": 5, "v": 0.5}, "equation": "x_tt + w^2*x = 0"}
+    done = train(
+        tmp_path, task | {"initial": ["x = 0", "x_t = v"]} | measured(tmp_path, 5e-4, t=t, x=np.sin(14 * t) / 14)
+    )
+    assert not done["solved"] and "w = 14" in done["verdict"]
 
 
 @pytest.mark.slow

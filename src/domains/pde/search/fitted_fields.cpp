@@ -385,7 +385,7 @@ Verdict FittedFields::verdict_of(const ErrorEstimate& found, const std::string& 
         space().unknowns[0], space().fields[0]);
   } else if (!found.determined && !found.rival.empty()) {
     verdict.text = fmt::format(
-        "Not solved: the measurements fit {} as well as {}. Give first guesses near the values that you mean, or "
+        "Not solved: the measurements fit {} as well as {}. Give the values that you mean as first guesses, or "
         "measure something that tells them apart.",
         with_names(space(), found.rival), with_names(space(), unknowns()));
   } else if (!found.determined) {

@@ -70,7 +70,9 @@ class ForwardFit final : public Attempt {
     slopes_ = jacobian * deviations.unsqueeze(1);
     const at::Tensor inverse = jacobian.pinverse(ForwardModel::kLeastSingular);
     estimate_ = estimate_of(jacobian, of_fields, inverse, deviations);
-    if (may_be_an_alias(of_fields)) {
+    const at::Tensor gains = of_fields.square().mean(1).sqrt() / model_.fields_of(fit_).std(1, true, true);
+    sets_frequency_ = (gains > 2).any(0);
+    if (may_be_an_alias()) {
       estimate_.doubt =
           "it swings faster than they were taken, so other frequencies fit them too. Measure more often, or give "
           "first guesses within 5% of the values that you mean";
@@ -96,10 +98,8 @@ class ForwardFit final : public Attempt {
   }
 
   /// Whether the fit is undersampled, at a frequency that an unknown sets and that its first guess does not vouch for.
-  /// Such an unknown shifts every later swing, and so changes a field by many times its own change.
-  [[nodiscard]] bool may_be_an_alias(const at::Tensor& of_fields) const {
-    const at::Tensor gains = of_fields.square().mean(1).sqrt() / model_.fields_of(fit_).std(1, true, true);
-    const at::Tensor is_free = (gains > 2).any(0) & (model_.distances(guesses_, fit_.unknowns) > 0.05);
+  [[nodiscard]] bool may_be_an_alias() const {
+    const at::Tensor is_free = sets_frequency_ & (model_.distances(guesses_, fit_.unknowns) > 0.05);
     return is_free.any().item<bool>() && model_.nyquist_ratio(fit_) > 1;
   }
 
@@ -122,19 +122,26 @@ class ForwardFit final : public Attempt {
 
   [[nodiscard]] bool differs(const Trial& other) const { return where_it_differs(other).any().item<bool>(); }
 
-  /// The first guesses choose between equal fits only if they are far nearer to one.
+  /// Whether the first guesses are far nearer to the fit than to one that is as good. Their order tells two rates
+  /// apart, but some alias lies near any guess of a frequency. So against one that is under four times as fast, the
+  /// guess must all but name the fit.
+  [[nodiscard]] bool is_meant_rather_than(const Trial& rival) const {
+    const at::Tensor apart = where_it_differs(rival);  // The guesses of the others favour neither.
+    const auto from_guesses = [&](const Trial& to) {
+      return model_.distances(guesses_, to.unknowns).masked_select(apart).norm().item<double>();
+    };
+    const bool is_a_near_alias =
+        (apart & sets_frequency_).any().item<bool>() && model_.nyquist_ratio(rival) <= 4 * model_.nyquist_ratio(fit_);
+    return (is_a_near_alias ? 20 : 3) * from_guesses(fit_) < from_guesses(rival);
+  }
+
   void adopt() {
     ErrorEstimate found = estimate_;
     if (!has_chosen_ || restarts_->has_rivals_left()) found.doubt = kUntriedValues;
-    const auto rival = std::ranges::find_if(
-        equals_, [&](const Trial& other) { return differs(other) && !restarts_->is_clearly_worse(other, fit_); });
-    if (found.determined && rival != equals_.end()) {
-      const at::Tensor apart = where_it_differs(*rival);  // The guesses of the others favour neither.
-      const auto from_guesses = [&](const Trial& to) {
-        return model_.distances(guesses_, to.unknowns).masked_select(apart).norm().item<double>();
-      };
-      found.rival = listed(rival->unknowns);
-      found.determined = 3 * from_guesses(fit_) < from_guesses(*rival);
+    for (const Trial& other : equals_) {
+      if (!found.determined || !differs(other) || restarts_->is_clearly_worse(other, fit_)) continue;
+      found.determined = is_meant_rather_than(other);
+      if (found.rival.empty() || !found.determined) found.rival = listed(other.unknowns);
     }
     fields->adopt(std::make_shared<WithUnknowns>(fit_.task->expansion(), fit_.unknowns), found);
   }
@@ -191,7 +198,9 @@ class ForwardFit final : public Attempt {
   at::Tensor guesses_;
   int steps_ = 0;
   Trial fit_;
-  at::Tensor slopes_;       // Of its misses.
+  at::Tensor slopes_;  // Of its misses.
+  /// Marks the unknowns that shift every later swing, and so change a field by many times their own change.
+  at::Tensor sets_frequency_ = at::zeros({1}, at::kBool);
   ErrorEstimate estimate_;  // Of that fit, as if there were no other.
   std::unique_ptr<Restarts> restarts_;
   bool has_chosen_ = false;    // Among the restarts' fits.
@@ -231,8 +240,10 @@ ErrorEstimate checked_by_forward_fit(const FittedFields& network, const TaskSetu
   }
   for (size_t i = 0; i < own.size(); ++i) {
     checked.error_bars[i] = std::hypot(checked.error_bars[i], own[i] - best[i]);
-    if (const double share = checked.error_bars[i] / std::abs(best[i]); share > checked.error)
-      std::tie(checked.error, checked.worst) = std::pair(share, network.posed().space.unknowns[i]);
+    if (const double share = checked.error_bars[i] / std::abs(best[i]); share > checked.error) {
+      checked.error = share;
+      checked.worst = network.posed().space.unknowns[i];
+    }
   }
   if (found.error > checked.error)
     std::tie(checked.error, checked.noise, checked.worst) = std::tie(found.error, found.noise, found.worst);

@@ -27,53 +27,59 @@ Restarts::Restarts(ForwardModel& model, const ForwardModel::Trial& fit, const at
       least_deviance_(deviance(fit)),
       most_work_(work),
       most_solutions_(model.solutions() + (is_poor ? 1500 : 600)),
-      scans_left_(is_poor ? guesses.numel() : 0),
-      aliases_left_(guesses.numel()) {
+      scans_left_(is_poor ? guesses.numel() : 0) {
   if (guessed_.task) guessed_ratio_ = model_.nyquist_ratio(guessed_);
   if (guessed_ratio_ > 1) scans_left_ = guesses.numel();  // An alias may be meant.
   model_.limit_work(10);
   for (int64_t i = 0; is_poor && i < guesses.numel(); ++i) starts_.push_back(times(fit.unknowns, i, -1));
   start_about(fit.unknowns);
+  start_with_guessed_signs(fit.unknowns);
   start_turns_away(fit, slopes);
 }
 
 void Restarts::start_about(const at::Tensor& unknowns) {
   constexpr double kFar = 30;
   const int64_t count = unknowns.numel();
-  swaps_.clear();  // They were those of a worse fit.
+  swaps_.clear();  // They were those of a worse fit, and so were the aliases.
+  has_tried_aliases_ = false;
   for (int64_t i = 0; i < count; ++i) {
     for (int64_t j = 0; j < i; ++j) {
       const auto ratio = (unknowns[j] / unknowns[i]).abs().item<double>();
       if (std::abs(std::log10(ratio)) < 4) swaps_.push_back(times(times(unknowns, i, ratio), j, 1 / ratio));
     }
   }
-  for (int64_t i = 0; i < count; ++i) {  // A sign may make no difference.
-    if ((unknowns[i] * guesses_[i]).item<double>() < 0) swaps_.push_back(times(unknowns, i, -1));
-  }
   for (const double factor : {1 / kFar, kFar}) {
     for (int64_t i = 0; i < count; ++i) starts_.push_back(times(unknowns, i, factor));
+  }
+}
+
+void Restarts::start_with_guessed_signs(const at::Tensor& unknowns) {
+  for (int64_t i = 0; i < unknowns.numel(); ++i) {
+    if ((unknowns[i] * guesses_[i]).item<double>() < 0) swaps_.push_back(times(unknowns, i, -1));
   }
 }
 
 bool Restarts::has_work_left() const { return model_.work() < most_work_ && model_.solutions() < most_solutions_; }
 
 bool Restarts::step() {
+  const auto descend_from = [&](std::deque<at::Tensor>& starts) {
+    const at::Tensor start = starts.front();
+    starts.pop_front();
+    descend(model_.solved_at(start));
+  };
   if (scans_left_ > 0) {
     scan(--scans_left_);
   } else if (guessed_.task && (has_work_left() || swaps_.empty())) {
     descend(std::exchange(guessed_, {}));
   } else if (has_slips_left()) {
     --most_slips_;
-    const at::Tensor start = slips_.front();
-    slips_.pop_front();
-    descend(model_.solved_at(start));
-  } else if (aliases_left_ > 0) {
-    while (aliases_left_ > 0) try_aliases(--aliases_left_);
+    descend_from(slips_);
+  } else if (!std::exchange(has_tried_aliases_, true)) {
+    const ForwardModel::Trial fit = best_fits().front();
+    const double ratio = model_.nyquist_ratio(fit);
+    for (int64_t unknown = 0; unknown < guesses_.numel(); ++unknown) try_aliases(fit, ratio, unknown);
   } else {
-    std::deque<at::Tensor>& from = !starts_.empty() && (has_work_left() || swaps_.empty()) ? starts_ : swaps_;
-    const at::Tensor start = from.front();
-    from.pop_front();
-    descend(model_.solved_at(start));
+    descend_from(!starts_.empty() && (has_work_left() || swaps_.empty()) ? starts_ : swaps_);
   }
   return has_rivals_left() || (!starts_.empty() && has_work_left());
 }
@@ -95,16 +101,13 @@ void Restarts::scan(int64_t unknown) {
 }
 
 // In units of Nyquist's limit, the aliases of r are 2 m + r and 2 m - r, which is one between each two whole numbers.
+// Every second one reverses the phase, which the other unknowns may be unable to follow.
 // The frequency is taken to go as some power of the unknown, and is known only to a few percent.
-void Restarts::try_aliases(int64_t unknown) {
+void Restarts::try_aliases(const ForwardModel::Trial& fit, double ratio, int64_t unknown) {
   constexpr double kProbe = 1.5, kStep = 1.015;
-  // With under three measurements in a swing, an alias may be meant. With under eight, one that fits better still
-  // counts.
-  constexpr double kNearNyquist = 2.0 / 3, kCoarse = 0.25;
-  const ForwardModel::Trial fit = best_fits().front();
-  const double ratio = model_.nyquist_ratio(fit), folded = std::abs(std::remainder(ratio, 2));
-  const double fastest = std::max(ratio, guessed_ratio_);
-  if (!(fastest > kCoarse) || !std::isfinite(ratio)) return;
+  constexpr double kCoarse = 0.25;  // Eight measurements in a swing. With more, an alias is over seven times as fast.
+  if (!(std::max(ratio, guessed_ratio_) > kCoarse) || !std::isfinite(ratio)) return;
+  const double folded = std::abs(std::remainder(ratio, 2));
   const auto ratio_at = [&](const at::Tensor& unknowns) {
     const ForwardModel::Trial trial = model_.solved_at(unknowns);
     return trial.task ? model_.nyquist_ratio(trial) : NAN;
@@ -112,7 +115,7 @@ void Restarts::try_aliases(int64_t unknown) {
   const double power = std::log(ratio_at(times(fit.unknowns, unknown, kProbe)) / ratio) / std::log(kProbe);
   if (!(std::abs(power) > 0.2)) return;
   const double guessed = std::floor(guessed_ratio_);
-  for (const double band : std::set{0.0, std::max(guessed - 1, 0.0), guessed, guessed + 1}) {
+  for (const double band : std::set{0.0, std::max(guessed - 1, 0.0), guessed, guessed + 1, guessed + 2}) {
     if (band == std::floor(ratio)) continue;
     const double alias = std::fmod(band, 2) == 0 ? band + folded : band + 1 - folded;
     const at::Tensor near = times(fit.unknowns, unknown, std::pow(alias / ratio, 1 / power));
@@ -120,8 +123,23 @@ void Restarts::try_aliases(int64_t unknown) {
     ForwardModel::Trial best;
     for (int i = -3; i <= 3 && std::isfinite(correction); ++i)
       keep_better(best, model_.solved_at(times(near, unknown, std::pow(correction * std::pow(kStep, i), 1 / power))));
-    descend(std::move(best), /*only_if_better=*/fastest <= kNearNyquist);
+    descend(with_others_fitted(std::move(best), unknown));
   }
+}
+
+// An alias may need another amplitude. Until it has that, a step in its frequency overshoots.
+ForwardModel::Trial Restarts::with_others_fitted(ForwardModel::Trial trial, int64_t fixed) {
+  constexpr int kSteps = 3;
+  for (int step = 0; step < kSteps && guesses_.numel() > 1 && trial.task; ++step) {
+    if (deviance(trial) < least_deviance_ + kClearDeviance) break;
+    const at::Tensor deviations = deviations_of(trial), jacobian = model_.rough_jacobian(trial, deviations);
+    jacobian.select(1, fixed).zero_();
+    if (!jacobian.isfinite().all().item<bool>() || !jacobian.any().item<bool>()) break;
+    ForwardModel::Trial next = model_.improved(trial, jacobian, deviations);
+    if (!next.task) break;
+    trial = std::move(next);
+  }
+  return trial;
 }
 
 // An unknown that sets a frequency turns the measured swings by a phase, which is their slope by its logarithm over
@@ -142,7 +160,7 @@ void Restarts::keep_better(ForwardModel::Trial& best, const ForwardModel::Trial&
   if (trial.task && deviance(trial) < (best.task ? deviance(best) : INFINITY)) best = trial;
 }
 
-void Restarts::descend(ForwardModel::Trial trial, bool only_if_better) {
+void Restarts::descend(ForwardModel::Trial trial) {
   constexpr int kMostSteps = 20;
   for (int steps = 0; trial.task && trial.misses.isfinite().all().item<bool>(); ++steps) {
     const double own = deviance(trial);
@@ -163,9 +181,8 @@ void Restarts::descend(ForwardModel::Trial trial, bool only_if_better) {
       trial = std::move(next);
       continue;
     }
-    const bool is_better = own < least_deviance_ - kClearDeviance;
-    if (only_if_better && !is_better) return;
-    if (is_better) start_about(trial.unknowns);
+    if (own < least_deviance_ - kClearDeviance) start_about(trial.unknowns);
+    if (own < least_deviance_ + kClearDeviance) start_with_guessed_signs(trial.unknowns);
     if (own < least_deviance_) slips_.clear();
     if (own < least_deviance_ + kClearDeviance / 3) start_turns_away(trial, jacobian * deviations.unsqueeze(1));
     least_deviance_ = std::min(least_deviance_, own);

@@ -19,7 +19,7 @@ class Restarts {
 
   /// Descends from one start. Returns false once it has ended.
   bool step();
-  [[nodiscard]] bool has_rivals_left() const { return !swaps_.empty() || aliases_left_ > 0 || has_slips_left(); }
+  [[nodiscard]] bool has_rivals_left() const { return !swaps_.empty() || !has_tried_aliases_ || has_slips_left(); }
   /// The fits that the measurements cannot tell from the best one. The nearest to the first guesses comes first.
   [[nodiscard]] std::vector<ForwardModel::Trial> best_fits() const;
   [[nodiscard]] bool is_clearly_worse(const ForwardModel::Trial& fit, const ForwardModel::Trial& other) const;
@@ -28,15 +28,18 @@ class Restarts {
   [[nodiscard]] bool has_work_left() const;
   [[nodiscard]] bool has_slips_left() const { return !slips_.empty() && most_slips_ > 0; }
   void start_about(const at::Tensor& unknowns);
+  /// A sign may make no difference to a fit.
+  void start_with_guessed_signs(const at::Tensor& unknowns);
   /// Adds starts at which the swings are about a turn ahead of those of a fit, or behind.
   void start_turns_away(const ForwardModel::Trial& fit, const at::Tensor& slopes);
   /// Descends from the best of many values of one unknown, with the others at their first guesses.
   void scan(int64_t unknown);
-  /// Descends from the values of one unknown that give aliases of the best fit: that which the measurements resolve,
-  /// and those about the first guess.
-  void try_aliases(int64_t unknown);
+  /// Descends from the values of one unknown that give aliases of a fit with this nyquist_ratio: that which the
+  /// measurements resolve, and those about the first guess.
+  void try_aliases(const ForwardModel::Trial& fit, double ratio, int64_t unknown);
+  ForwardModel::Trial with_others_fitted(ForwardModel::Trial trial, int64_t fixed);
   void keep_better(ForwardModel::Trial& best, const ForwardModel::Trial& trial) const;
-  void descend(ForwardModel::Trial trial, bool only_if_better = false);
+  void descend(ForwardModel::Trial trial);
   [[nodiscard]] at::Tensor deviations_of(const ForwardModel::Trial& trial) const;
   /// Twice the negative logarithm of the likelihood.
   [[nodiscard]] double deviance(const ForwardModel::Trial& trial) const;
@@ -48,7 +51,8 @@ class Restarts {
   std::deque<at::Tensor> starts_, swaps_, slips_;
   std::vector<ForwardModel::Trial> fits_;
   double least_deviance_, most_work_;
-  int64_t most_solutions_, scans_left_, aliases_left_, most_slips_ = 60;
+  int64_t most_solutions_, scans_left_, most_slips_ = 60;
+  bool has_tried_aliases_ = false;
   double same_fit_ = 0.05;  // A descent that comes so near to a known fit leads to it.
 };
 
