@@ -102,6 +102,8 @@ def predictions(folder: Path, name: str, size: int) -> Measurement:
     for predictor in ("perfect", "pleco", "adversarial"):
         measured[f"blind_{predictor}"] = replayed(files, size, "blind-oracle", predictor=predictor)["misses"] / least
         measured[predictor] = mean_of("misses", files, size, "follower-robust", predictor=predictor) / least
+        unguarded = {"predictor": predictor, "settings": {"follower-robust.tolerance": 1e9}}
+        measured[f"unguarded_{predictor}"] = mean_of("misses", files, size, "follower-robust", **unguarded) / least
     for gap in (1, 5):
         done = replayed(files, size, "follower-robust", settings={"follower-robust.gap": gap})
         measured |= {f"gap_{gap}": done["misses"] / least, f"gap_{gap}_queries": done["queries"] / done["requests"]}

@@ -127,7 +127,6 @@ def cases(folder: Path, arguments: argparse.Namespace) -> Iterator[Case]:
             yield f"{name}/only-{kind}/llama.cpp", partial(suite.theirs, kind, *pure)
             yield f"{name}/only-{kind}/gguf", partial(suite.ours, f"ours-{kind}.gguf", "--type", kind)
         yield f"{name}/IQ4_XS/four-fifths", partial(suite.as_large_as, "IQ4_XS", "", 0.8)
-        yield f"{name}/IQ4_XS/more-windows", partial(suite.as_large_as, "IQ4_XS", "-96", 0.8, "--samples", 96)
         yield f"{name}/IQ4_XS/three-fifths", partial(suite.as_large_as, "IQ4_XS", "", 0.6)
         for sparsity in (0.4, 0.6):
             yield f"{name}/pruned-{sparsity}", partial(suite.pruned, sparsity)

@@ -1,13 +1,12 @@
-"""PDE networks beside DeepXDE, obstacle problems beside FISTA, and multilevel training of networks."""
+"""PDE networks beside DeepXDE, and obstacle problems beside FISTA."""
 
 import argparse
 import json
 import os
 import shutil
-import statistics
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -207,83 +206,6 @@ def obstacle(folder: Path, size: int, threads: int = 1, **optimizer: object) -> 
     }
 
 
-def tuned(folder: Path, example: str, settings: dict[str, object], work: float, rates: Sequence[float]) -> Measurement:
-    """The median over the seeds, at about this much work and at the rate that is best for the first seed."""
-    key = "smoother.lr" if "optimizer.smoother" in settings else "optimizer.lr"
-
-    def run(steps: int, rate: float, seed: int) -> dict[str, Any]:
-        stages = {"optimizer.start_cycles": steps // 3} if settings.get("optimizer.visits") == 0 else {}
-        done = train(
-            folder,
-            example,
-            settings | stages | {"train.seconds": 0, "train.steps": steps, key: rate, "train.seed": seed},
-        )
-        return done | {"rate": rate, "error": done["error"] if "error" in done else 1 - done["accuracy"]}
-
-    steps = round(30 * work / run(30, rates[0], 0)["work"])
-    first = min((run(steps, rate, 0) for rate in rates), key=lambda done: done["error"])
-    runs = [first, *(run(steps, first["rate"], seed) for seed in SEEDS[1:])]
-    names = ("error", "work", "train_seconds", "rate", "admitted", "refused")
-    return {name: statistics.median(done[name] for done in runs) for name in names if name in first}
-
-
-def network_cases(folder: Path) -> Iterator[Case]:
-    digits = {"task.kind": "classify", "model.kind": "resnet", "model.layers": 17, "model.width": 48}
-    digits |= {
-        f"task.{key}": shared(f"data/images/t10k-{name}-ubyte.gz")
-        for key, name in (("inputs", "images-idx3"), ("labels", "labels-idx1"))
-    }
-    pinn: dict[str, object] = {"task.boundary_weight": 10, "model.width": 20}
-    networks: dict[str, tuple[str, dict[str, object], int, dict[str, object], dict[str, object]]] = {
-        # The example, its settings, the single level's work, the levels, and the small batches.
-        "pinn": (
-            "poisson",
-            pinn,
-            1200,
-            {},
-            {"task.points": 256, "task.boundary_points": 32, "task.resample_every": 1, "task.adaptive": 0},
-        ),
-        "deeponet": (
-            "antiderivative",
-            {"task.points": 384, "task.functions": 512},
-            800,
-            {},
-            {"task.points": 96, "task.resample_every": 1, "task.adaptive": 0, "train.batch": 128},
-        ),
-        "resnet": (
-            "",
-            digits,
-            1000,
-            {"optimizer.hierarchy": '["depth", "resolution"]', "optimizer.levels": 3, "optimizer.coarsest": 2},
-            {},
-        ),
-    }
-    adagrad, adam = (0.003, 0.01, 0.03, 0.1, 0.3), (0.001, 0.003, 0.01, 0.03, 0.1)
-    for name, (example, base, work, levels, small) in networks.items():
-        cycles = base | levels | {"optimizer.name": "ml-adagb2"}
-        smoothed = cycles | {"optimizer.smoother": "adamw"}
-        stages = smoothed | {"optimizer.visits": 0, "optimizer.coarsest": 1}
-        yield f"{name}/adagb2", partial(tuned, folder, example, base | {"optimizer.name": "adagb2"}, work, adagrad)
-        yield f"{name}/ml-adagb2", partial(tuned, folder, example, cycles, work / 2, adagrad)
-        yield f"{name}/adam", partial(tuned, folder, example, base | {"optimizer.name": "adamw"}, work, adam)
-        yield f"{name}/ml-adam", partial(tuned, folder, example, smoothed, work / 2, adam)
-        yield f"{name}/coarse-to-fine", partial(tuned, folder, example, stages, work / 2, adam)
-        if levels:  # The best that a search over hierarchies and cycles found.
-            by_samples = base | {"optimizer.name": "ml-adagb2", "optimizer.smoother": "adamw", "optimizer.coarsest": 1}
-            yield f"{name}/samples-adam", partial(tuned, folder, example, by_samples, work / 2, adam)
-            yield (
-                f"{name}/half-adam",
-                partial(tuned, folder, example, base | {"optimizer.name": "adamw"}, work / 2, adam),
-            )
-            plain = cycles | {"optimizer.visits": 0, "optimizer.coarsest": 1}
-            yield f"{name}/coarse-to-fine-adagb2", partial(tuned, folder, example, plain, work / 2, adagrad)
-        if small:  # A step then costs an eighth for the PINN, and about a tenth for the DeepONet.
-            yield (
-                f"{name}/small-adam",
-                partial(tuned, folder, example, base | small | {"optimizer.name": "adamw"}, 4 * work, adam),
-            )
-
-
 def cases(folder: Path, arguments: argparse.Namespace) -> Iterator[Case]:
     for name in OTHERS:
         yield f"default/{name}", partial(case, folder, name, {})
@@ -316,7 +238,6 @@ def cases(folder: Path, arguments: argparse.Namespace) -> Iterator[Case]:
     yield "obstacle/127/subdomains-and-levels", partial(obstacle, folder, 127, name="dd-adagb2", subdomains=8, levels=0)
     for name in ("levenberg-marquardt", "egn", "ssbroyden", "lbfgs", "spqn", "soap", "adamw"):
         yield f"methods/{name}", partial(in_ten_seconds, folder, name)
-    yield from network_cases(folder)
     for seed in SEEDS:
         for problem in THRESHOLDS:
             yield f"{problem}/deepxde/{seed}", partial(deepxde, folder, problem, seed)

@@ -15,7 +15,7 @@ from .check_install import ROOT, output_of, use
 from .torch_requirement import OLDEST
 
 MOST_BYTES = 40e6
-PLATFORM = f"manylinux_2_35_{os.uname().machine}"  # ICU and HiGHS need the libstdc++ of GCC 12.
+PLATFORM = f"manylinux_2_35_{os.uname().machine}"  # ICU needs the libstdc++ of GCC 12.
 # What the wheel takes from torch, from pyarrow and from the machine's MPI.
 NOT_BUNDLED = ("libtorch*", "libc10*", "libgomp*", "libcuda*", "libarrow*", "libparquet*", "libmpi*")
 RUN_PATH = "$ORIGIN:$ORIGIN/lib:$ORIGIN/../lib:$ORIGIN/../../torch/lib:$ORIGIN/../../pyarrow"

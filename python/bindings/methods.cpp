@@ -38,7 +38,7 @@ py::list describe_training_methods() {
     const optim::OptimizerTraits traits = is_solver ? optim::OptimizerTraits() : optim::optimizer_traits(info.name);
     py::list options;
     for (const OptionInfo& option : info.options)
-      options.append(py::make_tuple(option.name, option.default_value, option.help, option.choices));
+      options.append(py::make_tuple(option.name, option.default_value, option.help, option.choices, option.unrecorded));
     all.append(py::dict("name"_a = info.name, "class_name"_a = info.class_name, "is_solver"_a = is_solver,
                         "summary"_a = info.summary, "paper"_a = info.paper, "evidence"_a = info.evidence,
                         "options"_a = options, "needs_roles"_a = traits.needs_roles,

@@ -81,20 +81,30 @@ double variance_of_mean(double squares, const at::Tensor& mean, int64_t groups) 
   return groups > 1 ? std::max(0.0, squares - dot_product(mean, mean)) / static_cast<double>(groups - 1) : 0;
 }
 
-TermSlopes Problem::term_slopes(const at::Tensor& /*x*/) const { throw std::logic_error("the problem has no terms"); }
+double square_along(const at::Tensor& vector, const at::Tensor& direction) {
+  const double size = length(direction);
+  return size > 0 ? std::pow(dot_product(vector, direction) / size, 2) : 0;
+}
 
-NoisySlope Problem::noisy_slope(const at::Tensor& x, int64_t shares) const {
-  shares = std::min(shares, samples());
+TermSlopes Problem::term_slopes(const at::Tensor& /*x*/, const std::optional<std::string>& /*only*/) const {
+  throw std::logic_error("the problem has no terms");
+}
+
+NoisySlope Problem::noisy_slope(const at::Tensor& x, const NoiseRequest& how) const {
+  const int64_t shares = std::min(how.shares, samples());
   Slope sum{0, at::zeros_like(x)};
-  double squares = 0;
+  double squares = 0, along = 0;
+  std::vector<at::Tensor> parts;
   for (int64_t i = 0; i < shares; ++i) {
     const Share own{i, i + 1, shares};
     const Slope found = share(own, 1)->slope(x);
     sum = {sum.value + found.value, sum.gradient.add_(found.gradient)};
-    squares += dot_product(found.gradient, found.gradient) * static_cast<double>(samples()) /
-               static_cast<double>(own.of(samples()).second);
+    const double scale = static_cast<double>(samples()) / static_cast<double>(own.of(samples()).second);
+    squares += scale * dot_product(found.gradient, found.gradient);
+    if (how.along) parts.push_back(found.gradient * std::sqrt(scale));
   }
-  return {sum, variance_of_mean(squares, sum.gradient, shares)};
+  for (const at::Tensor& part : parts) along += square_along(part, sum.gradient);
+  return {sum, variance_of_mean(squares, sum.gradient, shares), variance_of_mean(along, sum.gradient, shares)};
 }
 
 ProblemPtr Problem::proxy(const Coarsening& how) const {

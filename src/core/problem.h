@@ -66,6 +66,13 @@ struct TermSlopes {
 struct NoisySlope {
   Slope slope;
   double variance;
+  double along = 0;  ///< The part of it in the gradient's own direction, if that was asked for.
+};
+
+/// How to estimate a gradient's variance.
+struct NoiseRequest {
+  int64_t shares;
+  bool along = false;  ///< That needs all the shares' gradients at once.
 };
 
 /// A problem's residuals r and Jacobian J at a point. The gradient is J^T r + shift, and J^T J is the Gauss-Newton
@@ -149,9 +156,10 @@ class Problem {
 
   /// Returns the losses that it adds up, or none if it is one loss.
   [[nodiscard]] virtual std::vector<LossTerm> loss_terms() const { return {}; }
-  [[nodiscard]] virtual TermSlopes term_slopes(const at::Tensor& x) const;
+  /// With `only`, the other terms are left at zero.
+  [[nodiscard]] virtual TermSlopes term_slopes(const at::Tensor& x, const std::optional<std::string>& only) const;
   /// Returns the slope, with a variance estimated from the gradients of two or more shares of its samples.
-  [[nodiscard]] virtual NoisySlope noisy_slope(const at::Tensor& x, int64_t shares) const;
+  [[nodiscard]] virtual NoisySlope noisy_slope(const at::Tensor& x, const NoiseRequest& how) const;
   /// The loss on all the data that this is a batch of; null if there is none.
   [[nodiscard]] virtual ProblemPtr population() const { return nullptr; }
   /// A cheaper loss of the same variables; null if there is none.
@@ -184,6 +192,8 @@ class Problem {
 
 /// Estimates the variance of a batch's mean from the means of its groups. `squares` sums share |mean|^2 over them.
 double variance_of_mean(double squares, const at::Tensor& mean, int64_t groups);
+/// The square of a vector's component along another.
+double square_along(const at::Tensor& vector, const at::Tensor& direction);
 
 /// The distance at which to difference a function at x.
 double difference_length(const at::Tensor& x, int order);

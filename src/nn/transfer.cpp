@@ -141,6 +141,19 @@ Transfer block_diagonal(const std::vector<Transfer>& blocks) {
   return all;
 }
 
+Transfer transfer_by_axes(const std::vector<std::vector<AxisRule>>& parameters) {
+  const std::map<std::string, Transfer (*)(int64_t)> rules = {
+      {"same", identity}, {"copy", copying}, {"share", sharing}, {"interpolate", [](int64_t fine) {
+                                                                    return interpolation(fine, (fine + 1) / 2);
+                                                                  }}};
+  std::vector<Transfer> blocks;
+  for (const std::vector<AxisRule>& axes : parameters) {
+    Transfer& block = blocks.emplace_back(identity(1));
+    for (const auto& [rule, fine] : axes) block = kronecker(block, rules.at(rule)(fine));
+  }
+  return block_diagonal(blocks);
+}
+
 std::optional<Subspace> later_layers(const Layout& layout, int64_t level) {
   const int64_t layers = layout.back().layer + 1;
   const auto size_at = [&](int64_t depth) {

@@ -30,6 +30,12 @@ Transfer injection(int64_t fine, int64_t first, int64_t count);
 Transfer kronecker(const Transfer& a, const Transfer& b);
 Transfer block_diagonal(const std::vector<Transfer>& blocks);
 
+/// One axis of a parameter, or of a run of like blocks: "same", "interpolate", "copy" or "share", and its fine length.
+/// All but the first halve it, rounding up.
+using AxisRule = std::pair<std::string, int64_t>;
+/// The transfer of a vector made of such parameters, one after another.
+Transfer transfer_by_axes(const std::vector<std::vector<AxisRule>>& parameters);
+
 /// The level that trains only the later half of the layers that the level above does.
 std::optional<Subspace> later_layers(const Layout& layout, int64_t level);
 

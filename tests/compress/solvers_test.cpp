@@ -166,6 +166,15 @@ TEST_F(Solvers, SparseFwKeepsItsFrozenSetAndNeverEndsAboveItsStart) {
   EXPECT_TRUE(solve("sparsefw").mask.gather(1, frozen).all().item<bool>());
 }
 
+TEST_F(Solvers, SparseFwFreezesByItsWarmStartAndSharesOneBudgetAmongTheRows) {
+  const at::Tensor mask = solve("magnitude+sparsefw", "matrix", {{"sparsefw.alpha", "0.5"}}).mask;
+  const at::Tensor start = solve("magnitude", "matrix").mask;
+  const at::Tensor frozen = weight.abs().flatten().argsort(0, true).slice(0, 0, start.sum().item<int64_t>() / 2);
+  EXPECT_TRUE(mask.flatten().index_select(0, frozen).all().item<bool>());
+  EXPECT_TRUE(mask.sum().equal(start.sum()));
+  EXPECT_FALSE(mask.sum(1).equal(start.sum(1)));
+}
+
 TEST_F(Solvers, ChainsAreCheckedBeforeAnyWork) {
   EXPECT_THAT([&] { return solve("wanda+alps"); }, refused_with("can only come first"));
   EXPECT_THAT([&] { return solve("sparse-gpt"); }, refused_with("Did you mean 'sparsegpt'"));

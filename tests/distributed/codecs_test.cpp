@@ -4,7 +4,6 @@
 #include "backend/cpu/payloads.h"
 #include "core/device.h"
 #include "distributed/sync/presets.h"
-#include "distributed/sync/shards.h"
 #include "support/support.h"
 
 namespace palmette::testing {
@@ -135,20 +134,6 @@ TEST(Codecs, NumbersOfAnyWidthComeBack) {
     kernels::unpack_bits(packed.data(), 37, bits, back.data_ptr<int32_t>());
     EXPECT_TRUE(back.equal(numbers)) << bits;
   }
-}
-
-TEST(Shards, CostlyTensorsStayWholeAndAreBalanced) {
-  const std::vector<double> costs = {3, 8, 0, 5, 4, 0, 4};
-  std::vector<Parameter> parameters(costs.size(), {"", at::empty({8, 8})});
-  parameters[5].value = at::empty({3});
-  const std::vector<int> owners = distributed::owners_of(parameters, costs, 2);
-  EXPECT_EQ(owners[2], distributed::kByRows);
-  EXPECT_NE(owners[5], distributed::kByRows);
-  std::array<double, 2> loads{};
-  for (size_t i = 0; i < costs.size(); ++i) {
-    if (costs[i] > 0) loads.at(owners[i]) += costs[i];
-  }
-  EXPECT_EQ(loads, (std::array<double, 2>{12, 12}));
 }
 
 TEST(Codecs, GiveTheCpusPayloadsOnADeviceAndLeaveItsStateAloneAfterAnOverflow) {

@@ -35,6 +35,22 @@ TEST(Schedule, MakespansHaveTheirClosedForms) {
   }
 }
 
+TEST(Schedule, ZeroPpTakesTurnsInTheLastStageAndFetchesAhead) {
+  const ScheduleShape shape{"zeropp", 2, 2, 8};
+  const Schedule schedule = make_schedule(shape);
+  std::string last_stage;
+  for (const Action& action : schedule.lists[1]) {
+    if (action.stage == 3 && action.reads_weights() && action.micro < 2) last_stage += action_name(action, false);
+  }
+  EXPECT_EQ(last_stage, "F0I0F1I1");
+  EXPECT_EQ(makespan({"zeropp", 4, 2, 8}), 25.5);  // Idle for 5.9% of the time.
+  const auto with_fetches = [&](double seconds) {
+    return simulate(schedule, {.stages = std::vector(4, StageCost{.gather = seconds}), .keeps_gathered = true})
+        .makespan;
+  };
+  EXPECT_LE(with_fetches(2), with_fetches(0) + 2 * 2);  // Of each rank's five fetches, only the first is waited for.
+}
+
 TEST(Schedule, EveryShapeThatIsAcceptedRunsEachPassOnce) {
   Random random(1);
   for (int trial = 0; trial < 400; ++trial) {

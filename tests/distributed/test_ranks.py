@@ -90,6 +90,8 @@ def test_each_method_learns_resumes_to_the_same_bits_and_equals_gloo(tmp_path, t
     [
         (2, 4, {"optimizer__name": "adamw"}),
         (3, 7, {"optimizer__name": "muon", "parallel__shard": 1}),
+        (4, 7, {"optimizer__name": "muon", "parallel__shard": 1, "parallel__shard_ranks": 2}),
+        (4, 7, {"optimizer__name": "adamw", "parallel__shard": 3, "parallel__shard_ranks": 2}),
         (4, 3, {"optimizer__name": "adamw", "parallel__shard": 3, "model__tied": True}),
         (2, 5, {"optimizer__name": "normuon", "parallel__shard": 3, "train__micro_batch": 1, "train__recompute": True}),
         (3, 7, {"optimizer__name": "adamw", "parallel__shard": 2, "train__micro_batch": 2}),

@@ -5,6 +5,7 @@ import heapq
 import math
 import time
 
+import palmette
 import pytest
 import torch
 from palmette.distributed import DistributedOptimizer
@@ -66,6 +67,25 @@ def test_lordo_leaves_its_subspace_only_by_the_full_rank_term(gloo, inner, moves
         return [q @ q.T for q in (own["optimizer/1.0.up.weight/projection"] for own in state["ranks"])]
 
     assert torch.allclose(agreed(projectors(1)), agreed(projectors(9)), atol=1e-6) != moves
+
+
+def rotated(rank, size, period):
+    torch.manual_seed(0)
+    w = torch.nn.Parameter(torch.zeros(7, 4).double())
+    inner = palmette.optim.LowRankAdam([{"params": [w], "role": "hidden"}], 0.1, betas=(0.8, 0.95), rank=2)
+    optimizer = DistributedOptimizer(torch.nn.ParameterList([w]), inner, "lordo", group=group(), period=period)
+    for g in torch.randn(3, 7, 4).double() + 1:
+        descend(optimizer, (w * g).sum())
+    return {key: x.clone() for key, x in inner.state_dict()["state"][0].items()}
+
+
+def test_lordo_rotates_the_mean_and_the_variance_of_its_moments_apart(gloo):
+    before, after = (gloo(2, rotated, period)[0] for period in (9, 3))
+    turn, mean = after["projection"].T @ before["projection"], before["exp_avg"] / (1 - 0.8**3)
+    variance = (before["exp_avg_sq"] / (1 - 0.95**3) - mean**2).clamp(min=0)
+    assert after["projection"].shape == (4, 2)
+    same(after["exp_avg"], turn @ before["exp_avg"])
+    same(after["exp_avg_sq"] / (1 - 0.95**3), turn**2 @ variance + (turn @ mean) ** 2)
 
 
 def mixed(rank, size, steps, **options):

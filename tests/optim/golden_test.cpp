@@ -90,15 +90,22 @@ Json golden(const std::string& name) {
   return io::read_json(!shared.empty() && fs::exists(shared / file) ? shared / file : "tests" / file);
 }
 
-TEST(GoldenGCond, FollowsEveryTrajectoryOfTheAuthorsCode) {
-  const Json file = golden("gcond");
+class GoldenGCond : public ::testing::TestWithParam<const char*> {};
+
+TEST_P(GoldenGCond, FollowsEveryTrajectoryOfTheAuthorsCode) {
+  const Json file = golden(GetParam());
   const auto vector = [](const Json& list) { return at::tensor(list.get<std::vector<double>>()); };
-  ASSERT_EQ(file["cases"].size(), 2);
+  ASSERT_GE(file["cases"].size(), 2);
   for (const Json& example : file["cases"]) {
     const at::Tensor x = vector(file["init"][0]).requires_grad_();
-    Minimizer minimizer(
-        {x}, {.method = "gcond",
-              .settings = {{"base", "sgd"}, {"base.lr", "0.1"}, {"smooth", example["hyper"]["smooth"].dump()}}});
+    const Json& hyper = example["hyper"];
+    Settings settings = {{"base", "sgd"}, {"base.lr", hyper["lr"].dump()}, {"stability", hyper["weights"][0].dump()}};
+    for (const char* key : {"smooth", "beta", "window", "norm_beta", "accumulation", "stochastic"}) {
+      if (hyper.contains(key)) settings[key] = hyper[key].dump();
+    }
+    if (hyper["smooth"].get<bool>()) settings["power"] = hyper["power"].dump();
+    for (size_t i = 0; const char* key : {"critical", "main", "weak"}) settings[key] = hyper["thresholds"][i++].dump();
+    Minimizer minimizer({x}, {.method = "gcond", .settings = settings});
     for (size_t step = 0; step < 12; ++step) {
       minimizer.step({[&] {
         Evaluation losses;
@@ -110,6 +117,8 @@ TEST(GoldenGCond, FollowsEveryTrajectoryOfTheAuthorsCode) {
     }
   }
 }
+
+INSTANTIATE_TEST_SUITE_P(, GoldenGCond, ::testing::Values("gcond", "gcond_accumulated"));
 
 class Golden : public ::testing::TestWithParam<Source> {};
 

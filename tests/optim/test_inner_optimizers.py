@@ -34,12 +34,12 @@ def test_qh_adam_follows_its_formula(omega, fast):
 
 def test_qh_adam_with_adopt_normalises_by_the_step_before():
     def rule(t, g, s):
-        unit = 0 * g if t == 1 else g / ((s["v"] / (1 - 0.9999 ** (t - 1))).sqrt() + 1e-8)
+        unit = 0 * g if t == 1 else g / s["v"].sqrt().clamp(min=0.3)
         unit = unit.clamp(-((t - 1) ** 0.25), (t - 1) ** 0.25)
-        s.update(m=0.999 * s["m"] + 0.001 * unit, v=0.9999 * s["v"] + 0.0001 * g**2)
+        s.update(m=0.999 * s["m"] + 0.001 * unit, v=g**2 if t == 1 else 0.9 * s["v"] + 0.1 * g**2)
         return 0.05 * unit + 0.95 * s["m"]
 
-    by_formula(rule, partial(palmette.optim.QHAdam, adopt=True))
+    by_formula(rule, partial(palmette.optim.QHAdam, adopt=True, betas=(0.999, 0.9), eps=0.3))
 
 
 @pytest.mark.parametrize("window", [1, 4])
@@ -54,12 +54,39 @@ def test_accum_adam_follows_its_formula(window):
     by_formula(rule, partial(palmette.optim.AccumAdam, window=window))
 
 
-def test_low_rank_adam_follows_its_formula():
+@pytest.mark.parametrize(("side", "turned"), [("shorter", torch.t), ("left", torch.clone)])
+def test_low_rank_adam_follows_its_formula(side, turned):
     def rule(t, g, s):
-        q = s["projection"]
+        g = turned(g)
+        q = torch.eye(len(g), 2).double()
         low = q.T @ (g + s.get("e", 0))
         s.update(e=s.get("e", 0) + g - q @ low, m=0.9 * s["m"] + 0.1 * low, v=0.999 * s["v"] + 0.001 * low**2)
         root = (s["v"] / (1 - 0.999**t)).sqrt() + 1e-8
-        return 0.8 * q @ (s["m"] / (1 - 0.9**t) / root) + 0.2 * g / root.mean(0)
+        return turned(0.8 * q @ (s["m"] / (1 - 0.9**t) / root) + 0.2 * g / root.mean(0))
 
-    by_formula(rule, partial(palmette.optim.LowRankAdam, rank=2))
+    by_formula(rule, partial(palmette.optim.LowRankAdam, rank=2, side=side))
+
+
+def test_a_state_that_records_no_side_goes_on_from_the_left():
+    weights = [torch.nn.Parameter(torch.zeros(5, 3)) for _ in range(2)]
+    old = palmette.optim.LowRankAdam([{"params": weights[:1], "role": "hidden"}], rank=2, side="left")
+    new = palmette.optim.LowRankAdam([{"params": weights[1:], "role": "hidden"}], rank=2)
+    weights[0].grad = weights[1].grad = torch.randn(5, 3)
+    old.step()
+    state = old.state_dict()
+    del state["param_groups"][0]["side"]
+    new.load_state_dict(state)
+    weights[1].data.copy_(weights[0])
+    old.step(), new.step()
+    assert torch.equal(*weights)
+
+
+def test_adagrad_norm_has_one_step_size_for_all_the_parameters():
+    weights, expected, total = [torch.zeros(n).double().requires_grad_() for n in (3, 4)], 0, 0.01
+    optimizer = palmette.optim.AdagradNorm(weights, 0.5)
+    for g in torch.randn(6, 7).double():
+        weights[0].grad, weights[1].grad = g[:3], g[3:]
+        optimizer.step()
+        total += g @ g
+        expected -= 0.5 * g / total.sqrt()
+    same(torch.cat(weights).detach(), expected)

@@ -167,6 +167,41 @@ def test_the_prox_linear_step_minimises_its_model(rate):
     assert ((r + steps @ j.T).abs().mean(1) + steps.square().sum(1) / (2 * rate)).argmin() == 0
 
 
+@pytest.mark.parametrize("rate", [0.1, 100])
+def test_the_proximal_step_of_least_squares_solves_its_system(rate):
+    a, b, x = random(9, 4), random(9), random(4).requires_grad_()
+    expected = torch.linalg.solve(a.T @ a + torch.eye(4) / rate, a.T @ b + x.detach() / rate)
+    optim.AProx([x], lr=rate, model="proximal", inner_steps=100).step(lambda: a @ x - b)
+    assert_close(x.detach(), expected, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("model", ["truncated", "prox-linear", "proximal"])
+@pytest.mark.parametrize("rate", [0.05, 20])
+def test_each_model_is_minimised_within_the_bounds(model, rate):
+    a, b = random(4, 6), 10 * random(4)
+    start = (a.T @ b).sign() * torch.tensor([0.299, 0.299, 0, 0, -0.2, -0.2], dtype=DOUBLE)
+    x, r = start.clone().requires_grad_(), a @ start - b
+    options = {"inner_steps": 200} if model == "proximal" else {}
+    optim.AProx([x], lr=rate, model=model, bounds=(-0.3, 0.3), **options).step(lambda: a @ x - b)
+    steps = (x.detach() + torch.cat([torch.zeros(1, 6), 1e-3 * random(2000, 6)])).clamp(-0.3, 0.3) - start
+    values = {
+        "truncated": (r @ r / 2 + steps @ a.T @ r).clamp(min=0),
+        "prox-linear": (r + steps @ a.T).abs().mean(1),
+        "proximal": (r + steps @ a.T).square().sum(1) / 2,
+    }[model] + steps.square().sum(1) / (2 * rate)
+    assert x.abs().max() == 0.3 and values[0] <= values.min() + 1e-9
+
+
+def test_implicit_ftrl_within_bounds_is_lazy_projection():
+    f, x = logistic(), torch.zeros(5, dtype=DOUBLE, requires_grad=True)
+    optimizer, total = optim.ImplicitFTRL([x], lr=3, power=0.5, lower_bound=-1e9, bounds=(-0.2, 0.2)), 0
+    for t in range(1, 9):
+        total = total + jacobian(f, x.detach())
+        optimizer.step(lambda: f(x))
+        assert_close(x.detach(), (-3 / math.sqrt(t) * total).clamp(-0.2, 0.2))
+    assert x.abs().max() == 0.2
+
+
 @pytest.mark.parametrize(
     ("options", "rate"),
     [
@@ -243,6 +278,37 @@ def test_adadagrads_batch_is_that_of_the_norm_test():
     assert_close(x.detach(), -0.01 * g.mean(0).sign())
 
 
+@pytest.mark.parametrize("test", ["inner-product", "augmented"])
+def test_adadagrads_other_tests_tell_noise_along_the_gradient_from_the_rest(test):
+    g, x = random(16, 5) + 0.3, torch.zeros(5, dtype=DOUBLE, requires_grad=True)
+    options = {"orthogonal": 0.15} if test == "augmented" else {}
+    optimizer = optim.AdAdaGrad([x], batch=16, threshold=0.1, test=test, base="adagrad-norm", **options)
+    optimizer.step(lambda: list(g @ x / 16))
+    mean = g.mean(0)
+    along = (g @ mean).var() / (0.1 * mean @ mean) ** 2
+    across = (g - torch.outer(g @ mean, mean) / (mean @ mean)).var(0).sum() / (0.15 * mean.norm()) ** 2
+    assert 16 < along < across and optimizer.batch == math.ceil(across if options else along)
+    assert_close(x.detach(), -mean / (0.01 + mean @ mean).sqrt())
+
+
+def test_gconds_stochastic_mode_differentiates_one_loss_a_step():
+    x, passes = random(3).requires_grad_(), []
+    start, optimizer = x.detach().clone(), optim.GCond([x], accumulation=4, stochastic=True)
+
+    def losses():
+        terms = {"a": x.square().sum(), "b": x.sum()}
+        for name, loss in terms.items():
+            loss.register_hook(lambda _, name=name: passes.append(name))
+        return terms
+
+    for step in range(4):
+        assert torch.equal(x, start), step
+        optimizer.step(losses)
+    assert passes == ["a", "a", "b", "b"] and not torch.equal(x, start)
+    with pytest.raises(ValueError, match="multiple of 2"):
+        optim.GCond([x], accumulation=3, stochastic=True).step(losses)
+
+
 def test_dual_ascent_finds_the_projection_and_its_multiplier():
     point, x = torch.tensor([3.0, 4.0], dtype=DOUBLE), random(2).requires_grad_()
     options = {"constraints": ["ball", "idle"], "limits": [1, 50], "base": "sgd", "base_options": {"lr": 0.05}}
@@ -315,10 +381,12 @@ def test_a_pdes_terms_are_its_losses_on_one_rank_or_two(tmp_path, name):
     assert distance(tmp_path / "one", tmp_path / "two") < 1e-8
 
 
-def test_the_ranks_gradients_serve_as_adadagrads_shares(tmp_path, text):
+@pytest.mark.parametrize(("test", "threshold"), [("norm", 0.5), ("inner-product", 0.02)])
+def test_the_ranks_gradients_serve_as_adadagrads_shares(tmp_path, text, test, threshold):
     changes = {
         "optimizer__name": "adadagrad",
-        "optimizer__threshold": 0.5,
+        "optimizer__test": test,
+        "optimizer__threshold": threshold,
         "optimizer__max_batch": 24,
         "train__steps": 12,
     }

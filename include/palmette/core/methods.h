@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <limits>
 #include <map>
+#include <optional>
 #include <string>
 #include <variant>
 #include <vector>
@@ -20,6 +21,8 @@ struct OptionInfo {
   double max = std::numeric_limits<double>::infinity();
   std::vector<std::string> choices;  ///< For a text, if only these will do.
   bool names_files = false;          ///< The text names inputs, one on each line, which no output may then replace.
+  /// What a saved run or state that does not record the option goes on with, if that is not the default.
+  std::optional<OptionValue> unrecorded;
 };
 
 /// How closely a method is known to follow its source.

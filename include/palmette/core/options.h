@@ -41,6 +41,12 @@ inline OptionInfo choice_option(const std::string& name, const std::vector<std::
   return {.name = name, .default_value = choices.at(0), .help = help, .choices = choices};
 }
 
+/// Declares what a saved run or state that does not record the option goes on with.
+inline OptionInfo if_unrecorded(OptionValue value, OptionInfo option) {
+  option.unrecorded = std::move(value);
+  return option;
+}
+
 /// Declared options, with defaults filled in and every value checked.
 class Options {
  public:

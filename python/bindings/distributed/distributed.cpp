@@ -182,7 +182,7 @@ void bind_sync(py::module_& module) {
       .def(
           "announce", [](BoundSync& self, const std::string& what) { self.loop.announce(what); }, without_gil)
       .def(
-          "enter", [](BoundSync& self, size_t block) { self.loop.sync().enter(block); }, without_gil)
+          "enter", [](BoundSync& self, size_t block) { self.loop.sync().enter(block, {}); }, without_gil)
       .def("begin_pass", [](BoundSync& self, double rate) { self.loop.sync().begin_pass(true, rate); })
       .def(
           "discard_passes", [](BoundSync& self) { self.loop.sync().discard_passes(); }, without_gil)

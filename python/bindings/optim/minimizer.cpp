@@ -1,4 +1,5 @@
 #include "bindings/optim/minimizer.h"
+#include "nn/transfer.h"
 
 #include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
@@ -49,9 +50,18 @@ auto step(Minimizer& self, const std::vector<py::handle>& functions, py::handle 
   return std::tuple(done.loss, done.gradient_norm, done.stalled);
 }
 
+at::Tensor as_sparse(const SparseMap& map) {
+  return at::_sparse_coo_tensor_unsafe(at::stack({map.rows, map.columns}), map.values, {map.height, map.width},
+                                       map.values.options().layout(at::kSparse));
+}
+
 }  // namespace
 
 void bind_minimizer(py::module_& module) {
+  module.def("transfer_by_axes", [](const std::vector<std::vector<nn::AxisRule>>& parameters) {
+    const Transfer transfer = nn::transfer_by_axes(parameters);
+    return std::pair(as_sparse(transfer.prolongation), as_sparse(transfer.restriction));
+  });
   py::class_<Minimizer>(module, "Minimizer")
       .def(py::init(&make))
       .def("step", step)

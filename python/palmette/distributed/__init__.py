@@ -156,8 +156,8 @@ class DistributedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         )
         common = {name: _copy(value) for name, (value, scope, _) in held.items() if scope == "replicated"}
         for name in {name for own in ranks for name, (_, scope, _) in own.items() if scope == "shard"}:
-            pieces = [own[name] for own in ranks if name in own]
-            common[name] = pieces[0][0] if pieces[0][2] is None else torch.cat([value for value, _, _ in pieces])
+            pieces = {own[name][2]: own[name][0] for own in ranks if name in own}  # By first row: some come twice.
+            common[name] = pieces[None] if None in pieces else torch.cat(list(pieces.values()))
         return {
             "version": _VERSION,
             "method": self._options["method"],
@@ -206,11 +206,17 @@ class DistributedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         worker = _core.Worker()
         worker.rate = rate_of(self.optimizer)
         worker.update = self.optimizer.step
-        worker.slots = lambda: [
+        worker.slots = self._slots
+        return worker
+
+    def _slots(self) -> list[dict[str, torch.Tensor]]:
+        """The optimizer's state of each shard, with the betas of its moments."""
+        betas = {p: own.get("betas", ()) for own in self.param_groups for p in own["params"]}
+        return [
             {key: x for key, x in self.optimizer.state.get(p, {}).items() if isinstance(x, torch.Tensor)}
+            | {"betas": torch.tensor(betas.get(p, ()), dtype=torch.float64)}
             for _, p, _ in self._shards
         ]
-        return worker
 
     def _numbers(self) -> dict[torch.Tensor, int]:
         """As the wrapped optimizer's own state_dict has them."""
@@ -238,7 +244,8 @@ class DistributedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
             if (slots := by_owner.get(f"optimizer/{self._names[origin]}"))
         }
         present = self.optimizer.state_dict()["param_groups"]
-        merged = [own | values for own, values in zip(present, groups, strict=True)]
+        unrecorded = getattr(self.optimizer, "_unrecorded", {})
+        merged = [own | unrecorded | values for own, values in zip(present, groups, strict=True)]
         self.optimizer.load_state_dict({"state": state, "param_groups": merged})
 
 

@@ -57,6 +57,7 @@ class _Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
 
     _method: ClassVar[str]
     _declared: ClassVar[dict[str, Any]]
+    _unrecorded: ClassVar[dict[str, Any]]
     _read_options: ClassVar[Any]
     state: dict[Any, Any]
 
@@ -64,6 +65,7 @@ class _Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         super().__init_subclass__(**rest)
         if method:
             cls._method, cls._declared = method, {option.name: option.default for option in METHODS[method].keywords}
+            cls._unrecorded = METHODS[method].unrecorded
             cls._read_options = operator.itemgetter(*("base_lr" if key == "lr" else key for key in cls._declared))
 
     def __init__(
@@ -94,6 +96,7 @@ class _Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         super().__setstate__(state)
         self._known, self._known_stacks = getattr(self, "_known", {}), getattr(self, "_known_stacks", set())
         for group in self.param_groups:
+            group.update(self._unrecorded | group)
             if "stacks" not in group:
                 group["stacks"] = [bool(stack) for stack in self._stacks_of(group)]
         self._engines, self._published = {}, None

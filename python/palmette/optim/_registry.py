@@ -24,6 +24,7 @@ class Option:
     default: Any
     help: str
     choices: Sequence[str] = ()
+    unrecorded: Any = None  # What a state that does not record it goes on with, if that is not the default.
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,11 @@ class Method:
     def defaults(self) -> dict[str, Any]:
         """The engine's defaults, by the engine's names."""
         return {option.name: option.default for option in self.options}
+
+    @cached_property
+    def unrecorded(self) -> dict[str, Any]:
+        """The values with which a state that lacks these options goes on."""
+        return {option.name: option.unrecorded for option in self.options if option.unrecorded is not None}
 
     @cached_property
     def keywords(self) -> list[Option]:

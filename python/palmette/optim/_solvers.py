@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from .. import _core
 from .._arguments import as_text, require_options
+from ._hierarchies import DerivedLevel, derived_levels
 from ._registry import METHODS, Method
 from ._roles import is_stack_by_name, module_behind, role_by_name, roles_in, stacks_in
 
@@ -70,6 +71,10 @@ class _Solver(torch.optim.Optimizer):  # type: ignore[misc]
             name for name, p in zip(group.get("param_names", []), group["params"], strict=False) if p.requires_grad
         ]
         levels = [(_trained(level.params), level.prolongation, level.restriction, level.cost) for level in coarse]
+        self._derived = _levels_from(model, options, bool(coarse))
+        if self._derived:
+            levels = [(level.parameters, *level.transfer, 0) for level in self._derived]
+            del options["hierarchy"]
         lists = {key: "\n".join(map(str, value)) for key, value in options.items() if isinstance(value, list | tuple)}
         settings = as_text(options | lists | {"smoother": smoother_options or {}, "base": base_options or {}})
         settings |= {key: options[key] for key in ("smoother", "base") if key in options}
@@ -94,6 +99,9 @@ class _Solver(torch.optim.Optimizer):  # type: ignore[misc]
         """
         if not all(map(callable, (closure, *coarse))):
             raise TypeError(f"{type(self).__name__}.step needs a closure that evaluates the model")
+        if self._derived and coarse:
+            raise ValueError("the levels of a derived hierarchy run the same closure, so step takes only that one")
+        coarse = coarse or tuple(partial(level.run, closure) for level in self._derived)
         functions = [partial(_evaluated, function) for function in (closure, *coarse)]
         factor = float(self.param_groups[0]["lr"]) / self._rate
         if factor != 1 and not self._has_rate:
@@ -119,6 +127,19 @@ class _Solver(torch.optim.Optimizer):  # type: ignore[misc]
 
     def __getstate__(self) -> dict[str, Any]:
         raise TypeError(f"{type(self).__name__} cannot be pickled or copied. Save its state_dict().")
+
+
+def _levels_from(model: nn.Module | None, options: dict[str, Any], are_given: bool) -> list[DerivedLevel]:
+    """The levels that the option `hierarchy` asks of a module. The engine itself knows "layers"."""
+    named = options.get("hierarchy") or "layers"
+    kinds = [str(kind).strip().lower() for kind in ([named] if isinstance(named, str) else named)]
+    if kinds == ["layers"] or are_given:
+        return []
+    if kinds not in (["depth"], ["width"]):
+        raise ValueError(f"a module's hierarchy is one of depth, width and layers, not {named!r}. Or give `coarse`.")
+    if kinds == ["width"] and options.get("start_cycles"):
+        raise ValueError("start_cycles would leave the two halves of each neuron equal, so 'width' takes none")
+    return derived_levels(model, kinds[0])
 
 
 def _roles_for(inner: Method | None, model: nn.Module | None, parameters: list[Tensor], names: list[str]) -> list[str]:

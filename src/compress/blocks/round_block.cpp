@@ -21,7 +21,7 @@ const bool kAimRegistered = register_method(
      .summary = "Fits each layer to the dense model's outputs before it is rounded, so that it makes up for the errors "
                 "before it. `compress` does it unless --no-recover is given.",
      .paper = "After GPTAQ: Li et al. 2025, arXiv:2504.02692",
-     .options = {real_option("ridge", 1, "Holds the fit back, in units of the inputs over the calibration tokens.",
+     .options = {real_option("ridge", 20, "Holds the fit back, in units of the inputs over the calibration tokens.",
                              1e-3, 1e6)},
      .fidelity = Fidelity::kReconstructed,
      .evidence = "It is one least-squares fit, and also corrects the residual stream. A test checks that it lowers the "

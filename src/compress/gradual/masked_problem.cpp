@@ -27,8 +27,8 @@ class Masked final : public Problem {
     return {found.value, found.gradient * mask_};
   }
 
-  [[nodiscard]] TermSlopes term_slopes(const at::Tensor& x) const override {
-    TermSlopes found = f_->term_slopes(x * mask_);
+  [[nodiscard]] TermSlopes term_slopes(const at::Tensor& x, const std::optional<std::string>& only) const override {
+    TermSlopes found = f_->term_slopes(x * mask_, only);
     found.gradients.mul_(mask_);
     return found;
   }

@@ -98,6 +98,8 @@ PrunedLayer SolverChain::solve(LayerProblem problem, const at::Tensor& mask) con
     keep_unchanged(problem, at::ones_like(problem.weight, at::kBool), layer);
     return layer;
   }
+  if (const Step& first = steps_.front(); first.solver.scores != nullptr)
+    problem.first_scores = [&] { return first.solver.scores(problem, first.options); };
   for (const Step& step : steps_) step.solver.run(problem, step.options, layer);
   if (!layer.weight.abs().amax().isfinite().item<bool>()) {
     throw RunError("the solver produced weights that are not finite; try more damping or more calibration text");

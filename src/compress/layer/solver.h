@@ -22,6 +22,8 @@ struct LayerProblem {
   std::function<void()> heartbeat = [] {};  ///< Called now and then in long solves; may throw to stop them.
   /// The nonzero entries of a layer that is pruned already, outside which no weight may be kept. A chain sets it.
   at::Tensor support;
+  /// The scores by which the chain's first method ranked the weights, if it has any. A chain sets it.
+  std::function<at::Tensor()> first_scores;
 
   /// The pattern's best mask within the support.
   [[nodiscard]] at::Tensor select(const at::Tensor& scores) const;
@@ -38,6 +40,7 @@ struct LayerSolver {
   bool needs_gram = true;
   Scope usual_scope = Scope::kMatrix;  ///< If channels, it takes no other.
   bool takes_channels = false;
+  at::Tensor (*scores)(const LayerProblem&, const Options&) = nullptr;  ///< If it only keeps the best by these.
 };
 
 bool register_layer_solver(MethodInfo info, LayerSolver solver);

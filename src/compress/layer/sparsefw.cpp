@@ -8,10 +8,11 @@ namespace palmette::compress {
 namespace {
 
 /// Returns the better mask for each part, which is a row unless the matrix shares one budget.
-at::Tensor improve(const LayerProblem& problem, const Options& options, const at::Tensor& start) {
+at::Tensor improve(const LayerProblem& problem, const Options& options, const at::Tensor& start,
+                   const at::Tensor& saliency) {
   const int64_t group = problem.pattern.group(start);
   const int64_t part = std::max(group, start.size(1));
-  const at::Tensor scores = at::where(start, wanda_scores(problem.weight, problem.input_norms), -1);
+  const at::Tensor scores = at::where(start, saliency.abs(), -1);
   const at::Tensor frozen_counts =
       (start.view({-1, part}).sum(1, false, at::kDouble) * options.real("alpha") + 1e-9).floor();
   const at::Tensor frozen = ops::largest_in_groups(scores, part, frozen_counts);
@@ -34,12 +35,14 @@ void sparsefw(const LayerProblem& problem, const Options& options, PrunedLayer& 
   constexpr int64_t kRowsPerHeartbeat = 384;
   const int64_t rows = layer.mask.size(0);
   const int64_t band = problem.pattern.scope == Scope::kMatrix ? rows : kRowsPerHeartbeat;
+  const at::Tensor scores =
+      problem.first_scores ? problem.first_scores() : wanda_scores(problem.weight, problem.input_norms);
   for (int64_t first = 0; first < rows; first += band) {
     problem.heartbeat();
     LayerProblem part = problem;
     part.weight = problem.weight.slice(0, first, first + band);
     const at::Tensor mask = layer.mask.slice(0, first, first + band);
-    mask.copy_(improve(part, options, mask));
+    mask.copy_(improve(part, options, mask, scores.slice(0, first, first + band)));
   }
   keep_unchanged(problem, layer.mask, layer);
 }
@@ -50,7 +53,7 @@ const bool kSparseFwRegistered = register_layer_solver(
      .paper = "Roux et al. 2025, arXiv:2510.13713",
      .options = {{.name = "alpha",
                   .default_value = 0.9,
-                  .help = "Share of the kept weights that is frozen, by Wanda score.",
+                  .help = "Share of the kept weights that is frozen, by the first method's scores or else Wanda's.",
                   .max = 1},
                  {.name = "steps", .default_value = int64_t{2000}, .help = "Most iterations.", .max = 1e7},
                  {.name = "gap",

@@ -33,8 +33,8 @@ class Summed final : public Problem {
 
   [[nodiscard]] std::vector<LossTerm> loss_terms() const override { return whole_->loss_terms(); }
 
-  [[nodiscard]] TermSlopes term_slopes(const at::Tensor& x) const override {
-    const TermSlopes own = own_->term_slopes(x);
+  [[nodiscard]] TermSlopes term_slopes(const at::Tensor& x, const std::optional<std::string>& only) const override {
+    const TermSlopes own = own_->term_slopes(x, only);
     TermSlopes all{loss_terms()};
     all.values = at::zeros({std::ssize(all.terms)}, at::kDouble);
     all.gradients = x.new_zeros({std::ssize(all.terms), x.numel()});
@@ -49,13 +49,15 @@ class Summed final : public Problem {
   }
 
   /// The ranks' own gradients are the shares, so the variance costs one more number.
-  [[nodiscard]] NoisySlope noisy_slope(const at::Tensor& x, int64_t /*shares*/) const override {
+  [[nodiscard]] NoisySlope noisy_slope(const at::Tensor& x, const NoiseRequest& how) const override {
     const Slope own = own_->slope(x);
     const int64_t all = samples(), count = Share{group_.rank(), group_.rank() + 1, group_.size()}.of(all).second;
     const double scale = count > 0 ? static_cast<double>(all) / static_cast<double>(count) : 0;
     const double squares = total(scale * dot_product(own.gradient, own.gradient));
-    const Slope mean{total(own.value), total(own.gradient)};
-    return {mean, variance_of_mean(squares, mean.gradient, std::min<int64_t>(all, group_.size()))};
+    const Slope mean{total(own.value), total(own.gradient.clone())};
+    const double along = how.along ? total(scale * square_along(own.gradient, mean.gradient)) : 0;
+    const int64_t shares = std::min<int64_t>(all, group_.size());
+    return {mean, variance_of_mean(squares, mean.gradient, shares), variance_of_mean(along, mean.gradient, shares)};
   }
 
   [[nodiscard]] ProblemPtr population() const override {

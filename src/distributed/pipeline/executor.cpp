@@ -105,8 +105,9 @@ void Executor::run(std::span<const Action> actions) {
     }
     const Tensors received = awaited(action);
     const double start = clock_.seconds();
+    if (stage_work_.look_ahead && action.reads_weights())
+      stage_work_.look_ahead(next_stage(actions.subspan(&action - actions.data())));
     if (action.computes()) compute(action, received);
-
     if (action.kind == Kind::kClose) return_tied_gradients(batch);
     if (action.kind == Kind::kUpdate) stage_work_.layers->update(batch);
     log.push_back({action, start, clock_.seconds()});

@@ -24,6 +24,8 @@ struct StageWork {
   at::Device device = at::kCPU;
   WeightVersions* versions = nullptr;  ///< Set only under 2bw.
   std::function<bool()> idle_work;     ///< A short piece of other work, for while it waits. False once there is none.
+  /// Is told before each pass which other stage the rank will run next, if any.
+  std::function<void(std::optional<int>)> look_ahead;
 };
 
 /// Runs one rank's actions, and exchanges activations and gradients with the other stages.

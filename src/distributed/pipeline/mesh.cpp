@@ -58,12 +58,12 @@ std::vector<MethodInfo> schedules() {
        "Takes the steps of one process, and its simulated time has the known closed form."},
       {"zeropp",
        family,
-       "Sharded stages, each fetched once for a unit of micro-batches.",
+       "Sharded stages, each fetched ahead, and once for a unit of micro-batches.",
        "Tang et al. 2024, arXiv:2402.03791",
        {chunks(2), count_option("unit", 0, "Micro-batches in a unit; 0 for twice the pipeline's ranks.", 0, 1e6)},
        Fidelity::kReconstructed,
-       "Rebuilt from a summary of the paper: its units do not overlap, and it fetches a stage when it needs it, not "
-       "ahead. It takes the steps of one process."},
+       "Its units do not overlap, and weight gradients are placed by a greedy simulation in which every pass takes the "
+       "same time. It takes the steps of one process."},
       {"2bw",
        family,
        "1f1b that never drains: each gradient is one step late.",

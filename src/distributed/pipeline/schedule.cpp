@@ -31,20 +31,26 @@ Actions in_groups(const ScheduleShape& shape, int rank, Kind kind, int group, in
 
 int unit_of(const ScheduleShape& shape) { return std::min(shape.micro_batches, shape.full_unit()); }
 
-Actions whole_passes(const ScheduleShape& shape, int rank) {
-  const int after = shape.ranks - 1 - rank;
-  if (!shape.traits().forwards_first) {
-    const int ahead = shape.chunks == 1 ? after : 2 * after + (shape.chunks - 1) * shape.ranks;
-    return alternating(in_groups(shape, rank, Kind::kForward, shape.ranks),
-                       in_groups(shape, rank, Kind::kBackward, shape.ranks), ahead);
-  }
-  const int unit = shape.traits().sharded ? unit_of(shape) : shape.micro_batches;
+/// A unit goes through one stage after another, so that each is fetched once for each direction. In the rank's last
+/// stage the two directions take turns.
+Actions in_units(const ScheduleShape& shape, int rank) {
   Actions all;
-  for (int first = 0; first < shape.micro_batches; first += unit) {
-    for (const Kind kind : {Kind::kForward, Kind::kBackward})
-      std::ranges::copy(in_groups(shape, rank, kind, unit, first, first + unit), std::back_inserter(all));
+  for (int first = 0, unit = unit_of(shape); first < shape.micro_batches; first += unit) {
+    const Actions forwards = in_groups(shape, rank, Kind::kForward, unit, first, first + unit);
+    const int count = std::min(unit, shape.micro_batches - first);
+    const int ahead = (shape.chunks - 1) * count + std::min(count, shape.ranks - 1 - rank);
+    std::ranges::copy(alternating(forwards, in_groups(shape, rank, Kind::kBackward, unit, first, first + unit), ahead),
+                      std::back_inserter(all));
   }
   return all;
+}
+
+Actions whole_passes(const ScheduleShape& shape, int rank) {
+  if (shape.traits().sharded) return in_units(shape, rank);
+  const int after = shape.ranks - 1 - rank, group = shape.traits().forwards_first ? shape.micro_batches : shape.ranks;
+  const int ahead = shape.chunks == 1 ? after : 2 * after + (shape.chunks - 1) * shape.ranks;
+  return alternating(in_groups(shape, rank, Kind::kForward, group), in_groups(shape, rank, Kind::kBackward, group),
+                     shape.traits().forwards_first ? shape.chunks * shape.micro_batches : ahead);
 }
 
 /// Splits each backward pass but the first stage's, for which nobody waits. A weight gradient then runs where its rank
@@ -183,14 +189,13 @@ Actions delayed_drain(const ScheduleShape& shape, int rank, int batches) {
 }
 
 ScheduleTraits traits_of_schedule(const std::string& name) {
-  static const std::map<std::string, ScheduleTraits> kTraits = {
-      {"2bp", {.splits = true}},
-      {"gpipe", {.forwards_first = true}},
-      {"interleaved", {.whole_rounds = true}},
-      {"zeropp", {.forwards_first = true, .splits = true, .sharded = true}},
-      {"2bw", {.delayed = true}},
-      {"swarm", {.elastic = true}},
-      {"custom", {.listed = true}}};
+  static const std::map<std::string, ScheduleTraits> kTraits = {{"2bp", {.splits = true}},
+                                                                {"gpipe", {.forwards_first = true}},
+                                                                {"interleaved", {.whole_rounds = true}},
+                                                                {"zeropp", {.splits = true, .sharded = true}},
+                                                                {"2bw", {.delayed = true}},
+                                                                {"swarm", {.elastic = true}},
+                                                                {"custom", {.listed = true}}};
   const auto found = kTraits.find(name);
   return found != kTraits.end() ? found->second : ScheduleTraits();
 }
@@ -230,6 +235,12 @@ Schedule forward_schedule(int ranks, int chunks, int micro_batches) {
   for (int rank = 0; rank < ranks; ++rank)
     schedule.lists.push_back(in_groups({"", ranks, chunks, micro_batches}, rank, Kind::kForward, ranks));
   return schedule;
+}
+
+std::optional<int> next_stage(std::span<const Action> actions) {
+  const auto other = std::ranges::find_if(
+      actions, [&](const Action& action) { return action.reads_weights() && action.stage != actions[0].stage; });
+  return other != actions.end() ? std::optional(other->stage) : std::nullopt;
 }
 
 std::string action_name(const Action& action, bool with_stage) {

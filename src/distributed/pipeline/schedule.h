@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -24,6 +26,7 @@ struct Action {
   bool reduces = false;  ///< Each layer's gradients leave for the other replicas as it ends them.
 
   [[nodiscard]] bool computes() const { return kind <= Kind::kWeightGradient; }
+  [[nodiscard]] bool reads_weights() const { return kind <= Kind::kInputGradient; }
   [[nodiscard]] bool ends_weights() const { return kind == Kind::kBackward || kind == Kind::kWeightGradient; }
   bool operator==(const Action&) const = default;
 };
@@ -52,7 +55,7 @@ class Routes {
 
 /// What sets a named schedule apart from 1F1B. Code asks these, and never compares a schedule's name.
 struct ScheduleTraits {
-  bool forwards_first = false;  ///< All the forward passes of a batch or a unit come before its backward passes.
+  bool forwards_first = false;  ///< All the forward passes of a batch come before its backward passes.
   bool splits = false;          ///< Weight gradients run apart from input gradients, where the rank would wait.
   bool sharded = false;         ///< Stages are sharded, and each is fetched once for a unit of micro-batches.
   bool whole_rounds = false;    ///< The micro-batches must be a multiple of the ranks.
@@ -95,6 +98,9 @@ Actions alternating(const Actions& forwards, const Actions& backwards, int ahead
 /// batch's, and the drain ends the run after `batches` batches.
 Actions delayed_batch(const ScheduleShape& shape, int rank, int batch);
 Actions delayed_drain(const ScheduleShape& shape, int rank, int batches);
+
+/// The first stage whose weights these actions read, other than that of the first action.
+std::optional<int> next_stage(std::span<const Action> actions);
 
 /// Returns an action's name, such as "F3", or "2F3" with its stage.
 std::string action_name(const Action& action, bool with_stage);

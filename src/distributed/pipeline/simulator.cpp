@@ -2,6 +2,7 @@
 
 #include <fmt/ranges.h>
 
+#include <algorithm>
 #include <map>
 
 namespace palmette::distributed {
@@ -35,6 +36,7 @@ class Simulation {
   struct Rank {
     double free = 0, reduced = 0;
     int gathered = -1;
+    double entered = kNever;                       // When it began on that stage, and to fetch the next.
     std::map<int, std::pair<Link, double>> links;  // With the time from which each is free.
   };
 
@@ -53,13 +55,23 @@ class Simulation {
     return action.kind <= Kind::kInputGradient ? gradients_[action.stage][action.micro] : 0;
   }
 
-  double duration(Rank& rank, const Action& action) {
+  /// How long a pass waits for its weights.
+  double fetching(Rank& rank, int stage, double start) const {
+    const double whole = costs_.stages[stage].gather;
+    if (!costs_.keeps_gathered) return whole;
+    if (std::exchange(rank.gathered, stage) == stage) return 0;
+    const double left = std::clamp(rank.entered + whole - start, 0.0, whole);
+    rank.entered = start + left;
+    return left;
+  }
+
+  double duration(Rank& rank, const Action& action, double start) const {
     const StageCost& cost = costs_.stages[action.stage];
     if (action.kind == Kind::kWeightGradient) return cost.weight_gradient;
     if (!action.computes()) return action.kind == Kind::kUpdate ? cost.update : 0;
-    const bool present = std::exchange(rank.gathered, action.stage) == action.stage && costs_.keeps_gathered;
-    if (action.kind == Kind::kForward) return (present ? 0 : cost.gather) + cost.forward;
-    return (present ? 0 : cost.gather) + cost.input_gradient + (action.ends_weights() ? cost.weight_gradient : 0);
+    const double wait = fetching(rank, action.stage, start);
+    if (action.kind == Kind::kForward) return wait + cost.forward;
+    return wait + cost.input_gradient + (action.ends_weights() ? cost.weight_gradient : 0);
   }
 
   /// It goes on beside the pass that feeds it, but for the last layer's share. Sharded gradients cannot pile up.
@@ -77,7 +89,7 @@ class Simulation {
     const auto& [kind, stage, micro, reduces] = action;
     const double start = std::max(rank.free, ready_at(rank, action));
     if (start == kNever) return false;
-    rank.free = start + duration(rank, action);
+    rank.free = start + duration(rank, action, start);
     done.push_back({action, start, rank.free});
     timeline.makespan = std::max(timeline.makespan, rank.free);
     if (reduces) reduce(rank, start, costs_.stages[stage].reduce);

@@ -29,8 +29,8 @@ struct StageCost {
 struct Costs {
   std::vector<StageCost> stages;
   std::function<Link(int from, int to)> link;  ///< If this is empty, messages take no time.
-  bool keeps_gathered = false;                 ///< A stage's weights stay until another's are fetched.
-  bool streams = false;                        ///< As in ScheduleShape.
+  bool keeps_gathered = false;  ///< A stage's weights stay while it runs, and the next are fetched meanwhile.
+  bool streams = false;         ///< As in ScheduleShape.
 };
 
 struct TimedAction {

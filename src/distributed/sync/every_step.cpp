@@ -1,5 +1,6 @@
 // Gradients are summed at every step, in buckets that leave while the backward pass goes on. With shards, each rank
-// gets the sum of its own rows, updates those, and sends them to the others.
+// gets the sum of its own rows, updates those, and sends them to the others. Where only some ranks share the shards,
+// the sum is taken among those, and then across the ranks that hold the same rows.
 #include <ATen/ATen.h>
 
 #include <deque>
@@ -16,12 +17,11 @@ namespace {
 using Scope = StateTensor::Scope;
 
 /// From the last parameter to the first. Small models get about eight, so that most of the exchange can overlap.
-std::vector<std::vector<size_t>> buckets_of(const Tensors& weights, const std::vector<size_t>& which,
-                                            double megabytes) {
+Buckets buckets_of(const Tensors& weights, const std::vector<size_t>& which, double megabytes) {
   double total = 0, filled = 0;
   for (const at::Tensor& weight : weights) total += static_cast<double>(weight.nbytes());
   const double capacity = megabytes > 0 ? megabytes * 0x1p20 : std::clamp(total / 8, 0x1p18, 25 * 0x1p20);
-  std::vector<std::vector<size_t>> buckets;
+  Buckets buckets;
   for (const size_t i : which | std::views::reverse) {
     if (buckets.empty() || filled >= capacity || weights[i].dtype() != weights[buckets.back()[0]].dtype() ||
         weights[i].device() != weights[buckets.back()[0]].device()) {
@@ -40,7 +40,6 @@ class EveryStep final : public Sync {
       : Sync(setup),
         stage_(options_.integer("shard")),
         compressor_(options_, parameters_, setup.seed),
-
         ready_(weights_.size()),
         used_(weights_.size()),
         own_sums_(weights_.size()),
@@ -51,8 +50,11 @@ class EveryStep final : public Sync {
     std::iota(all.begin(), all.end(), 0);
     buckets_ = buckets_of(weights_, all, options_.real("bucket_mb"));
     hold(own_, "parallel/", compressor_.state(), Scope::kPrivate);
-    if (stage_ > 0)
-      shards_.emplace(group_, parameters_, setup.costs, stage_ == 3 ? setup.blocks : decltype(setup.blocks)());
+    if (stage_ == 0) options_.forbid("shard_ranks", "there are no shards");
+    if (stage_ == 0) return;
+    split_group(static_cast<int>(options_.integer("shard_ranks")));
+    shards_.emplace(sharers(), parameters_, owners_of(parameters_, setup.costs, buckets_, sharers().size()),
+                    stage_ == 3 ? setup.blocks : Buckets());
   }
 
   ~EveryStep() override {
@@ -82,8 +84,8 @@ class EveryStep final : public Sync {
     if (shards_) shards_->make_whole(whole);
   }
 
-  void enter(size_t block) override {
-    if (shards_) shards_->enter(block);
+  void enter(size_t block, std::optional<size_t> next) override {
+    if (shards_) shards_->enter(block, next);
   }
 
   void begin_pass(bool last, double rate) override {
@@ -156,7 +158,9 @@ class EveryStep final : public Sync {
       shard.value.mutable_grad() = gradient;
     }
     discard_passes();
-    const auto whole = [&](const at::Tensor& squares) { return shards_ ? group_.all_gather(squares).sum() : squares; };
+    const auto whole = [&](const at::Tensor& squares) {
+      return shards_ ? sharers().all_gather(squares).sum() : squares;
+    };
     worker.apply(0, options_.flag("sign") ? 1 : static_cast<int64_t>(sums[0]), whole);
     if (!shards_) return false;
     shards_->share_updates();
@@ -165,8 +169,31 @@ class EveryStep final : public Sync {
   }
 
  private:
+  void split_group(int size) {
+    if (size == 0 || size >= group_.size()) return;
+    require(group_.size() % size == 0, "{}.shard_ranks is {}, which does not divide the {} replicas", options_.prefix(),
+            size, group_.size());
+    std::vector<int> sharers, twins;
+    for (int rank = 0; rank < group_.size(); ++rank) {
+      if (rank / size == group_.rank() / size) sharers.push_back(rank);
+      if (rank % size == group_.rank() % size) twins.push_back(rank);
+    }
+    sharers_ = std::make_unique<ProcessGroup>(group_, sharers);
+    twins_ = std::make_unique<ProcessGroup>(group_, twins);
+  }
+
+  /// The ranks that hold one whole set of the shards.
+  [[nodiscard]] ProcessGroup& sharers() const { return sharers_ ? *sharers_ : group_; }
+
+  void sum_across_twins(const std::vector<size_t>& bucket, const Tensors& gradients) {
+    Tensors own;
+    for (size_t i = 0; i < bucket.size(); ++i) own.push_back(own_rows(gradients[i], bucket[i]));
+    std::erase_if(own, [](const at::Tensor& rows) { return rows.numel() == 0; });
+    twins_->all_reduce(own);
+  }
+
   [[nodiscard]] at::Tensor own_rows(const at::Tensor& x, size_t parameter) const {
-    return shards_ ? shards_->rows(x, parameter, group_.rank()) : x;
+    return shards_ ? shards_->rows(x, parameter, sharers().rank()) : x;
   }
 
   void reduce(const std::vector<size_t>& bucket, const Tensors& gradients) {
@@ -175,6 +202,7 @@ class EveryStep final : public Sync {
     if (intake_ != 1) at::_foreach_mul_(gradients, intake_);
     if (shards_ && compressor_.exact()) {
       shards_->reduce_scatter(gradients, bucket);
+      if (twins_) sum_across_twins(bucket, gradients);
     } else {
       compressor_.sum(group_, gradients, bucket);
     }
@@ -220,8 +248,9 @@ class EveryStep final : public Sync {
 
   int64_t stage_;
   Compressor compressor_;
+  std::unique_ptr<ProcessGroup> sharers_, twins_;  // Null if all the ranks share one set of shards.
   std::optional<Shards> shards_;
-  std::vector<std::vector<size_t>> buckets_;
+  Buckets buckets_;
   std::vector<bool> ready_, used_;
   Tensors own_sums_;  // From stage 2 on.
   bool streams_, finite_ = true;
@@ -236,6 +265,9 @@ SyncKind every_step_sync() {
   return {
       .options = {count_option("shard", 0,
                                "ZeRO's stage: 1 shares out the optimizer, 2 also gradients, 3 also weights.", 0, 3),
+                  count_option("shard_ranks", 0,
+                               "Neighbouring replicas that share one set of shards, as those of a node; 0 for all.", 0,
+                               1 << 20),
                   real_option("bucket_mb", 0, "Of the gradients that leave together; 0 to choose by the model's size."),
                   flag_option("sign", false, "Send the gradient times the rate, and step along the sign of the sum.")},
       .make = [](const SyncSetup& setup) { return std::make_unique<EveryStep>(setup); },

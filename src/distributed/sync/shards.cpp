@@ -2,8 +2,6 @@
 
 #include <ATen/ATen.h>
 
-#include <numeric>
-
 #include "core/require.h"
 
 namespace palmette::distributed {
@@ -19,30 +17,9 @@ void resize_storage(const at::Tensor& x, size_t bytes) {
 
 }  // namespace
 
-std::vector<int> owners_of(const std::vector<Parameter>& parameters, const std::vector<double>& costs, int ranks) {
-  const auto load = [&](size_t i) { return std::pair(costs[i], static_cast<double>(parameters[i].value.numel())); };
-  std::vector<size_t> order(parameters.size());
-  std::iota(order.begin(), order.end(), 0);
-  // Those with a cost go by that alone, so that ranks with other slices of the same matrices choose alike.
-  std::ranges::stable_sort(order, std::greater(),
-                           [&](size_t i) { return costs[i] > 0 ? std::pair(costs[i], 0.0) : load(i); });
-  std::vector<int> owners(parameters.size(), kByRows);
-  std::vector<std::pair<double, double>> loads(ranks);
-  for (const size_t i : order) {
-    const at::Tensor& value = parameters[i].value;
-    if (costs[i] == 0 && value.dim() > 0 && value.size(0) >= 2 * ranks) continue;  // One row would pass for a vector.
-    const auto least = costs[i] > 0 ? std::ranges::min_element(loads, {}, &std::pair<double, double>::first)
-                                    : std::ranges::min_element(loads, {}, &std::pair<double, double>::second);
-    owners[i] = static_cast<int>(least - loads.begin());
-    *least = {least->first + load(i).first, least->second + load(i).second};
-  }
-  return owners;
-}
-
-Shards::Shards(ProcessGroup& group, const std::vector<Parameter>& parameters, const std::vector<double>& costs,
-               std::vector<std::vector<size_t>> blocks)
+Shards::Shards(ProcessGroup& group, const std::vector<Parameter>& parameters, std::vector<int> owners, Buckets blocks)
     : group_(group),
-      owners_(owners_of(parameters, costs, group.size())),
+      owners_(std::move(owners)),
       blocks_(std::move(blocks)),
       sharded_(parameters.size()),
       present_(blocks_.size(), true) {
@@ -65,6 +42,10 @@ Shards::Shards(ProcessGroup& group, const std::vector<Parameter>& parameters, co
         {own, i, owners_[i] == kByRows ? std::optional(share.of(weights_[i].size(0)).first) : std::nullopt});
   }
   make_whole(false);
+}
+
+Shards::~Shards() {
+  if (prefetch_.valid()) prefetch_.wait();
 }
 
 at::Tensor Shards::rows(const at::Tensor& x, size_t parameter, int rank) const {
@@ -117,8 +98,13 @@ void Shards::share_updates() {
   fetch(which);
 }
 
+void Shards::await_prefetch() {
+  if (prefetch_.valid()) group_.await([&] { prefetch_.get(); });
+}
+
 void Shards::release(size_t block) {
   if (!present_[block]) return;
+  if (block == prefetched_) await_prefetch();
   for (const size_t i : blocks_[block]) {
     handles_[i].set_data(weights_[i].new_full({}, NAN).expand(weights_[i].sizes()));  // For whoever reads it meanwhile.
     resize_storage(weights_[i], 0);
@@ -126,8 +112,8 @@ void Shards::release(size_t block) {
   present_[block] = false;
 }
 
-void Shards::restore(size_t block) {
-  if (present_[block]) return;
+bool Shards::allocate(size_t block) {
+  if (present_[block]) return false;
   for (const size_t i : blocks_[block]) {
     resize_storage(weights_[i], weights_[i].nbytes());
     handles_[i].set_data(weights_[i]);
@@ -137,15 +123,23 @@ void Shards::restore(size_t block) {
       rows(weights_[own.origin], own.origin, group_.rank()).copy_(own.parameter.value.detach());
   }
   present_[block] = true;
-  fetch(blocks_[block]);
+  return true;
 }
 
-void Shards::enter(size_t block) {
+void Shards::restore(size_t block) {
+  if (block == prefetched_) await_prefetch();
+  if (allocate(block)) fetch(blocks_[block]);
+}
+
+void Shards::enter(size_t block, std::optional<size_t> next) {
   if (block >= blocks_.size()) return;
   for (size_t other = 0; other < blocks_.size(); ++other) {
-    if (other != block) release(other);
+    if (other != block && other != next) release(other);
   }
   restore(block);
+  if (!next || !allocate(*next)) return;
+  prefetched_ = *next;
+  prefetch_ = group_.later([this, ahead = *next] { fetch(blocks_[ahead]); });
 }
 
 void Shards::make_whole(bool whole) {

@@ -35,7 +35,7 @@ class Worker {
   virtual int64_t train(const BatchShare& batch_share);
   /// Returns the learning rate at a step, up to a constant factor.
   [[nodiscard]] virtual double rate(int64_t step) const = 0;
-  /// The optimizer's state of each parameter.
+  /// The optimizer's state of each parameter, and the "betas" of its moments if it has a projection.
   [[nodiscard]] virtual std::vector<NamedState> slots() = 0;
 
   void count(const LossSum& more);
@@ -123,7 +123,8 @@ class Sync {
 
   // A gradient is one or more passes, each forward and backward.
   virtual void begin_pass(bool /*last*/, double /*rate*/) {}
-  virtual void enter(size_t /*block*/) {}
+  /// The `next` block, if it is given, is fetched meanwhile.
+  virtual void enter(size_t /*block*/, std::optional<size_t> /*next*/) {}
   virtual void gradient_ready(size_t /*parameter*/) {}
   virtual void end_pass() {}
   /// Sends what these parameters' grad() have gathered; a pipeline schedule calls it in place of the four hooks above.

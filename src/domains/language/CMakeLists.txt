@@ -1,4 +1,3 @@
-find_package(highs 1.8 CONFIG QUIET)  # Without it, what to recompute is chosen greedily.
 find_package(httplib CONFIG QUIET)  # Without it, nothing is served.
 set(libraries ZLIB::ZLIB PkgConfig::unicode)
 if(httplib_VERSION VERSION_GREATER_EQUAL 0.43)
@@ -6,16 +5,7 @@ if(httplib_VERSION VERSION_GREATER_EQUAL 0.43)
 else()
   set(without serving/http/httplib_present.cpp)
 endif()
-if(highs_FOUND)
-  add_subject(USES caching LIBRARIES ${libraries} $<LINK_ONLY:highs::highs> WITHOUT ${without} recompute/highs_absent.cpp)
-  # Its flags are for this one file, so that they do not reach every other.
-  get_target_property(highs_folders highs::highs INTERFACE_INCLUDE_DIRECTORIES)
-  list(TRANSFORM highs_folders PREPEND -isystem)
-  set_source_files_properties(recompute/highs_present.cpp PROPERTIES
-    COMPILE_OPTIONS "${highs_folders}" SKIP_PRECOMPILE_HEADERS ON)
-else()
-  add_subject(USES caching LIBRARIES ${libraries} WITHOUT ${without} recompute/highs_present.cpp)
-endif()
+add_subject(USES caching LIBRARIES ${libraries} WITHOUT ${without})
 if(httplib_VERSION VERSION_GREATER_EQUAL 0.43)  # Only its header is taken, without the encryption and compression that its target would link.
   target_include_directories(palmette_language SYSTEM PRIVATE "${HTTPLIB_INCLUDE_DIR}")
 endif()

@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 
 #include "core/require.h"
+#include "ops/device.h"
 #include "ops/nn/softmax_factor.h"
 
 namespace palmette::tabular {
@@ -13,8 +14,13 @@ LabelledBatch LabelledBatch::narrow(int64_t first, int64_t count) const {
 }
 
 int64_t CrossEntropyProblem::piece_count() const {
-  constexpr int64_t kMostActivations = int64_t{1} << 26;
-  return std::min(samples(), 1 + samples() * network_->activations() / kMostActivations);
+  // On a CPU, a piece that stays in the cache is also twice as fast for each sample.
+  constexpr int64_t kMostActivations = int64_t{1} << 26, kCachedActivations = int64_t{1} << 21, kEnoughSamples = 512;
+  const int64_t all = samples() * network_->activations();
+  const int64_t cached = ops::traits_of(batch_.inputs.device()).main_memory
+                             ? std::min(all / kCachedActivations, samples() / kEnoughSamples)
+                             : 0;
+  return std::min(samples(), std::max(cached, 1 + all / kMostActivations));
 }
 
 double CrossEntropyProblem::value(const at::Tensor& x) const {
@@ -68,12 +74,12 @@ std::vector<LossTerm> CrossEntropyProblem::loss_terms() const {
   return terms;
 }
 
-TermSlopes CrossEntropyProblem::term_slopes(const at::Tensor& x) const {
+TermSlopes CrossEntropyProblem::term_slopes(const at::Tensor& x, const std::optional<std::string>& only) const {
   TermSlopes all{loss_terms()};
   all.values = at::zeros({std::ssize(all.terms)}, at::kDouble);
   all.gradients = x.new_zeros({std::ssize(all.terms), x.numel()});
   for (int64_t i = 0; i < std::ssize(all.terms); ++i) {
-    if (all.terms[i].share == 0) continue;
+    if (all.terms[i].share == 0 || (only && all.terms[i].name != *only)) continue;
     const at::Tensor own = (batch_.labels == i).nonzero().flatten();
     const LabelledBatch members{batch_.inputs.index_select(2, own), batch_.labels.index_select(0, own),
                                 batch_.taught.defined() ? batch_.taught.index_select(1, own) : at::Tensor()};

@@ -33,7 +33,7 @@ class CrossEntropyProblem final : public Problem {
   [[nodiscard]] bool replayable() const override { return true; }
   [[nodiscard]] double value(const at::Tensor& x) const override;
   [[nodiscard]] std::vector<LossTerm> loss_terms() const override;
-  [[nodiscard]] TermSlopes term_slopes(const at::Tensor& x) const override;
+  [[nodiscard]] TermSlopes term_slopes(const at::Tensor& x, const std::optional<std::string>& only) const override;
   [[nodiscard]] ProblemPtr population() const override { return set_.whole(); }
   [[nodiscard]] Form form() const override { return Form::kGaussNewton; }
   [[nodiscard]] int64_t rows() const override { return samples() * network_->architecture().outputs; }
@@ -43,7 +43,7 @@ class CrossEntropyProblem final : public Problem {
   [[nodiscard]] ProblemPtr share(const Share& share, double gain) const override;
 
  private:
-  /// A batch whose activations would take much memory runs in so many pieces.
+  /// A batch whose activations would take much memory, or overflow the cache, runs in so many pieces.
   [[nodiscard]] int64_t piece_count() const;
   [[nodiscard]] CrossEntropyProblem piece(int64_t index, int64_t pieces) const;
 

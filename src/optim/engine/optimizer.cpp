@@ -287,6 +287,12 @@ const NamedState& GroupOptimizer::state_of(size_t index) {
   return slot.state;
 }
 
+NamedState GroupOptimizer::exposed_state_of(size_t index) {
+  NamedState all = state_of(index);
+  all.insert(slots_[index].constants.begin(), slots_[index].constants.end());
+  return all;
+}
+
 NamedState GroupOptimizer::state() {
   NamedState all;
   for (size_t i = 0; i < slots_.size(); ++i) {

@@ -71,6 +71,8 @@ class GroupOptimizer {
 
   /// Returns one parameter's state, by the slots' own names.
   [[nodiscard]] const NamedState& state_of(size_t index);
+  /// The same with the slot's constants.
+  [[nodiscard]] NamedState exposed_state_of(size_t index);
 
   /// Returns the average that the method evaluates in each parameter's place, or an undefined tensor.
   [[nodiscard]] Tensors averages() const;

@@ -13,6 +13,7 @@ void MatrixTransform::prepare(Slot& slot) const {
   if (slot.matrices.empty()) return prepare_matrix(slot);
   Slot first{.name = slot.name, .role = slot.role, .weight = slot.matrices[0].weight};
   prepare_matrix(first);
+  slot.constants.merge(first.constants);
   for (const auto& [key, tensor] : first.state) {
     const at::Tensor& all = slot.state[key] = at::stack(Tensors(slot.matrices.size(), tensor));
     for (int64_t i = 0; i < all.size(0); ++i) slot.matrices[i].state[key] = all[i];

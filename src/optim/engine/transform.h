@@ -20,6 +20,7 @@ struct Slot {
   Role role = Role::kHidden;
   at::Tensor weight;
   NamedState state;
+  NamedState constants;       ///< What one who changes the state from outside must know. They are not saved.
   std::future<void> pending;  ///< Work on another thread that is writing to the state.
   /// A slot of views for each matrix of a stack, such as a layer's experts. It is empty for any other parameter.
   std::vector<Slot> matrices;

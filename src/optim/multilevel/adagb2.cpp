@@ -20,8 +20,6 @@ class Adagb2 final : public Multilevel {
     if (setup.inner) {
       for (const char* key : {"lr", "curvature"}) setup.options.forbid(key, "the smoother takes the steps");
     }
-    for (size_t i = 1; i < levels_.size(); ++i)
-      weight_scales_.push_back(levels_[i].restrict(at::ones_like(levels_[i - 1].x)).clamp_min_(1).pow_(-2));
     if (!setup.options.values().contains("subdomains")) return;
     const Schwarz& schwarz = schwarz_.emplace(setup, setup.options.text("variant"), counter("subdomains.work"),
                                               counter("subdomains.longest"));
@@ -58,6 +56,7 @@ class Adagb2 final : public Multilevel {
     size_t level = 0;
     at::Tensor gradient;
     TrustBox box;
+    SecantSteps* secants = nullptr;
   };
 
   [[nodiscard]] double option(const char* name) const { return setup_.options.real(name); }
@@ -77,7 +76,16 @@ class Adagb2 final : public Multilevel {
     probe(v);
   }
 
+  /// It leaves alone the variables that a bound holds.
+  [[nodiscard]] static at::Tensor secant_step(const Visit& v) {
+    if (!v.bounds.any()) return v.secants->step(v.x, v.gradient, v.box.step);
+    const at::Tensor is_free = v.box.step != 0;
+    return (v.secants->step(v.x, v.gradient * is_free, v.box.step) * is_free)
+        .clamp_(v.bounds.lower - v.x, v.bounds.upper - v.x);
+  }
+
   [[nodiscard]] at::Tensor taylor_step(const Visit& v) const {
+    if (v.secants != nullptr) return secant_step(v);
     if (v.smoother != nullptr) return smoothed(*v.smoother, v.f, v.x);
     const double bend = curvature_ ? v.f->curvature(v.x, v.gradient, v.box.step) : 0;
     return bend > -v.box.slope ? v.box.step * (-v.box.slope / bend) : v.box.step;
@@ -89,15 +97,17 @@ class Adagb2 final : public Multilevel {
     const at::Tensor start = level.restrict(v.x);
     Visit below{
         .x = start.clone(),
-        .weights = level.restrict(v.weights).mul_(weight_scales_[v.level]),
+        .weights = level.restrict_weights(v.weights),
         .bounds = level.transfer ? nn::coarse_bounds(level.transfer->prolongation, v.bounds, v.x, start) : v.bounds,
         .smoother = level.smoother.get(),
         .level = v.level + 1,
-        .gradient = level.pull(v.gradient)};
+        .gradient = level.pull(v.gradient),
+        .secants = level.secants.get()};
     enter(below, v.box);
     const bool admitted = below.box.gain > 0 && below.box.gain >= option("admission") * v.box.gain;
     ++*(admitted ? level.admitted : level.refused);
     if (!admitted) return {};
+    if (level.secants) level.secants->begin_visit();
     below.f = coherent(level.model(v.f, v.x, start), start, below.gradient, below.bounds);
     run_below(below, moves(below.level, false));
     return level.prolong(below.x - start);
@@ -131,7 +141,8 @@ class Adagb2 final : public Multilevel {
     at::Tensor step;
     if (move == Move::kRecurse) step = recursive_step(v);
     if (move == Move::kSchwarz && schwarz_) step = schwarz_step(*schwarz_, v);
-    return step.defined() ? guarded(*v.f, v.x, step) : taylor_step(v);
+    if (!step.defined()) return taylor_step(v);
+    return guarded(*v.f, v.x, step, move == Move::kRecurse ? levels_[v.level + 1].secants.get() : nullptr);
   }
 
   /// It ends early once the way so far would keep too little of the first step's linear decrease.
@@ -145,7 +156,7 @@ class Adagb2 final : public Multilevel {
       }
       const at::Tensor step = step_of(v, plan[i]);
       sum += dot_product(first_gradient, step);
-      if (i == 0) first = sum;
+      if (i == 0 || (v.secants != nullptr && v.secants->is_on_first_step())) first = sum;
       if (!std::isfinite(sum) || (i > 0 && option("exit") > 0 && sum > option("exit") * first)) return;
       v.bounds.enforce(v.x.add_(step));
     }
@@ -163,9 +174,6 @@ class Adagb2 final : public Multilevel {
   }
 
   bool curvature_;
-  // For each level's R w. Where R sums n entries, P^T g is their mean and P gives each an n-th of the step, so dividing
-  // by n^2 makes a coarse step as long as a fine one, once w is large beside g.
-  std::vector<at::Tensor> weight_scales_;
   std::optional<Schwarz> schwarz_;
   std::vector<std::shared_ptr<Solver>> smoothers_;
   double *admitted_ = nullptr, *refused_ = nullptr;

@@ -125,7 +125,7 @@ Slope ClosureProblem::slope(const at::Tensor& x) const {
   return {value, differentiate(given.output, residuals.defined() ? residuals * scale : x.new_ones({}))};
 }
 
-TermSlopes ClosureProblem::term_slopes(const at::Tensor& x) const {
+TermSlopes ClosureProblem::term_slopes(const at::Tensor& x, const std::optional<std::string>& only) const {
   const Evaluation given = evaluate(x).given;
   require(std::ranges::none_of(parameters_, [](const at::Tensor& p) { return p.grad().defined(); }),
           "a closure that returns several losses must not call backward()");
@@ -137,7 +137,7 @@ TermSlopes ClosureProblem::term_slopes(const at::Tensor& x) const {
       classifies(given) ? at::cross_entropy_loss(given.output, given.target.to(at::kLong), {}, at::Reduction::None)
                         : at::Tensor();
   for (int64_t i = 0; i < std::ssize(all.terms); ++i) {
-    if (all.terms[i].weight == 0) continue;
+    if (all.terms[i].weight == 0 || (only && all.terms[i].name != *only)) continue;
     const at::Tensor loss = classifies(given) ? (by_sample * (given.target == i)).mean() : given.terms[i].second;
     all.values[i].copy_(loss.detach());
     all.gradients[i].copy_(differentiate(loss, x.new_ones({})));
@@ -145,14 +145,17 @@ TermSlopes ClosureProblem::term_slopes(const at::Tensor& x) const {
   return all;
 }
 
-NoisySlope ClosureProblem::noisy_slope(const at::Tensor& x, int64_t /*shares*/) const {
-  const TermSlopes parts = term_slopes(x);
+NoisySlope ClosureProblem::noisy_slope(const at::Tensor& x, const NoiseRequest& how) const {
+  const TermSlopes parts = term_slopes(x, {});
   const int64_t count = std::ssize(parts.terms);
   require(count > 1 && shape().form == Form::kGeneral,
           "the closure must return the losses of two or more equal parts of the batch, which add up to its mean loss");
   const Slope mean{parts.values.sum().item<double>(), parts.gradients.sum(0)};
   const double squares = static_cast<double>(count) * parts.gradients.square().sum().item<double>();
-  return {mean, variance_of_mean(squares, mean.gradient, count)};
+  double along = 0;
+  for (int64_t i = 0; i < count && how.along; ++i)
+    along += static_cast<double>(count) * square_along(parts.gradients[i], mean.gradient);
+  return {mean, variance_of_mean(squares, mean.gradient, count), variance_of_mean(along, mean.gradient, count)};
 }
 
 at::Tensor ClosureProblem::pull(const at::Tensor& x, const at::Tensor& u) const {

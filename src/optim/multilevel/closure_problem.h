@@ -22,9 +22,9 @@ class ClosureProblem final : public Problem {
   [[nodiscard]] Slope slope(const at::Tensor& x) const override;
   [[nodiscard]] double value(const at::Tensor& x) const override { return evaluate(x).value; }
   [[nodiscard]] std::vector<LossTerm> loss_terms() const override { return shape().terms; }
-  [[nodiscard]] TermSlopes term_slopes(const at::Tensor& x) const override;
+  [[nodiscard]] TermSlopes term_slopes(const at::Tensor& x, const std::optional<std::string>& only) const override;
   /// Estimates the gradient's variance, taking the closure's terms for equal shares of the batch.
-  [[nodiscard]] NoisySlope noisy_slope(const at::Tensor& x, int64_t shares) const override;
+  [[nodiscard]] NoisySlope noisy_slope(const at::Tensor& x, const NoiseRequest& how) const override;
   [[nodiscard]] ProblemPtr population() const override { return partner; }
   [[nodiscard]] ProblemPtr proxy(const Coarsening& /*how*/) const override { return partner; }
   [[nodiscard]] Form form() const override { return shape().form; }

@@ -19,11 +19,12 @@ void forbid_idle_options(const Options& o, int64_t levels, const Coarsening& how
     }
   };
   const bool schwarz = o.values().contains("subdomains");
-  forbid(levels == 1, {"hierarchy", "coarsening", "coarsest", "visits", "start_cycles", "pre", "post"},
+  forbid(levels == 1, {"hierarchy", "coarsening", "coarsest", "visits", "start_cycles", "pre", "post", "pairs"},
          "there is one level");
   forbid(levels == 1 && !schwarz, {"admission", "reach", "exit"}, "there is one level");
   const bool starts_only = levels != 1 && o.integer("visits") == 0;
-  forbid(starts_only, {"post"}, "visits is 0");
+  forbid(o.values().contains("noise") && o.real("noise") == 0, {"batch", "max_batch", "shares"}, "noise is 0");
+  forbid(starts_only, {"post", "pairs"}, "visits is 0");
   forbid(starts_only && !schwarz, {"admission", "reach", "exit"}, "visits is 0");
   forbid(levels == 2 && schwarz, {"pre", "post"}, "only a level between two others takes those steps");
   forbid(!how.kinds.empty() && !how.has("points") && !how.has("samples"), {"coarsening"}, "this hierarchy halves");
@@ -32,17 +33,28 @@ void forbid_idle_options(const Options& o, int64_t levels, const Coarsening& how
 }  // namespace
 
 std::vector<OptionInfo> with_levels(std::vector<OptionInfo> own, int64_t levels) {
-  own.insert(own.end(),
-             {count_option("levels", levels, "With the finest; 0 for as many as there are.", 0, kMostLevels),
-              text_option("hierarchy", "What the coarse levels have less of, or a list; by default the task's choice."),
-              count_option("coarsening", 4, "The factor by which points and samples shrink.", 2, 1e4),
-              count_option("pre", 3, "Steps on a level before it visits the next.", 0, 1e6),
-              count_option("post", 3, "Steps after.", 0, 1e6),
-              count_option("coarsest", 5, "Steps on the coarsest level.", 1, 1e6),
-              count_option("visits", 1, "To the next level: 1 is a V-cycle, 2 a W-cycle, 0 only the start.", 0, 100),
-              count_option("start_cycles", 0, "Cycles on each coarse level alone, from the coarsest up.", 0),
-              text_option("smoother", "An optimizer whose steps replace the method's own.")});
-  return own;
+  own.insert(
+      own.end(),
+      {count_option("levels", levels, "With the finest; 0 for as many as there are.", 0, kMostLevels),
+       text_option("hierarchy", "What the coarse levels have less of, or a list; by default the task's choice."),
+       count_option("coarsening", 4, "The factor by which points and samples shrink.", 2, 1e4),
+       count_option("pre", 3, "Steps on a level before it visits the next.", 0, 1e6),
+       count_option("post", 3, "Steps after.", 0, 1e6),
+       count_option("coarsest", 5, "Steps on the coarsest level.", 1, 1e6),
+       count_option("visits", 1, "To the next level: 1 is a V-cycle, 2 a W-cycle, 0 only the start.", 0, 100),
+       count_option("start_cycles", 0, "Cycles on each coarse level alone, from the coarsest up.", 0),
+       if_unrecorded(
+           int64_t{0},
+           count_option("pairs", 0,
+                        "Of L-BFGS, for each coarse level's curvature; 0 for none. They need the loss's value.", 0,
+                        1000)),
+       if_unrecorded(
+           0.0,
+           real_option("noise", 0,
+                       "The batch grows until its gradient's noise is at most this share of it; 0 for a fixed batch.",
+                       0, 1)),
+       text_option("smoother", "An optimizer whose steps replace the method's own.")});
+  return with_growing_batch(own);
 }
 
 at::Tensor Multilevel::Level::prolong(const at::Tensor& y) const {
@@ -72,6 +84,10 @@ Multilevel::Multilevel(const SolverSetup& setup, double first_weight) : setup_(s
     require(o.integer("pre") + o.integer("post") + o.integer("visits") > 0, "pre, post and visits are all 0");
   }
   forbid_idle_options(o, wanted, coarsening_);
+  if (o.values().contains("noise") && o.real("noise") > 0) {
+    batch_.emplace("with noise, the method", setup, counter("batch"));
+    further_work_ = &number("further_work");
+  }
   require(wanted != 1 || (setup.transfers.empty() && setup.problem->given_levels().empty()),
           "the coarse levels would have no effect: this method has one level, or its option levels is 1");
   for (ProblemPtr above = setup.problem; std::ssize(levels_) < (wanted > 0 ? wanted : kMostLevels);) {
@@ -91,10 +107,15 @@ Multilevel::Multilevel(const SolverSetup& setup, double first_weight) : setup_(s
             levels_.size(), size_of(above->layout()), level.x.numel());
     above->bounds().enforce(level.x);
     level.smoother = level.transfer ? make_smoother(above, level.x) : finer.smoother;
+    level.weight_scales = level.restrict(at::ones_like(finer.x)).clamp_min_(1).pow_(-2);
     level.share = level.plain ? level.plain->cost() / setup.problem->cost() : 0;
     level.evaluations = &counter(name + "gradients");
     level.admitted = &counter(name + "admitted");
     level.refused = &counter(name + "refused");
+    if (o.integer("pairs") > 0) {
+      level.secants = std::make_shared<SecantSteps>(level.x, o.integer("pairs"), counter(name + "damping"));
+      for (const auto& [key, tensor] : level.secants->state()) keep(name + key, tensor);
+    }
     levels_.push_back(level);
   }
   require(start_cycles_ == 0 || levels_.back().plain || !setup.problem->bounds().any(),
@@ -164,7 +185,9 @@ at::Tensor Multilevel::smoothed(Solver& smoother, const ProblemPtr& f, const at:
   return moved.sub_(x);
 }
 
-at::Tensor Multilevel::guarded(const Problem& f, const at::Tensor& x, const at::Tensor& step) const {
+at::Tensor Multilevel::guarded(const Problem& f, const at::Tensor& x, const at::Tensor& step,
+                               SecantSteps* below) const {
+  if (below != nullptr) return below->checked(f, x, step);
   if (!needs_values()) return step;
   const double before = f.value(x);
   for (int halvings = 0; halvings < 12; ++halvings) {
@@ -183,6 +206,16 @@ ProblemPtr Multilevel::start_problem(size_t level, const ProblemPtr& finest) con
 StepReport Multilevel::advance(const std::shared_ptr<Metered>& f, const at::Tensor& x, double factor) {
   factor_ = factor;
   if (levels_[0].plain != f->inner()) attach(f->inner());
+  if (!batch_) return cycle_on_top(f, x);
+  const double before = counters().at("work"), growth = batch_->growth();
+  const NoisySlope found = f->noisy_slope(x, {batch_->shares()});
+  batch_->bound(found.variance, setup_.options.real("noise"), found.slope.gradient);
+  const StepReport report = cycle_on_top(f, x);
+  *further_work_ += (growth - 1) * (counters().at("work") - before);
+  return report;
+}
+
+StepReport Multilevel::cycle_on_top(const ProblemPtr& f, const at::Tensor& x) {
   const auto done = static_cast<int64_t>(cycles_++);
   const int64_t top = start_cycles_ > 0 ? std::ssize(levels_) - 1 - done / start_cycles_ : 0;
   if (top <= 0) return {cycle(0, f, x, levels_[0].weights)};
@@ -212,6 +245,7 @@ NamedState Multilevel::state() {
 
 Metrics Multilevel::counters() const {
   Metrics all = Solver::counters();
+  if (batch_) all["work"] += *further_work_;
   for (size_t i = 1; i < levels_.size(); ++i) {
     all["work"] += all[fmt::format("level{}.work", i)] = *levels_[i].evaluations * levels_[i].share;
     all["admitted"] += *levels_[i].admitted;

@@ -30,6 +30,7 @@ class Mofftr final : public Multilevel {
     size_t level;
     double leash = INFINITY;  ///< How far it may move the level above.
     at::Tensor gradient;
+    SecantSteps* secants = nullptr;
   };
 
   [[nodiscard]] double option(const char* name) const { return setup_.options.real(name); }
@@ -49,9 +50,9 @@ class Mofftr final : public Multilevel {
     const Level& level = levels_[v.level + 1];
     const at::Tensor gradient = level.pull(v.gradient);
     const double leash = option("reach") * radius;
-    const double spread = factor_ * option("lr") * std::sqrt(gradient.numel()) * norms_[v.level + 1] / leash;
-    const at::Tensor first = (gradient.abs() * spread).clamp_min_(option("first_weight"));
-    if (adagrad_) first.mul_(std::max(1.0, length(weights) / length(first)));
+    // The level above's weights, raised where the first step would go beyond the leash.
+    const at::Tensor first = level.restrict_weights(weights);
+    first.mul_(std::max(1.0, factor_ * option("lr") * norms_[v.level + 1] * length(gradient / first) / leash));
     const bool admitted = leash > 0 && dot_product(gradient, gradient / first) >=
                                            option("admission") * dot_product(v.gradient, v.gradient / weights);
     ++*(admitted ? level.admitted : level.refused);
@@ -64,7 +65,9 @@ class Mofftr final : public Multilevel {
                 &iterations,
                 v.level + 1,
                 leash,
-                gradient};
+                gradient,
+                level.secants.get()};
+    if (level.secants) level.secants->begin_visit();
     at::Tensor step = at::zeros_like(v.x);
     const std::vector<Move> plan = moves(below.level, false);
     for (size_t i = 0; i < plan.size(); ++i) {
@@ -81,7 +84,11 @@ class Mofftr final : public Multilevel {
     step.mul_(std::min(1.0, 2 * v.leash / (norms_[v.level] * length(step))));
     if (at::Tensor coarse = move == Move::kRecurse ? recursive_step(v, weights, length(step)) : at::Tensor();
         coarse.defined())
-      return guarded(*v.f, v.x, coarse);
+      return guarded(*v.f, v.x, coarse, levels_[v.level + 1].secants.get());
+    if (v.secants != nullptr) {
+      const at::Tensor longer = v.secants->step(v.x, v.gradient, step);
+      return longer * std::min(1.0, v.leash / (norms_[v.level] * length(longer)));
+    }
     if (const auto& smoother = levels_[v.level].smoother) return smoothed(*smoother, v.f, v.x);
     const double bend = setup_.options.flag("curvature") ? v.f->curvature(v.x, v.gradient, step) : 0;
     return bend > 0 ? step * std::min(1.0, -dot_product(v.gradient, step) / bend) : step;

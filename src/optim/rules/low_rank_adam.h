@@ -7,11 +7,12 @@ namespace palmette::optim {
 
 inline constexpr const char* kProjection = "projection";
 
-/// The leading left singular vectors of a parameter's change, as many as `old` has. `old` if there are none.
+/// The leading singular vectors of a parameter's change, on the side of `old` and as many. `old` if there are none.
 /// Each matrix of a stack has its own.
 at::Tensor leading_projection(const at::Tensor& change, const at::Tensor& old);
 
-/// Takes the moments along: with R = new^T old, m <- R m and v <- (R * R) v.
+/// Takes the moments along: with R = new^T old, m <- R m and v <- (R * R) max(v - m^2, 0) + (R m)^2, once both are
+/// corrected for their zero start. The slot must hold its "betas".
 void change_projection(const NamedState& slot, const at::Tensor& projection);
 
 }  // namespace palmette::optim

@@ -9,6 +9,7 @@ namespace {
 
 /// u = ((1 - the omegas) g + sum of omega m) / (sqrt(v) + epsilon), with m and v corrected for their zero start.
 /// ADOPT instead divides g by the root of the v before it, and clamps that, before it enters any m.
+/// Its v starts at the first g^2, and is stored times Adam's correction, so that both forms read it alike.
 class QuasiHyperbolic final : public TensorTransform {
  public:
   explicit QuasiHyperbolic(const Options& o)
@@ -34,18 +35,22 @@ class QuasiHyperbolic final : public TensorTransform {
   };
 
   [[nodiscard]] at::Tensor root(const Slot& slot, int64_t step) const {
-    return (slot["exp_avg_sq"] / bias_correction(beta2_, std::max<int64_t>(1, step))).sqrt_().add_(epsilon_);
+    return (slot["exp_avg_sq"] / bias_correction(beta2_, std::max<int64_t>(1, step))).sqrt_();
   }
 
   void apply_to(Slot& slot) const override {
     const at::Tensor g = slot.direction;
     const double most = std::pow(slot.step - 1, 0.25);
-    const at::Tensor input = adopt_ ? (g / root(slot, slot.step - 1)).clamp_(-most, most) : g;
-    slot["exp_avg_sq"].mul_(beta2_).addcmul_(g, g, 1 - beta2_);
+    const at::Tensor input = adopt_ ? (g / root(slot, slot.step - 1).clamp_min_(epsilon_)).clamp_(-most, most) : g;
+    const double now = bias_correction(beta2_, slot.step), before = bias_correction(beta2_, slot.step - 1);
+    const bool rescales = adopt_ && slot.step > 1;
+    slot["exp_avg_sq"]
+        .mul_(rescales ? beta2_ * now / before : beta2_)
+        .addcmul_(g, g, (1 - beta2_) * (rescales ? now : 1));
     slot.direction = input * rest_;
     for (const auto& [key, beta, omega] : moments_)
       slot.direction.add_(slot[key].lerp_(input, 1 - beta), adopt_ ? omega : omega / bias_correction(beta, slot.step));
-    if (!adopt_) slot.direction.div_(root(slot, slot.step));
+    if (!adopt_) slot.direction.div_(root(slot, slot.step).add_(epsilon_));
   }
 
   double beta2_, epsilon_, rest_;
@@ -92,8 +97,8 @@ const bool kQuasiHyperbolic = register_optimizer(
           flag_option("adopt", false, "Normalise each gradient first, as ADOPT does.")},
          0, "Decoupled decay."),
      .fidelity = Fidelity::kInvariant,
-     .evidence = "Matches its formulas, written out in PyTorch, in the plain and the ADOPT form. It corrects its "
-                 "moments for their zero start.",
+     .evidence = "Matches its formulas, written out in PyTorch, in the plain and the ADOPT form. The plain one "
+                 "corrects its moments for their zero start.",
      .class_name = "QHAdam"},
     [](const Options& o, Role role) -> Rule {
       return {"qh-adam", o.real("lr"), {decay_for(o, role, Decay::kDecoupled), std::make_shared<QuasiHyperbolic>(o)}};

@@ -10,6 +10,8 @@ struct CurvaturePairs {
 
   /// -H g, for the inverse Hessian H that the pairs imply.
   [[nodiscard]] at::Tensor direction(const at::Tensor& gradient) const;
+  /// Keeps the pair if it curves upwards.
+  void add(const at::Tensor& s, const at::Tensor& y) const;
   /// Searches along `direction`, or down the gradient with an empty memory if that finds nothing. Moves x and keeps the
   /// new pair. False if there is no lower point.
   bool descend(const Problem& f, const at::Tensor& x, const Slope& here, const at::Tensor& direction) const;
@@ -21,9 +23,6 @@ struct CurvaturePairs {
   at::Tensor pairs;     ///< [memory, 2, size], in a ring.
   at::Tensor products;  ///< [memory, memory, 2] on the CPU: s_i . y_j and y_i . y_j, where j is the later.
   at::Tensor count;     ///< The number of pairs added so far.
-
- private:
-  void add(const at::Tensor& s, const at::Tensor& y) const;
 };
 
 }  // namespace palmette::optim

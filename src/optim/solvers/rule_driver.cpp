@@ -50,8 +50,9 @@ void RuleDriver::discount(const at::Tensor& before, const at::Tensor& after) {
   optimizer_.discount([&] { weights_.copy_(after); });
 }
 
-TermSlopes RuleDriver::slopes_of(const std::vector<LossTerm>& terms, const Metered& f, const at::Tensor& x) {
-  TermSlopes found = f.term_slopes(x);
+TermSlopes RuleDriver::slopes_of(const std::vector<LossTerm>& terms, const Metered& f, const at::Tensor& x,
+                                 const std::optional<std::string>& only) {
+  TermSlopes found = f.term_slopes(x, only);
   require(
       std::ranges::equal(found.terms, terms, {}, &LossTerm::name, &LossTerm::name),
       "the losses differ from those of the first step. Give all of them each time, with None for one that is absent.");
@@ -61,6 +62,7 @@ TermSlopes RuleDriver::slopes_of(const std::vector<LossTerm>& terms, const Meter
 StepReport RuleDriver::advance(const std::shared_ptr<Metered>& f, const at::Tensor& x, double factor) {
   const Bounds bounds = f->bounds();
   at::Tensor gradient = direction(*f, x);
+  if (!gradient.defined()) return {.provisional = true};
   const double norm = length(bounds.any() ? bounds.descent(x, gradient) : gradient);
   if (!std::isfinite(norm)) return {norm};
   if (clip_ > 0 && norm > clip_) gradient = gradient * (clip_ / norm);

@@ -19,9 +19,11 @@ class RuleDriver : public Solver {
   /// Drives the rule that the option "base" names.
   RuleDriver(const std::string& name, const SolverSetup& setup);
 
+  /// Undefined if this step only gathers, and the rule is not to move.
   virtual at::Tensor direction(const Metered& f, const at::Tensor& x) = 0;
   /// Returns each term's value and gradient. Refuses other terms than those of the setup.
-  [[nodiscard]] static TermSlopes slopes_of(const std::vector<LossTerm>& terms, const Metered& f, const at::Tensor& x);
+  [[nodiscard]] static TermSlopes slopes_of(const std::vector<LossTerm>& terms, const Metered& f, const at::Tensor& x,
+                                            const std::optional<std::string>& only = {});
 
  private:
   StepReport advance(const std::shared_ptr<Metered>& f, const at::Tensor& x, double factor) final;

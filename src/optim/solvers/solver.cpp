@@ -58,14 +58,16 @@ double Metered::curvature(const at::Tensor& x, const at::Tensor& gradient, const
   return inner_->curvature(x, gradient, s);
 }
 
-TermSlopes Metered::term_slopes(const at::Tensor& x) const {
+TermSlopes Metered::term_slopes(const at::Tensor& x, const std::optional<std::string>& only) const {
   ++*meters_.gradients;
-  return inner_->term_slopes(x);
+  return inner_->term_slopes(x, only);
 }
 
-NoisySlope Metered::noisy_slope(const at::Tensor& x, int64_t shares) const {
+NoisySlope Metered::noisy_slope(const at::Tensor& x, const NoiseRequest& how) const {
   ++*meters_.gradients;
-  return inner_->noisy_slope(x, shares);
+  NoisySlope found = inner_->noisy_slope(x, how);
+  std::tie(point_, value_, gradient_) = std::tuple(x.clone(), found.slope.value, found.slope.gradient);
+  return found;
 }
 
 Linearization Metered::linearize(const at::Tensor& x) const {
@@ -119,7 +121,7 @@ double& Solver::counter(const std::string& name, double first) {
 }
 
 void SolverSetup::require_unbounded(const std::string& name) const {
-  require(!problem->bounds().any(), "{} cannot keep bounds. Take adagb2, ml-adagb2 or dd-adagb2.", name);
+  require(!problem->bounds().any(), "{} cannot keep bounds. Take adagb2, ml-adagb2, dd-adagb2 or aprox.", name);
 }
 
 void SolverSetup::require_precise(const std::string& name) const {

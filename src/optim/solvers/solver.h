@@ -16,7 +16,7 @@ inline constexpr const char* kSolverFamily = "solver";
 struct StepReport {
   double gradient_norm = 0;  ///< The latest that the step saw, projected if there are bounds.
   bool stalled = false;      ///< It found no lower point.
-  bool provisional = false;  ///< It worked on a coarser problem, to which the norm belongs.
+  bool provisional = false;  ///< The norm is not this problem's: the step worked on a coarser one, or only gathered.
 };
 
 /// Counts evaluations, and answers a repeated request for the latest gradient from memory. For one thread.
@@ -40,8 +40,8 @@ class Metered final : public Problem {
   [[nodiscard]] double value(const at::Tensor& x) const override;
   [[nodiscard]] at::Tensor gradient(const at::Tensor& x) const override;
   [[nodiscard]] double curvature(const at::Tensor& x, const at::Tensor& gradient, const at::Tensor& s) const override;
-  [[nodiscard]] TermSlopes term_slopes(const at::Tensor& x) const override;
-  [[nodiscard]] NoisySlope noisy_slope(const at::Tensor& x, int64_t shares) const override;
+  [[nodiscard]] TermSlopes term_slopes(const at::Tensor& x, const std::optional<std::string>& only) const override;
+  [[nodiscard]] NoisySlope noisy_slope(const at::Tensor& x, const NoiseRequest& how) const override;
   [[nodiscard]] Form form() const override { return inner_->form(); }
   [[nodiscard]] int64_t rows() const override { return inner_->rows(); }
   [[nodiscard]] bool cheap_jacobian() const override { return inner_->cheap_jacobian(); }

@@ -71,9 +71,9 @@ void FlatRecipe::add_for_network() {
   if (!has_cycles()) return;
   add("optimizer", {{"pre", "1"}, {"post", "0"}, {"coarsest", "20"}, {"coarsening", "4"}});
   if (method != "dd-adagb2") add("optimizer", {{"levels", "2"}});
-  // A network's first step in a visit overshoots along its stiffest direction, so the papers' exit test would end the
-  // visit at the second.
-  if (method != "mofftr") add("optimizer", {{"exit", "0"}, {"admission", "0.1"}});
+  // A network's first step in a visit overshoots along its stiffest direction, so the exit test can ask only for a
+  // small share of what that promises.
+  add("optimizer", method == "mofftr" ? Settings{{"reach", "50"}} : Settings{{"exit", "0.05"}, {"admission", "0.1"}});
 }
 
 Settings FlatRecipe::finished() {

@@ -55,6 +55,8 @@ struct TrainPlan {
   [[nodiscard]] const Options& stepping() const { return inner ? *inner : optimizer; }
   [[nodiscard]] bool has_subdomains() const { return optimizer.values().contains("subdomains"); }
   /// Returns the stage of ZeRO, or 0 without sharding.
+  /// The most replicas that share one set of shards; 0 for all.
+  [[nodiscard]] int shard_ranks() const { return shard() > 0 ? static_cast<int>(parallel.integer("shard_ranks")) : 0; }
   [[nodiscard]] int64_t shard() const { return parallel.values().contains("shard") ? parallel.integer("shard") : 0; }
   /// Whether each rank holds all that one process would, and takes the same steps.
   [[nodiscard]] bool is_plain() const;

@@ -48,10 +48,23 @@ void require_same_contents(const Json& saved, const Json& now, const std::string
           io::excerpt(io::member(now.at("settings"), key)), io::excerpt(io::member(saved.at("settings"), key)));
 }
 
+void add_unrecorded_options(Json& settings, const std::string& section, const std::string& name_key) {
+  const std::string name = lower_case(trimmed(io::value_or<std::string>(settings, name_key, "")));
+  for (const MethodInfo& info : methods()) {
+    for (const OptionInfo& option : info.options) {
+      if (info.name != name || !option.unrecorded) continue;
+      std::visit([&](const auto& value) { settings.emplace(section + "." + option.name, value); }, *option.unrecorded);
+    }
+  }
+}
+
 }  // namespace
 
 bool add_later_keys(Json& record) {
   if (record.is_null()) return false;
+  add_unrecorded_options(record["settings"], "optimizer", "optimizer.name");
+  for (const std::string_view inner : optim::kInnerKeys)
+    add_unrecorded_options(record["settings"], std::string(inner), fmt::format("optimizer.{}", inner));
   const DomainTaskKind& kind = kind_in(record.at("settings"));
   return kind.add_later_keys && kind.add_later_keys(record["settings"]);
 }
@@ -89,7 +102,8 @@ void require_resumable(const Json& saved, const Json& now, bool force, const Eve
       continue;
 
     if (key == "sparse.memory" || std::ranges::count(kind.free_keys, key) > 0) continue;
-    if (key == "parallel.timeout" || key == "parallel.shard" || key == "parallel.bucket_mb" || key == "parallel.clock")
+    if (key == "parallel.timeout" || key.starts_with("parallel.shard") || key == "parallel.bucket_mb" ||
+        key == "parallel.clock")
       continue;
     const std::string change =
         fmt::format("'{}' was {} and is now {}", key, io::excerpt(before[key]), io::excerpt(after[key]));

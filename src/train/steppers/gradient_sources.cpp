@@ -39,7 +39,7 @@ class RecordedGradients final : public GradientSource {
                                                      std::make_unique<ReadyHook>([this, i] { announce(i); }));
     if (stage_ < 3) return;
     loss.watch_blocks([this](size_t block) {
-      if (constraint_ != nullptr) context_.sync->enter(block);
+      if (constraint_ != nullptr) context_.sync->enter(block, {});
     });
   }
 

@@ -215,7 +215,7 @@ class GradientStepper final : public Stepper, public distributed::Worker {
 
   [[nodiscard]] std::vector<NamedState> slots() override {
     std::vector<NamedState> all;
-    for (size_t i = 0; i < trained.size() && !solver_; ++i) all.push_back(context_.optimizer->state_of(i));
+    for (size_t i = 0; i < trained.size() && !solver_; ++i) all.push_back(context_.optimizer->exposed_state_of(i));
     return all;
   }
 

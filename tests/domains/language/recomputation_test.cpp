@@ -6,7 +6,6 @@
 #include "core/random.h"
 #include "domains/language/model/fresh.h"
 #include "domains/language/plan/workload.h"
-#include "domains/language/recompute/integer_program.h"
 #include "domains/language/recompute/retention.h"
 #include "ops/nn/split_backward.h"
 #include "support/support.h"
@@ -75,14 +74,13 @@ Graph random_graph(Random& random) {
 }
 
 TEST(Retention, MatchesBruteForce) {
-  if (!has_solver()) GTEST_SKIP() << "built without HiGHS";
   Random random(3);
   int repeats = 0, refusals = 0;
   for (int trial = 0; trial < 60; ++trial) {
     const Graph graph = random_graph(random);
     const double budget = replayed_peak(graph, {0, 1, 2, 3, 4, 5, 6}) + 0.5 - trial % 5,
                  best = brute_force(graph, budget);
-    const Sequence found = fastest_sequence(graph, budget, 60).value_or(Sequence());
+    const Sequence found = fastest_sequence(graph, budget).value_or(Sequence());
     ASSERT_EQ(found.empty() ? HUGE_VAL : seconds_of(graph, found), best) << trial;
     refusals += found.empty() ? 1 : 0;
     repeats += found.size() > 7 ? 1 : 0;
@@ -162,7 +160,6 @@ TEST(Recomputation, KeepsTheGradientsAndItsBudget) {
 }
 
 TEST(Recomputation, DropsOutputsTooWhenThatIsTheOnlyWay) {
-  if (!has_solver()) GTEST_SKIP() << "built without HiGHS";
   Chain chain{.layers = std::vector(10, Chain::Layer{1, 1, 2, 0}), .in_flight = 4};
   chain.layers[0].repeatable = chain.layers[9].repeatable = false;
   const double budget = 0.8 * chain.peak_of(distributed::recompute_plan_of(0, chain.repeatables()));
@@ -171,6 +168,15 @@ TEST(Recomputation, DropsOutputsTooWhenThatIsTheOnlyWay) {
   EXPECT_LE(chain.peak_of(recompute_plan), budget);
   Decoder decoder({});
   EXPECT_TRUE(decoder.gradients(recompute_plan).first.equal(decoder.gradients(plain).first));
+}
+
+TEST(Recomputation, FitsADeepChainThatRecomputingEveryLayerDoesNot) {
+  const Chain chain{.layers = std::vector(64, Chain::Layer{1, 1, 10, 3}), .in_flight = 4};
+  const double budget = 0.85 * chain.peak_of(distributed::recompute_plan_of(0, chain.repeatables()));
+  const RecomputePlan plain = distributed::recompute_plan_of(0, std::vector<bool>(64)),
+                      found = fastest_recompute_plan(chain, budget).value_or(plain);
+  EXPECT_LE(chain.peak_of(found), budget);
+  EXPECT_LE(found.moves.size(), 3 * 64 + 16);  // Each layer once more, and some 12 outputs that had to be dropped.
 }
 
 TEST(SplitBackward, LeavesOnlyTheMatricesForLater) {

@@ -59,6 +59,8 @@ def require_same_course(folder, other, tolerance=2e-4):
         (4, parallel(stages=2, shard=2, schedule="1f1b") | {"train__micro_batch": 1}),
         (4, parallel(stages=2, shard=3) | {"optimizer__name": "adamw"}),
         (4, parallel(stages=2, schedule="zeropp", unit=3) | TIED),
+        (4, parallel(stages=2, schedule="zeropp", chunks=3, unit=2)),
+        (8, parallel(stages=2, schedule="zeropp", shard_ranks=2)),
         (4, parallel(tensor=2, shard=3) | {"train__batch": 1, "optimizer__name": "adamw"}),
         (4, parallel("gradient-coding", stages=2, clock=[1, 2], meet_every=1)),
         (4, parallel(stages=2, schedule="swarm") | TIED),
@@ -113,6 +115,8 @@ def test_a_checkpoint_goes_from_any_exact_layout_to_any_other(on, tmp_path, opti
         (3, parallel(stages=2, schedule="swarm")),
         (4, parallel(stages=2, tensor=2)),
         (4, parallel(stages=1, shard=2)),
+        (4, parallel(stages=1, shard=3, shard_ranks=2)),
+        (1, {}),
     ]
     for number, (ranks, layout) in enumerate(layouts, 1):
         on(ranks, "many", resume=True, **common | layout | {"train__steps": number})

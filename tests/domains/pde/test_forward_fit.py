@@ -332,6 +332,33 @@ def test_an_alias_that_needs_another_amplitude_is_found(tmp_path):
     assert not done["solved"] and "w = 14" in done["verdict"]
 
 
+def driven(folder, forcing, unknowns, t, v):
+    task = {"domain": {"t": [0, t.max()]}, "unknowns": unknowns, "equation": f"tau*v_t + v = {forcing}"}
+    return train(folder, task | {"initial": "v = 0"} | measured(folder, 0.002, t=t, v=v))
+
+
+def lagging(t, tau, w, phase):
+    """The solution of tau v' + v = sin(w t + phase) from 0."""
+    steady = np.imag(np.exp(1j * (w * t + phase)) / (1 + 1j * w * tau))
+    return steady - steady[0] * np.exp(-t / tau)
+
+
+@pytest.mark.slow
+def test_a_weak_ripple_is_found_from_a_frequency_that_is_whole_turns_off(tmp_path):
+    t = np.linspace(0, 0.1, 200)
+    v = 5 * (1 - np.exp(-t / 0.02)) + 0.6 * lagging(t, 0.02, 120 * np.pi, 0)
+    done = driven(tmp_path, "5 + A*sin(2*pi*f*t)", {"A": 0.2, "f": 40, "tau": 0.05}, t, v)
+    assert done["solved"] and done["metrics"]["unknowns.f"] == pytest.approx(60, rel=1e-3)
+
+
+@pytest.mark.slow
+def test_a_phase_plus_whole_turns_is_no_rival(tmp_path):
+    t = np.linspace(0, 2, 100)
+    done = driven(tmp_path, "sin(10*t + p)", {"p": 1, "tau": 0.2}, t, lagging(t, 0.1, 10, 2.6))
+    assert done["solved"] and "as well" not in done["verdict"]
+    assert done["metrics"]["unknowns.p"] == pytest.approx(2.6, rel=3e-3)
+
+
 @pytest.mark.slow
 def test_a_fit_to_late_measurements_is_not_whole_turns_off(tmp_path):
     done = undamped(tmp_path, np.linspace(9.7, 10, 16), 10, 8.8)

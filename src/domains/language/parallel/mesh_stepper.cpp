@@ -149,7 +149,8 @@ class MeshStepper final : public training::Stepper, public distributed::Worker {
     weights_.clear();
     for (const Parameter& p : part().parameters) weights_.push_back(p.value);
     model_->on_enter = [this](int layer) {
-      if (fetches_ && fetched_with_.contains(layer)) replica_groups_[0].sync->enter(fetched_with_.at(layer));
+      if (fetches_ && fetched_with_.contains(layer))
+        replica_groups_[0].sync->enter(fetched_with_.at(layer), next_unit_);
     };
     model_->on_reduce = [this](int layer) { send([&](size_t i) { return layer_of(i) == layer && !is_tied(i); }); };
     model_->on_update = [this](int batch) { delayed_update(batch); };
@@ -173,6 +174,12 @@ class MeshStepper final : public training::Stepper, public distributed::Worker {
       units[number].push_back(i);
     }
     return units;
+  }
+
+  [[nodiscard]] std::optional<size_t> unit_of(int stage) const {
+    const auto first = fetched_with_.lower_bound(placement_.own_cuts()[stage]);
+    const bool is_own = first != fetched_with_.end() && first->first < placement_.own_cuts()[stage + 1];
+    return is_own ? std::optional(first->second) : std::nullopt;
   }
 
   void make_syncs() {
@@ -267,6 +274,8 @@ class MeshStepper final : public training::Stepper, public distributed::Worker {
     distributed::StageWork stage_work = model_->stage_work(tied_weights_);
     stage_work.versions = versions_.get();
     if (filler_) stage_work.idle_work = [this] { return filler_->advance(); };
+    if (placement_.shape.traits().sharded)
+      stage_work.look_ahead = [this](std::optional<int> stage) { next_unit_ = stage ? unit_of(*stage) : std::nullopt; };
     opened_ = trace_.now();
     executor_ =
         std::make_unique<distributed::Executor>(*placement_.pipeline, placement_.schedule, std::move(stage_work));
@@ -390,6 +399,7 @@ class MeshStepper final : public training::Stepper, public distributed::Worker {
   std::vector<distributed::ParameterShard> parameter_shards_;
   Tensors counted_;
   std::map<int, size_t> fetched_with_;
+  std::optional<size_t> next_unit_;  // To fetch ahead.
   bool fetches_ = true;
   std::unique_ptr<SlicedOptimizer> optimizer_;
   std::unique_ptr<PartMasks> masks_;

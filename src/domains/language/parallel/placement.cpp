@@ -147,7 +147,8 @@ std::map<int, RecomputePlan> Placement::recompute_plans_within(const CutSetup& s
                                 static_cast<int>(cuts.size()),
                                 static_cast<int>(setup.plan.shard()),
                                 micro_batch,
-                                copies_kept(setup.plan.parallel)};
+                                copies_kept(setup.plan.parallel),
+                                setup.plan.shard_ranks()};
   const Memory resting = resting_memory(setup.workload, arrangement, coordinates.place);
   // Under 2bw the first batch ends with the pipeline as full as it ever is.
   const StageActivations stages(setup.workload, arrangement, coordinates.place, distributed::most_in_flight(schedule),

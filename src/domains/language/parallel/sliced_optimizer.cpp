@@ -1,8 +1,9 @@
 #include "domains/language/parallel/sliced_optimizer.h"
 
 #include <ATen/ATen.h>
+#include <c10/util/ScopeExit.h>
 
-#include "distributed/sync/shards.h"
+#include <numeric>
 
 namespace palmette::language {
 
@@ -20,18 +21,24 @@ SlicedOptimizer::SlicedOptimizer(const std::string& name, const Options& options
                                  std::vector<distributed::ParameterShard> parameter_shards)
     : part_(part), slices_(part.slices()) {
   const std::vector<double> all_costs = whole_costs(part, name, options);
-  std::vector<Parameter> parameters, own;
-  std::vector<double> costs;
-  for (const distributed::ParameterShard& shard : parameter_shards) {
-    parameters.push_back(shard.parameter);
-    costs.push_back(part.members[shard.origin].slice.whole() ? 0 : all_costs[shard.origin]);
+  std::vector<Parameter> own;
+  std::vector<double> costs, sizes;
+  for (distributed::ParameterShard& shard : parameter_shards) {
+    const auto& [spec, slice] = part.members[shard.origin];
+    costs.push_back(slice.whole() ? 0 : all_costs[shard.origin]);
+    sizes.push_back(costs.back() > 0 ? static_cast<double>(c10::multiply_integers(spec.shape)) : 0);
+    entries_.push_back({std::move(shard)});
   }
-  const std::vector<int> hosts = distributed::owners_of(parameters, costs, slices_.size());
-  for (size_t i = 0; i < parameter_shards.size(); ++i) {
-    Entry& entry = entries_.emplace_back(Entry{std::move(parameter_shards[i]), costs[i] > 0 ? hosts[i] : kEveryRank});
+  // About four groups, so that most messages can overlap; and few enough entries in each to bound the copies.
+  const double capacity = std::min(std::reduce(sizes.begin(), sizes.end()) / (4 * slices_.size()), 0x1p24);
+  groups_ = distributed::micro_groups(costs, sizes, capacity, slices_.size());
+  for (const distributed::MicroGroup& group : groups_) {
+    for (size_t i = 0; i < group.members.size(); ++i) entries_[group.members[i]].host = group.hosts[i];
+  }
+  for (Entry& entry : entries_) {
     if (entry.host != kEveryRank && entry.host != slices_.rank()) continue;
-    entry.slot = own.size();
-    at::Tensor& value = own.emplace_back(parameters[i]).value;
+    entry.slot = slot_count_++;
+    at::Tensor& value = own.emplace_back(entry.shard.parameter).value;
     if (entry.host != kEveryRank)
       value = entry.whole = at::zeros(part.members[entry.shard.origin].spec.shape, value.options());
   }
@@ -42,58 +49,101 @@ Slice SlicedOptimizer::slice_on(const Entry& entry, int rank) const {
   return slice_of(part_.network().config(), part_.members[entry.shard.origin].spec, rank, slices_.size());
 }
 
-// The weight comes too, since a sync policy or a checkpoint may have changed it.
-at::Tensor SlicedOptimizer::gather(const Entry& entry) {
-  const at::Tensor& weight = entry.shard.parameter.value;
-  const at::Tensor pair =
-      at::stack({weight.detach(), weight.grad().defined() ? weight.grad() : at::zeros_like(weight)});
-  Tensors to(slices_.size()), from;
-  to[entry.host] = pair;
-  for (int rank = 0; rank < slices_.size() && entry.slot; ++rank) {
-    std::vector<int64_t> shape = slice_on(entry, rank).shape_of(entry.whole.sizes().vec());
-    shape.insert(shape.begin(), 2);
-    from.push_back(rank == slices_.rank() ? pair : at::empty(shape, pair.options()));
+void SlicedOptimizer::exchange(const std::vector<Tensors>& to, const std::vector<Tensors>& from) {
+  Tensors out(slices_.size()), in(slices_.size());
+  for (int rank = 0; rank < slices_.size(); ++rank) {
+    if (!to[rank].empty()) out[rank] = distributed::joined(to[rank]);
+    if (from[rank].empty()) continue;
+    int64_t size = 0;
+    for (const at::Tensor& part : from[rank]) size += part.numel();
+    in[rank] = rank == slices_.rank() ? out[rank] : from[rank][0].new_empty({size});
   }
-  slices_.all_to_all(to, from);
-  at::Tensor gradient = entry.slot ? at::empty_like(entry.whole) : at::Tensor();
-  for (int rank = 0; rank < std::ssize(from); ++rank) {
-    slice_on(entry, rank).paste(from[rank][0], entry.whole);
-    slice_on(entry, rank).paste(from[rank][1], gradient);
-  }
-  return gradient;
+  slices_.all_to_all(out, in);
+  for (int rank = 0; rank < slices_.size(); ++rank) distributed::split_into(in[rank], from[rank]);
 }
 
-void SlicedOptimizer::scatter(const Entry& entry) {
-  const at::Tensor weight = entry.shard.parameter.value.detach();
-  Tensors to, from(slices_.size());
-  from[entry.host] = weight;
-  for (int rank = 0; rank < slices_.size() && entry.slot; ++rank) to.push_back(slice_on(entry, rank).cut(entry.whole));
-  slices_.all_to_all(to, from);
-  if (entry.slot) weight.copy_(to[entry.host]);
+// The weight comes too, since a sync policy or a checkpoint may have changed it.
+Tensors SlicedOptimizer::gather(const distributed::MicroGroup& group) {
+  std::vector<Tensors> to(slices_.size()), from(slices_.size());
+  std::vector<const Entry*> hosted;
+  for (const size_t member : group.members) {
+    const Entry& entry = entries_[member];
+    const at::Tensor& weight = entry.shard.parameter.value;
+    to[entry.host].push_back(weight.detach());
+    to[entry.host].push_back(weight.grad().defined() ? weight.grad() : at::zeros_like(weight));
+    if (!entry.slot) continue;
+    hosted.push_back(&entry);
+    for (int rank = 0; rank < slices_.size(); ++rank) {
+      for (int part = 0; part < 2; ++part)
+        from[rank].push_back(entry.whole.new_empty(slice_on(entry, rank).shape_of(entry.whole.sizes().vec())));
+    }
+  }
+  exchange(to, from);
+  Tensors gradients(slot_count_);
+  for (size_t i = 0; const Entry* entry : hosted) {
+    const at::Tensor& gradient = gradients[entry->slot.value_or(0)] = at::empty_like(entry->whole);
+    for (int rank = 0; rank < slices_.size(); ++rank) {
+      slice_on(*entry, rank).paste(from[rank][i], entry->whole);
+      slice_on(*entry, rank).paste(from[rank][i + 1], gradient);
+    }
+    i += 2;
+  }
+  return gradients;
+}
+
+void SlicedOptimizer::scatter(const distributed::MicroGroup& group) {
+  std::vector<Tensors> to(slices_.size()), from(slices_.size());
+  for (const size_t member : group.members) {
+    const Entry& entry = entries_[member];
+    from[entry.host].push_back(entry.shard.parameter.value.detach());
+    for (int rank = 0; rank < slices_.size() && entry.slot; ++rank)
+      to[rank].push_back(slice_on(entry, rank).cut(entry.whole));
+  }
+  exchange(to, from);
 }
 
 std::string SlicedOptimizer::step(double factor) {
-  Tensors gradients;
-  for (const Entry& entry : entries_) {
-    const at::Tensor gradient = entry.host == kEveryRank ? entry.shard.parameter.value.grad() : gather(entry);
-    if (entry.slot) gradients.push_back(gradient);
-  }
   std::string fault;
-  try {
-    optimizer_->step(gradients, factor);
-  } catch (const optim::BadPreconditioner& error) {
-    fault = error.what();  // The other slices still wait for theirs.
-  }
+  const auto update = [&](const Tensors& gradients) {
+    try {
+      optimizer_->step(gradients, factor);
+    } catch (const optim::BadPreconditioner& error) {
+      fault = error.what();  // The other slices still wait for theirs.
+    }
+  };
+  std::vector<Tensors> whole(groups_.size());
+  std::vector<std::future<void>> arrivals, departures;
+  const auto finish = c10::make_scope_exit([&] {  // After an error, no job may outlive what it writes to.
+    for (const auto* jobs : {&arrivals, &departures}) {
+      for (const std::future<void>& job : *jobs) {
+        if (job.valid()) job.wait();
+      }
+    }
+  });
+  const auto fetch = [&](size_t i) {
+    if (i < groups_.size()) arrivals.push_back(slices_.later([&, i] { whole[i] = gather(groups_[i]); }));
+  };
+  fetch(0);
+  Tensors own(slot_count_);
   for (const Entry& entry : entries_) {
-    if (entry.host != kEveryRank) scatter(entry);
+    if (entry.host == kEveryRank && entry.slot) own[*entry.slot] = entry.shard.parameter.value.grad();
   }
+  update(own);
+  for (size_t i = 0; i < groups_.size(); ++i) {
+    fetch(i + 1);
+    slices_.await([&] { arrivals[i].get(); });
+    update(std::exchange(whole[i], {}));
+    departures.push_back(slices_.later([this, i] { scatter(groups_[i]); }));
+  }
+  for (std::future<void>& job : departures) slices_.await([&] { job.get(); });
   return fault;
 }
 
 std::vector<NamedState> SlicedOptimizer::slots() {
   std::vector<NamedState> all;
   all.reserve(entries_.size());
-  for (const Entry& entry : entries_) all.push_back(entry.slot ? optimizer_->state_of(*entry.slot) : NamedState());
+  for (const Entry& entry : entries_)
+    all.push_back(entry.slot ? optimizer_->exposed_state_of(*entry.slot) : NamedState());
   return all;
 }
 

@@ -1,6 +1,8 @@
 // An optimizer on slices. A rule that needs whole matrices gets each on one host, which sends the new slices back.
+// The matrices travel in micro-groups: one arrives and the one before leaves while the hosts update a third.
 #pragma once
 
+#include "distributed/sync/owners.h"
 #include "domains/language/parallel/model_part.h"
 #include "optim/engine/optimizer.h"
 
@@ -36,13 +38,17 @@ class SlicedOptimizer {
   };
 
   [[nodiscard]] Slice slice_on(const Entry& entry, int rank) const;
-  /// Gathers the whole gradient on the host.
-  at::Tensor gather(const Entry& entry);
-  void scatter(const Entry& entry);
+  /// Brings a group's matrices to their hosts, and returns a whole gradient for each that this rank hosts.
+  distributed::Tensors gather(const distributed::MicroGroup& group);
+  void scatter(const distributed::MicroGroup& group);
+  /// Sends `to[r]` to each rank r and fills `from[r]`, in one message each way. This rank's own are copied.
+  void exchange(const std::vector<distributed::Tensors>& to, const std::vector<distributed::Tensors>& from);
 
   const ModelPart& part_;
   distributed::ProcessGroup& slices_;
   std::vector<Entry> entries_;
+  std::vector<distributed::MicroGroup> groups_;
+  size_t slot_count_ = 0;
   std::unique_ptr<optim::GroupOptimizer> optimizer_;
 };
 

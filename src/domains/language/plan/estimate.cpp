@@ -96,6 +96,7 @@ std::vector<Estimator::Place> Estimator::places_of(const Arrangement& layout) {
       place.slices =
           std::ranges::min(cluster_.slowest_link(group, group + slices - 1), place.slices, {}, &Link::bytes_per_second);
     if (layout.replicas > 1) place.replicas = cluster_.slowest_link(first, first + width - 1);
+    if (layout.sharers() > 1) place.sharers = cluster_.slowest_link(first, first + layout.sharers() * slices - 1);
     place.joining.fill(2 * half_sum(place.slices, slices, stream) + (slices > 1 ? 3 * stream / place.copy_rate : 0));
     first += width;
   }
@@ -127,8 +128,7 @@ distributed::Cuts Estimator::cuts_for(const Arrangement& layout, const std::vect
 
 std::vector<bool> Estimator::fit_memory(Estimate& estimate, const std::vector<Place>& places) {
   const Arrangement& layout = estimate.layout;
-  const bool holds_all = layout.schedule.traits().forwards_first &&
-                         !layout.schedule.traits().sharded;  // So a shortened schedule would hold too few.
+  const bool holds_all = layout.schedule.traits().forwards_first;  // So a shortened schedule would hold too few.
   std::vector<distributed::InFlight> in_flight = known(shortened(layout.schedule)).in_flight;
   if (holds_all) std::ranges::fill(in_flight, distributed::InFlight{layout.schedule.micro_batches});
   std::vector<bool> recomputed(workload_.layers());
@@ -151,7 +151,7 @@ std::vector<bool> Estimator::fit_memory(Estimate& estimate, const std::vector<Pl
     }
     // Palmette fetches all of a rank's layers to validate and to save them.
     if (layout.shard == 3 && !workload_.mixed)
-      memory.buffers = std::max(memory.buffers, memory.gradients * layout.replicas - memory.activations);
+      memory.buffers = std::max(memory.buffers, memory.gradients * layout.sharers() - memory.activations);
     memory.process = place.overhead.bytes(memory);
   }
   return recomputed;
@@ -162,9 +162,12 @@ void Estimator::add_place(Estimate& estimate, int number, const Place& place,
   const Arrangement& a = estimate.layout;
   const Exchange& exchange = rules_.exchange;
   const ScheduleShape& shape = a.schedule;
-  const int replicas = a.replicas, count = shape.micro_batches;
+  const int replicas = a.replicas, sharers = a.sharers(), count = shape.micro_batches;
   const double stream = workload_.activations(kMlpLayer, 1, static_cast<double>(a.samples)).output;
-  const double units = units_of(shape), halves = halves_of(exchange, a), owners = a.shard > 0 ? replicas : 1;
+  const double units = units_of(shape), halves = halves_of(exchange, a), owners = a.shard > 0 ? sharers : 1;
+  // An exact sum of shards is taken among the sharers, and then across the sets of them.
+  const int summing = halves == 1 ? sharers : replicas, sets = replicas / summing;
+  const Link& within = halves == 1 ? place.sharers : place.replicas;
   const double reductions =
       exchange.period > 0 ? 1.0 / static_cast<double>(exchange.period) : (a.shard >= 2 ? units : 1);
   double &busy = estimate.busy.emplace_back(0), update = 0, after = 0, rounds = 0, joins = 0, hosted = 0, sent = 0;
@@ -188,17 +191,19 @@ void Estimator::add_place(Estimate& estimate, int number, const Place& place,
       fetched += a.shard == 3 && (workload_.mixed || in_block(kind)) ? own : 0;
       hosted += 3 * workload_.value_bytes() * workload_.loads[kind].hosted / a.slices / owners;
     }
-    const double reduce = halves * half_sum(place.replicas, replicas, exchange.ratio * bytes) +
+    const double reduce = halves * half_sum(within, summing, exchange.ratio * bytes) +
+                          2 * half_sum(place.replicas, sets, bytes / summing) +
                           (dense > 0 ? 2 * half_sum(place.replicas, replicas, dense) : 0);
     const double copying = replicas > 1 ? 5 * bytes / place.copy_rate : 0;  // The device's own part in an exchange.
     const double shared = a.shard > 0 ? bytes - fetched : 0;
-    if (fetched > 0) cost.gather = half_sum(place.replicas, replicas, fetched) + 5 * fetched / place.copy_rate;
+    if (fetched > 0) cost.gather = half_sum(place.sharers, sharers, fetched) + 5 * fetched / place.copy_rate;
     if (exchange.period == 0) cost.reduce = reduce;
     after += reductions * copying;
     rounds += exchange.period > 0 ? reductions * reduce : 0;
-    if (shared > 0) after += half_sum(place.replicas, replicas, shared) + copying * shared / bytes;
-    sent += half_sum_bytes(replicas,
-                           reductions * (halves * exchange.ratio * bytes + 2 * dense) + shared + 2 * units * fetched);
+    if (shared > 0) after += half_sum(place.sharers, sharers, shared) + copying * shared / bytes;
+    sent += reductions * (half_sum_bytes(summing, halves * exchange.ratio * bytes) +
+                          half_sum_bytes(sets, 2 * bytes / summing) + half_sum_bytes(replicas, 2 * dense));
+    sent += half_sum_bytes(sharers, shared + 2 * units * fetched);
     update += cost.update;
   }
   busy += update;

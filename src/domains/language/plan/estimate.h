@@ -47,6 +47,7 @@ class Estimator {
     Recompute recompute = Recompute::kAsNeeded;
     std::vector<double> memory;  ///< Limits besides the devices' own: one for all, or one for each place.
     int64_t drain_every = 1;     ///< Under 2bw.
+    int shard_ranks = 0;         ///< As in Arrangement.
   };
 
   Estimator(const Workload& workload, const Cluster& cluster, Speeds& speeds, const Rules& rules)
@@ -55,6 +56,7 @@ class Estimator {
   /// Estimates all but `seconds`, which time() adds. It chooses the cuts if the layout has none.
   [[nodiscard]] Estimate prepare(const Arrangement& layout);
   void time(Estimate& estimate);
+  [[nodiscard]] const Rules& rules() const { return rules_; }
 
   /// Returns the shape with so few micro-batches that it is quick to simulate, yet enough to reach its steady state.
   [[nodiscard]] static distributed::ScheduleShape shortened(distributed::ScheduleShape shape, int multiple = 2);
@@ -65,7 +67,7 @@ class Estimator {
     ByKind<double> joining;   ///< and of the messages between slices, in either direction.
     double memory = HUGE_VAL, copy_rate = HUGE_VAL;
     Overhead overhead;
-    distributed::Link slices, replicas;
+    distributed::Link slices, replicas, sharers;
   };
 
   struct Known {

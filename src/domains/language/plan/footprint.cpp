@@ -38,7 +38,7 @@ double Overhead::room(const Memory& resting, double limit) const {
 }
 
 Memory resting_memory(const Workload& workload, const Arrangement& a, int place) {
-  const auto share = [&](int from_shard) { return a.shard >= from_shard ? 1.0 / a.replicas : 1; };
+  const auto share = [&](int from_shard) { return a.shard >= from_shard ? 1.0 / a.sharers() : 1; };
   Memory memory;
   double all = 0, largest_layer = 0;
   for (const int layer : a.layers_at(place)) {
@@ -57,6 +57,7 @@ Memory resting_memory(const Workload& workload, const Arrangement& a, int place)
   }
   const double unit = a.schedule.traits().sharded ? all / a.schedule.chunks : largest_layer;
   if (a.shard >= 2) memory.buffers += (a.shard - 1) * unit;
+  if (a.shard == 3 && a.schedule.traits().sharded && a.schedule.chunks > 1) memory.buffers += unit;  // The next stage.
   if (a.replicas > 1) memory.buffers += 2 * std::min(largest_layer, 25 * 0x1p20);
   if (a.schedule.ranks > 1 && (place == 0 || place + 1 == a.schedule.ranks))
     memory.buffers += (place == 0 ? 1 : 2) * workload.value_bytes() * workload.tied_weights(a.slices);

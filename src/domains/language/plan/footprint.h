@@ -15,7 +15,11 @@ struct Arrangement {
   int slices = 1, replicas = 1, shard = 0;
   int64_t samples = 1;  ///< In a micro-batch.
   double copies = 0;    ///< The copies of the weights that a sync policy and a codec keep.
+  int shard_ranks = 0;  ///< The most replicas that share one set of shards; 0 for all.
 
+  [[nodiscard]] int sharers() const {
+    return shard_ranks > 0 && shard > 0 ? std::min(shard_ranks, replicas) : replicas;
+  }
   /// The layers of the rank at a place of the pipeline.
   [[nodiscard]] std::vector<int> layers_at(int place) const;
 };

@@ -66,6 +66,8 @@ class Search {
     layout.schedule = shape;
     layout.schedule.streams = shard >= 2;
     layout.shard = shard;
+    layout.shard_ranks = estimator_.rules().shard_ranks;
+    if (layout.replicas % layout.sharers() != 0) return;
     if (shape.ranks > 1)
       layout.cuts = distributed::given_cuts(pins_.cutting, shape.ranks * shape.chunks, workload_.layers());
     std::vector<int64_t> sizes = shape.order.empty() ? micro_batch_sizes(pins_, share) : std::vector{pins_.micro_batch};

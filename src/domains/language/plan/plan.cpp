@@ -52,6 +52,7 @@ std::vector<Estimate> layouts_of(const PlanSubject& subject, const Cluster& clus
   if (plan.train.given("recompute"))
     rules.recompute = plan.train.flag("recompute") ? Estimator::Recompute::kAlways : Estimator::Recompute::kNever;
   rules.memory = plan.memory();
+  rules.shard_ranks = plan.shard_ranks();
   const bool any_shard =
       rules.exchange.period == 0 && !delayed && !plan.parallel.given("shard") && !plan.evaluates_averages();
   // Pipelines of more stages than blocks are tried only if they are short.

@@ -13,8 +13,6 @@ using distributed::Move;
 using distributed::RecomputePlan;
 using Kind = Move::Kind;
 
-constexpr double kSolverSeconds = 3;
-
 Graph graph_of(const Chain& chain) {
   const int count = static_cast<int>(chain.layers.size());
   Graph graph{{{.bytes = chain.first > 0 ? chain.layers[0].output : 0, .repeatable = false}},
@@ -41,10 +39,17 @@ Graph graph_of(const Chain& chain) {
 Sequence sequence_of(const Chain& chain, const RecomputePlan& recompute_plan) {
   Sequence sequence(2 * chain.layers.size() + 1);
   std::iota(sequence.begin(), sequence.end(), 0);
-  for (const Move& move : std::span(recompute_plan.moves).subspan(recompute_plan.turn)) {
+  for (auto moves = std::span(recompute_plan.moves).subspan(recompute_plan.turn); !moves.empty();) {
+    const Move& move = moves.front();
+    moves = moves.subspan(1);
     const int k = move.layer - chain.first;
     sequence.push_back(move.kind == Kind::kBack ? 3 * static_cast<int>(chain.layers.size()) - k
                                                 : 2 * k + (move.kind == Kind::kRecord ? 1 : 2));
+    // A recorded pass gives its output again too, if the next layer is still to be repeated.
+    const auto reads_output = [&](const Move& later) {
+      return later.kind != Kind::kBack && later.layer == move.layer + 1;
+    };
+    if (move.kind == Kind::kRecord && std::ranges::any_of(moves, reads_output)) sequence.push_back(2 * k + 2);
   }
   return sequence;
 }
@@ -104,11 +109,8 @@ std::vector<bool> greedy_recomputation(const Chain& chain, double budget) {
 
 std::optional<RecomputePlan> fastest_recompute_plan(const Chain& chain, double budget) {
   RecomputePlan greedy = distributed::recompute_plan_of(chain.first, greedy_recomputation(chain, budget));
-  const bool fits = chain.peak_of(greedy) <= budget;
-  if (fits && greedy.moves.size() == 2 * greedy.turn) return greedy;
-  const std::optional<Sequence> found = budget > 0 ? fastest_sequence(graph_of(chain), budget, kSolverSeconds,
-                                                                      fits ? sequence_of(chain, greedy) : Sequence())
-                                                   : std::nullopt;
+  if (chain.peak_of(greedy) <= budget && greedy.moves.size() == 2 * greedy.turn) return greedy;
+  const std::optional<Sequence> found = fastest_sequence(graph_of(chain), budget, sequence_of(chain, greedy));
   return found ? std::optional(plan_from(chain, *found)) : std::nullopt;
 }
 

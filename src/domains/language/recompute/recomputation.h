@@ -29,7 +29,7 @@ struct Chain {
 /// Marks layers for recompute_plan_of, those that save most for their time first, until the chain fits or none is left.
 std::vector<bool> greedy_recomputation(const Chain& chain, double budget);
 
-/// Returns the fastest plan within the budget that the solver finds in a few seconds, or nothing if it finds none.
+/// Returns the fastest plan within the budget that the search finds, or nothing if it finds none.
 std::optional<distributed::RecomputePlan> fastest_recompute_plan(const Chain& chain, double budget);
 
 }  // namespace palmette::language

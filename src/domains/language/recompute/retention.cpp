@@ -1,164 +1,124 @@
-// Round t repeats some nodes and ends with the first computation of node t. The variables say for each round which
-// nodes are computed, which are held at its start, and after which computation each is freed.
+// Round t repeats some nodes and ends with the first computation of node t. A node's first interval opens in its own
+// round, and an interval closes at the last use before the next one opens. That leaves one integer for each node: the
+// round in which its second interval opens, if any. Simulated annealing searches those. A peak beyond the budget has a
+// price, which rises while the search is beyond it and falls while it is within.
 #include "domains/language/recompute/retention.h"
 
 #include <algorithm>
-#include <map>
+#include <cmath>
 
-#include "domains/language/recompute/integer_program.h"
+#include "core/random.h"
 
 namespace palmette::language {
 namespace {
 
-using Terms = IntegerProgram::Terms;
+using Rounds = std::vector<int>;
 
-constexpr int kNone = -1;
+constexpr int kNever = 0;  // Round 0 can repeat nothing.
 
-/// For each computation, the last that reads its result; itself if none does.
-std::vector<size_t> last_uses(const Graph& graph, const Sequence& sequence) {
-  std::vector<size_t> last(sequence.size()), latest(graph.nodes.size());
-  for (size_t i = 0; i < sequence.size(); ++i) {
-    for (const int input : graph.nodes[sequence[i]].inputs) last[latest[input]] = i;
-    latest[sequence[i]] = last[i] = i;
+Sequence sequence_of(const Rounds& repeats) {
+  std::vector<int> places(repeats.size() + 1);  // Where each round begins.
+  for (const int round : repeats) places[round + 1] += round != kNever ? 1 : 0;
+  for (size_t round = 0; round < repeats.size(); ++round) places[round + 1] += places[round] + 1;
+  Sequence sequence(places.back());
+  for (int node = 0; node < std::ssize(repeats); ++node) {
+    if (repeats[node] != kNever) sequence[places[repeats[node]]++] = node;
+    sequence[places[node]] = node;
   }
-  return last;
+  return sequence;
 }
 
-class Formulation {
+class Annealing {
  public:
-  /// Memory counts in budgets.
-  Formulation(const Graph& graph, double budget)
-      : graph_(graph),
-        count_(static_cast<int>(graph.nodes.size())),
-        scale_(1 / budget),
-        users_(count_),
-        computed_(count_, std::vector(count_, kNone)),
-        held_(count_ + 1, std::vector(count_, kNone)) {
-    for (int node = 0; node < count_; ++node) {
-      for (const int input : graph.nodes[node].inputs) users_[input].push_back(node);
-    }
-    add_variables();
-    Terms at_pause;
-    for (int node = 0; node < count_; ++node) add(at_pause, held_[graph.pause][node], -graph.others * size(node));
-    others_ = program.add({.whole = false});
-    add(at_pause, others_, 1);
-    program.rows.push_back({at_pause, 0});
-    for (int round = 0; round < count_; ++round) {
-      add_dependencies(round);
-      add_memory(round);
-    }
-  }
-
-  void guess(const Sequence& sequence) {
-    std::vector<int> rounds;
-    for (int round = 0; const int node : sequence) rounds.push_back(node == round ? round++ : round);
-    const std::vector<size_t> last = last_uses(graph_, sequence);
-    for (size_t i = 0; i < sequence.size(); ++i) {
-      for (int round = rounds[i]; round <= rounds[last[i]]; ++round) {
-        const int variable = (round == rounds[i] ? computed_ : held_)[round][sequence[i]];
-        if (variable != kNone) program.variables[variable].guess = 1;
+  Annealing(const Graph& graph, double budget) : graph_(graph), budget_(budget), users_(graph.nodes.size()) {
+    double seconds = 0, bytes = 1e-30;
+    for (int node = 0; const Graph::Node& own : graph.nodes) {
+      for (const int input : own.inputs) users_[input].push_back(node);
+      if (own.repeatable && std::max(node + 1, graph.pause) < std::ssize(graph.nodes)) {
+        free_.push_back(node);
+        seconds += own.seconds;
+        bytes += own.bytes;
       }
+      ++node;
     }
-    program.guessed = !sequence.empty();
+    mean_seconds_ = seconds > 0 ? seconds / static_cast<double>(free_.size()) : 1;
+    usual_price_ = mean_seconds_ * static_cast<double>(free_.size()) / bytes / (1 + graph.others);
   }
 
-  [[nodiscard]] Sequence sequence_of(const std::vector<double>& values) const {
-    Sequence sequence;
-    for (const std::vector<int>& round : computed_) {
-      for (int node = 0; node < count_; ++node) {
-        if (round[node] != kNone && values[round[node]] > 0.5) sequence.push_back(node);
-      }
+  /// Returns the fastest choice that fits, among `start` and those that it has come by.
+  std::optional<Rounds> run(const Rounds& start) {
+    constexpr double kHot = 0.5, kCold = 0.005, kPriceStep = 1.002;
+    constexpr int kCoolings = 4;
+    const int64_t moves = free_.empty() ? 0 : std::clamp<int64_t>(500 * std::ssize(free_), 2000, 40000);
+    Choice now = judged(start);
+    std::optional<Choice> best = now.excess == 0 ? std::optional(now) : std::nullopt;
+    double price = usual_price_;
+    for (int64_t move = 0; move < kCoolings * moves; ++move) {
+      const double cooled = static_cast<double>(move % moves) / static_cast<double>(moves);
+      const double temperature = mean_seconds_ * kHot * std::pow(kCold / kHot, cooled);
+      Choice next = judged(neighbour(now.repeats));
+      if (next.excess == 0 && (!best || next.seconds < best->seconds)) best = next;
+      const double rise = next.seconds - now.seconds + price * (next.excess - now.excess);
+      if (rise <= -temperature * std::log(1 - random_.uniform())) now = std::move(next);
+      price =
+          std::clamp(now.excess > 0 ? price * kPriceStep : price / kPriceStep, usual_price_ / 1e3, usual_price_ * 1e3);
     }
-    return sequence;
+    return best ? std::optional(best->repeats) : std::nullopt;
   }
-
-  IntegerProgram program;
 
  private:
-  static void add(Terms& terms, int variable, double factor) {
-    if (variable != kNone && factor != 0) terms.emplace_back(variable, factor);
-  }
+  struct Choice {
+    Rounds repeats;
+    double seconds = 0, excess = 0;
+  };
 
-  void at_most(double bound, std::initializer_list<std::pair<int, double>> terms) {
-    IntegerProgram::Row& row = program.rows.emplace_back(IntegerProgram::Row{.upper = bound});
-    for (const auto& [variable, factor] : terms) add(row.terms, variable, factor);
-  }
-
-  [[nodiscard]] double size(int node) const { return scale_ * graph_.nodes[node].bytes; }
-
-  void add_variables() {
-    double longest = 0;
-    for (const Graph::Node& node : graph_.nodes) longest = std::max(longest, node.seconds);
-    std::vector<int> last_round(count_);  // In which a node's result can be of use.
-    for (int node = count_ - 1; node >= 0; --node) {
-      for (const int user : users_[node])
-        last_round[node] = std::max({last_round[node], user, graph_.nodes[user].repeatable ? last_round[user] : 0});
-      computed_[node][node] = program.add({.lower = 1});
-      Terms repeats;
-      for (int round = node + 1; round <= last_round[node]; ++round) {
-        held_[round][node] = program.add({});
-        if (!graph_.nodes[node].repeatable || round < graph_.pause) continue;
-        // Even what takes no time is not repeated for nothing.
-        add(repeats,
-            computed_[round][node] = program.add({.cost = graph_.nodes[node].seconds / (longest + 1e-30) + 1e-4}), 1);
-      }
-      program.rows.push_back({.terms = repeats, .upper = 1});
+  [[nodiscard]] Choice judged(Rounds repeats) const {
+    Choice choice{std::move(repeats)};
+    for (const int node : free_) {  // Even what takes no time is not repeated for nothing.
+      if (choice.repeats[node] != kNever) choice.seconds += graph_.nodes[node].seconds + 1e-4 * mean_seconds_;
     }
+    choice.excess = std::max(0.0, peak_of(graph_, sequence_of(choice.repeats)) - budget_);
+    return choice;
   }
 
-  void add_dependencies(int round) {
-    const std::vector<int>&computed = computed_[round], &held = held_[round];
-    for (int node = 0; node <= round; ++node) {
-      if (held_[round + 1][node] != kNone)
-        at_most(0, {{held_[round + 1][node], 1}, {held[node], -1}, {computed[node], -1}});
-      if (computed[node] == kNone) continue;
-      if (held[node] != kNone) at_most(1, {{computed[node], 1}, {held[node], 1}});
-      for (const int input : graph_.nodes[node].inputs)
-        at_most(0, {{computed[node], 1}, {computed[input], -1}, {held[input], -1}});
-    }
+  int any_of(const std::vector<int>& all) { return all[random_.below(std::ssize(all))]; }
+
+  /// Mostly a round in which the node is used, since an earlier one holds it for longer.
+  int some_round(const Rounds& repeats, int node) {
+    const int first = std::max(node + 1, graph_.pause);
+    if (users_[node].empty()) return kNever;
+    if (random_.below(8) == 0) return first + static_cast<int>(random_.below(std::ssize(repeats) - first));
+    const int user = any_of(users_[node]), round = repeats[user] != kNever ? repeats[user] : user;
+    return round >= first ? round : kNever;
   }
 
-  /// A variable that can be 1 only if `after` is computed in this round, and `node` is of no use from then on.
-  int freed(int round, int node, int after) {
-    const int variable = program.add({.whole = false});
-    at_most(0, {{variable, 1}, {computed_[round][after], -1}});
-    if (held_[round + 1][node] != kNone) at_most(1, {{variable, 1}, {held_[round + 1][node], 1}});
-    for (const int user : users_[node]) {
-      if (user > after && computed_[round][user] != kNone) at_most(1, {{variable, 1}, {computed_[round][user], 1}});
-    }
-    return variable;
-  }
-
-  void add_memory(int round) {
-    Terms use;
-    add(use, others_, 1);
-    for (int node = 0; node < round; ++node) add(use, held_[round][node], size(node));
-    for (int node = 0; node <= round; ++node) {
-      const int computed = computed_[round][node];
-      if (computed == kNone) continue;
-      add(use, computed, size(node));
-      const int level = program.add({.upper = HUGE_VAL, .whole = false});
-      add(use, level, -1);
-      program.rows.push_back({use, 0, 0});
-      at_most(1, {{level, 1}, {computed, scale_ * graph_.nodes[node].scratch}});
-      use = {{level, 1}};
-      for (const int input : graph_.nodes[node].inputs) {
-        if (node < round) add(use, freed(round, input, node), -size(input));
-      }
+  /// Changes one node, or a few. A change may draw along an input, which the node needs when it is repeated.
+  Rounds neighbour(Rounds repeats) {
+    for (int node = any_of(free_);;) {
+      repeats[node] = repeats[node] != kNever && random_.below(3) > 0 ? kNever : some_round(repeats, node);
+      if (random_.below(2) == 0) return repeats;
+      const std::vector<int>& inputs = graph_.nodes[node].inputs;
+      node = !inputs.empty() && random_.below(2) == 0 ? any_of(inputs) : -1;
+      if (!std::ranges::binary_search(free_, node)) node = any_of(free_);
     }
   }
 
   const Graph& graph_;
-  int count_;
-  double scale_;
-  std::vector<std::vector<int>> users_, computed_, held_;  // The latter two are variables, by round and node.
-  int others_ = kNone;
+  double budget_;
+  std::vector<std::vector<int>> users_;
+  std::vector<int> free_;  // The nodes that can be repeated.
+  double mean_seconds_, usual_price_;
+  Random random_{0};
 };
 
 }  // namespace
 
 double peak_of(const Graph& graph, const Sequence& sequence) {
-  const std::vector<size_t> last = last_uses(graph, sequence);
+  std::vector<size_t> last(sequence.size()), latest(graph.nodes.size());  // The last computation that reads each.
+  for (size_t i = 0; i < sequence.size(); ++i) {
+    for (const int input : graph.nodes[sequence[i]].inputs) last[latest[input]] = i;
+    latest[sequence[i]] = last[i] = i;
+  }
   std::vector<double> freed(sequence.size());
   double use = 0, peak = 0, at_pause = 0;
   for (size_t i = 0; i < sequence.size(); ++i) {
@@ -172,12 +132,11 @@ double peak_of(const Graph& graph, const Sequence& sequence) {
   return peak + graph.others * at_pause;
 }
 
-std::optional<Sequence> fastest_sequence(const Graph& graph, double budget, double seconds, const Sequence& start) {
-  Formulation formulation(graph, budget);
-  formulation.guess(start);
-  const std::optional<std::vector<double>> values = minimise(formulation.program, seconds);
-  if (values) return formulation.sequence_of(*values);
-  return start.empty() ? std::nullopt : std::optional(start);
+std::optional<Sequence> fastest_sequence(const Graph& graph, double budget, const Sequence& start) {
+  Rounds repeats(graph.nodes.size(), kNever);
+  for (int round = 0; const int node : start) node == round ? ++round : repeats[node] = round;
+  const std::optional<Rounds> found = Annealing(graph, budget).run(repeats);
+  return found ? std::optional(sequence_of(*found)) : std::nullopt;
 }
 
 }  // namespace palmette::language

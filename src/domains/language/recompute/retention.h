@@ -28,8 +28,7 @@ using Sequence = std::vector<int>;
 /// Returns a sequence's peak memory, if each result is freed after its last use before it is computed again.
 double peak_of(const Graph& graph, const Sequence& sequence);
 
-/// Returns the fastest sequence within the budget, or the best that was found in time. `start`, if not empty, is one
-/// that fits.
-std::optional<Sequence> fastest_sequence(const Graph& graph, double budget, double seconds, const Sequence& start = {});
+/// Returns the fastest sequence within the budget that a search from `start` finds. The same input gives the same one.
+std::optional<Sequence> fastest_sequence(const Graph& graph, double budget, const Sequence& start = {});
 
 }  // namespace palmette::language

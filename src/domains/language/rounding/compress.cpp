@@ -104,7 +104,7 @@ class CompressRun {
   [[nodiscard]] std::vector<Opening> judged_openings() const {
     return mix_.to_judge(writes_its_text() ? plan_.held_out : kJudgedOpenings);
   }
-  [[nodiscard]] int64_t judged_length() const { return std::min<int64_t>(plan_.window, 256); }
+  [[nodiscard]] int64_t judged_length() const { return std::min<int64_t>(plan_.scored_window, 256); }
 
   [[nodiscard]] io::WindowFile token_file(File::Mode mode) const {
     return {File(workspace_.folder() / "tokens.bin", mode), {plan_.samples, plan_.window}, at::kLong};
@@ -116,20 +116,19 @@ class CompressRun {
 
   /// Has the model write the windows that no file gives, and returns those to calibrate on.
   at::Tensor write_texts() {
-    std::vector<Opening> openings = mix_.to_calibrate(writes_its_text() ? plan_.samples : 0);
-    const int64_t own = std::ssize(openings);
-    std::ranges::move(judged_openings(), std::back_inserter(openings));
-    std::vector<TokenIds> ids(openings.size());
-    std::ranges::transform(openings, ids.begin(), &Opening::ids);
-    const at::Tensor written = written_windows(model_, std::ssize(ids), own > 0 ? plan_.window : judged_length(),
-                                               options_.seed, plan_.memory_bytes, sink_, ids);
-    at::Tensor tokens = (own > 0 ? written : texts_.calibration.ids).slice(0, 0, plan_.samples);
+    const auto written = [&](const std::vector<Opening>& openings, int64_t length, uint64_t seed) {
+      std::vector<TokenIds> ids(openings.size());
+      std::ranges::transform(openings, ids.begin(), &Opening::ids);
+      return written_windows(model_, std::ssize(ids), length, seed, plan_.memory_bytes, sink_, ids);
+    };
+    at::Tensor tokens = writes_its_text() ? written(mix_.to_calibrate(plan_.samples), plan_.window, options_.seed)
+                                          : texts_.calibration.ids.slice(0, 0, plan_.samples);
     const auto save = [](const io::WindowFile& file, const at::Tensor& windows) {
       file.write(0, windows.contiguous());
       file.sync();
     };
     save(token_file(File::Mode::kReplace), tokens);
-    save(judged_file(File::Mode::kReplace), written.slice(0, own).slice(1, 0, judged_length()));
+    save(judged_file(File::Mode::kReplace), written(judged_openings(), judged_length(), ~options_.seed));
     return tokens;
   }
 
@@ -359,7 +358,7 @@ CompressResult compress_model(const CompressOptions& options, const EventSink& s
   if (options.calibration.empty())
     given.chat_template.clear();  // It is then for the conversations that the model writes.
   language::GivenTexts texts =
-      language::read_texts(given, plan.samples + plan.held_out, plan.window, source, config, sink);
+      language::read_texts(given, plan.samples + plan.held_out, plan.scored_window, source, config, sink);
   if (texts.chats) outputs::require_apart(options.output, texts.chats->image_files());
   if (!plan.writes_a_file()) source.companions();  // A folder needs them at the end.
   language::LanguageModel model(source, current.device, sink);

@@ -71,7 +71,7 @@ CompressPlan::CompressPlan(const CompressOptions& o)
 }
 
 void CompressPlan::fit_to(const DecoderConfig& config, const CompressOptions& options, at::Device device) {
-  window = window_length(config, options.window);
+  scored_window = window = window_length(config, options.window);
   require(samples * window >= 8, "--samples {} of --window {} are too few tokens to measure by. Give at least 8.",
           samples, window);
   require_memory(std::max(2 * activation_bytes(config, window), cache_bytes(config, window)), device,
@@ -85,6 +85,12 @@ void CompressPlan::fit_to(const DecoderConfig& config, const CompressOptions& op
   const auto slice = static_cast<double>(std::min(LanguageModel::kHeadSlice, config.vocabulary) * config.hidden);
   require_memory(4 * 12 * slice, device, "compressing the output layer", "Take a device with more.");
   require_memory_for_windows(samples, held_out, window);
+  // A text keeps to its subject, so many short ones tell more than as many tokens of long ones, even about long texts.
+  constexpr int64_t kShortWindow = 128;
+  if (const int64_t parts = window / kShortWindow; options.calibration.empty() && !options.window && parts > 1) {
+    samples *= parts;
+    window = kShortWindow;
+  }
   if (const std::optional<compress::Pattern>& pattern = chain.pattern()) {
     for (const LinearSpec& spec : linear_specs(config, config.layers - 1))
       pattern->require_fits(spec.name, spec.inputs);

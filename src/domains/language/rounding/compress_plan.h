@@ -29,7 +29,8 @@ struct CompressPlan : compress::RoundingRecipe {
   const compress::Grid* type;
   compress::Grid::Home home;
   int64_t samples, held_out, memory_bytes;
-  int64_t window = 0;
+  int64_t window = 0;  ///< Of the `samples`.
+  int64_t scored_window = 0;
 };
 
 }  // namespace palmette::language

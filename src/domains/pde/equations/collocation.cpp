@@ -331,18 +331,21 @@ std::vector<LossTerm> Collocation::loss_terms() const {
   return all;
 }
 
-TermSlopes Collocation::term_slopes(const at::Tensor& x) const {
-  std::vector<double> values;
-  std::vector<at::Tensor> gradients;
+TermSlopes Collocation::term_slopes(const at::Tensor& x, const std::optional<std::string>& only) const {
+  TermSlopes all{loss_terms()};
+  all.values = at::zeros({std::ssize(all.terms)}, at::kDouble);
+  all.gradients = x.new_zeros({std::ssize(all.terms), x.numel()});
+  int64_t row = 0;
   for (size_t site = 0; site < sites_.size(); ++site) {
-    for (int64_t i = 0; i < std::ssize(sites_[site].term->names); ++i) {
+    for (int64_t i = 0; i < std::ssize(sites_[site].term->names); ++i, ++row) {
+      if (only && all.terms[row].name != *only) continue;
       Sweep wanted{.reverse = true, .only = {{site, i}}};
       sweep(x, wanted);
-      values.push_back(dot_product(wanted.residuals, wanted.residuals) / 2);
-      gradients.push_back(wanted.gradient);
+      all.values[row].fill_(dot_product(wanted.residuals, wanted.residuals) / 2);
+      all.gradients[row].copy_(wanted.gradient);
     }
   }
-  return {loss_terms(), at::tensor(values), at::stack(gradients)};
+  return all;
 }
 
 at::Tensor Collocation::pull(const at::Tensor& x, const at::Tensor& u) const {

@@ -82,7 +82,7 @@ class Collocation final : public Problem {
   [[nodiscard]] double value(const at::Tensor& x) const override;
   [[nodiscard]] Metrics terms(const at::Tensor& x) const override;
   [[nodiscard]] std::vector<LossTerm> loss_terms() const override;
-  [[nodiscard]] TermSlopes term_slopes(const at::Tensor& x) const override;
+  [[nodiscard]] TermSlopes term_slopes(const at::Tensor& x, const std::optional<std::string>& only) const override;
   [[nodiscard]] Form form() const override { return Form::kLeastSquares; }
   [[nodiscard]] int64_t rows() const override { return rows_; }
   [[nodiscard]] Linearization linearize(const at::Tensor& x) const override;

@@ -18,7 +18,15 @@ training::DomainTaskKind field_kind(std::string name, std::string summary) {
   return kind;
 }
 
-void add_field_defaults(training::FlatRecipe& recipe) {
+void add_field_defaults(training::FlatRecipe& recipe, const Settings& config) {
+  // Curvature pairs need a loss that stays the same, and with them the finest level's own steps only do harm.
+  constexpr std::array kOwnCycle = {"optimizer.hierarchy", "optimizer.prolongations", "optimizer.smoother",
+                                    "optimizer.visits",    "optimizer.pairs",         "train.batch"};
+  if (recipe.has_cycles() && recipe.method != "dd-adagb2" &&
+      std::ranges::none_of(kOwnCycle, [&](const char* key) { return config.contains(key); })) {
+    recipe.add("optimizer", {{"pairs", "20"}, {"pre", "0"}});
+    if (recipe.method == "mofftr") recipe.add("optimizer", {{"reach", "500"}});
+  }
   recipe.add_for_network();
   if (recipe.is_second_order() || recipe.method == "spqn") recipe.pace(300, 2);
   recipe.has_cycles() ? recipe.pace(1000, 10) : recipe.pace(10000, 50);

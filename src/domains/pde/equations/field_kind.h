@@ -13,6 +13,6 @@ training::DomainTaskKind field_kind(std::string name, std::string summary);
 std::vector<std::string> field_tables();
 
 /// Adds the usual rates of a network, and the budget that suits the method.
-void add_field_defaults(training::FlatRecipe& recipe);
+void add_field_defaults(training::FlatRecipe& recipe, const Settings& config);
 
 }  // namespace palmette::pde

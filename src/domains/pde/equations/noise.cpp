@@ -40,8 +40,8 @@ std::string contradicting_measurements(const FieldProblem& problem, const Soluti
     if (noise > 0 && misfit > (1.5 + 6 / std::sqrt(site.set.size())) * noise) {
       return fmt::format(
           "this fit misses the measurements of {} by {:.2g}, and their noise is about {:.2g}. Either the "
-          "equations do not describe them, or the first guesses are too far off, or task.noise should be higher",
-          problem.space.fields[field], misfit, noise);
+          "equations do not describe them, or the first guesses are too far off{}",
+          problem.space.fields[field], misfit, noise, given > 0 ? ", or task.noise should be higher" : "");
     }
   }
   if (hopeless == 0 || hopeless < problem.measured.size()) return "";

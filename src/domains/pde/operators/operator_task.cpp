@@ -225,7 +225,7 @@ Settings operator_recipe(const Settings& config, const std::string& optimizer) {
   if (recipe.stepping.name == "adagrad" || training::is_adagrad(recipe.stepping.name))
     recipe.add(recipe.stepping.section, {{"lr", "0.02"}});
   if (is_fourier(config)) add_fourier_defaults(recipe);
-  add_field_defaults(recipe);
+  add_field_defaults(recipe, config);
   recipe.add("task", {{"points", "96"}, {"boundary_points", "48"}, {"boundary_weight", "1"}});
   recipe.add("model", {{"layers", "2"}});
   return recipe.finished();

@@ -391,8 +391,10 @@ Verdict FittedFields::verdict_of(const ErrorEstimate& found, const std::string& 
   } else if (!found.determined) {
     verdict.text = fmt::format(
         "Not solved: near this solution, the equations and conditions do not determine {}. Add "
-        "a condition or a measurement.",
-        found.worst);
+        "a condition or a measurement{}.",
+        found.worst,
+        space().unknowns.size() > 1 ? ". If only a ratio or a product of unknowns matters, make one of them a constant"
+                                    : "");
   } else if (found.error <= accuracy_) {
     verdict.text = fmt::format("Not solved: {}, but that is {:.2g} of its variation, and task.accuracy is {}. {}", size,
                                std::min(found.error / variation_of(found.worst), 1.0), accuracy_, advice);

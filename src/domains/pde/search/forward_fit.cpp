@@ -5,6 +5,8 @@
 
 #include <ATen/ATen.h>
 
+#include <numbers>
+
 #include "domains/pde/search/restarts.h"
 #include "domains/pde/search/with_unknowns.h"
 
@@ -38,7 +40,7 @@ class ForwardFit final : public Attempt {
     if (!fit_.task) fit_ = model_.next_method(model_.start(), fields->accuracy());
     if (!fit_.task) return false;
     if (!restarts_) return descend() || change_method() || begin_restarts();
-    if (has_chosen_) return descend();
+    if (has_chosen_) return descend() || restart_again();
     if (restarts_->step() && work() <= allowed_) return true;
     equals_ = restarts_->best_fits();
     const auto is_first = [&](const Trial& other) { return other.task == fit_.task; };
@@ -52,7 +54,7 @@ class ForwardFit final : public Attempt {
     std::erase_if(equals_, is_first);
     has_chosen_ = true;
     adopt();
-    return !stays;
+    return !stays || restart_again();
   }
 
   [[nodiscard]] bool has_solution() const override { return fields->expansion() != nullptr; }
@@ -110,7 +112,18 @@ class ForwardFit final : public Attempt {
         fields->misses_measurements() || !estimate_.determined || estimate_.error > 0.1 || !estimate_.doubt.empty();
     const double most = std::min(allowed_, is_poor ? 10 * work() + 1e12 : 3 * work() + 2e11);
     if (is_poor) model_.scatter.make_even();  // Its misses were not noise.
-    restarts_ = std::make_unique<Restarts>(model_, fit_, slopes_, guesses_, is_poor, most);
+    restarts_ = std::make_unique<Restarts>(model_, fit_, slopes_, guesses_,
+                                           is_poor ? Restarts::Fit::kPoor : Restarts::Fit::kGood, most);
+    return true;
+  }
+
+  bool restart_again() {
+    if (!fields->misses_measurements() || work() > allowed_ || std::exchange(is_second_round_, true)) return false;
+    model_.scatter.make_even();
+    restarts_ = std::make_unique<Restarts>(model_, fit_, slopes_, guesses_, Restarts::Fit::kStillPoor,
+                                           std::min(allowed_, 3 * work() + 1e12));
+    equals_.clear();
+    has_chosen_ = false;
     return true;
   }
 
@@ -122,6 +135,23 @@ class ForwardFit final : public Attempt {
 
   [[nodiscard]] bool differs(const Trial& other) const { return where_it_differs(other).any().item<bool>(); }
 
+  [[nodiscard]] bool has_same_fields(const Trial& other) const {
+    const at::Tensor own = model_.fields_of(fit_);
+    return ((model_.fields_of(other) - own).norm(2, {1}) <= 3 * fields->accuracy() * own.norm(2, {1}))
+        .all()
+        .item<bool>();
+  }
+
+  /// Whether the other values are this fit with whole turns added to a phase, in radians or degrees.
+  [[nodiscard]] bool is_whole_turns_away(const Trial& other) const {
+    const at::Tensor gaps = (other.unknowns - fit_.unknowns).masked_select(where_it_differs(other));
+    const auto are_whole = [](const at::Tensor& turns) {
+      return ((turns - turns.round()).abs() < 0.01) & (turns.round() != 0);
+    };
+    return (are_whole(gaps / (2 * std::numbers::pi)) | are_whole(gaps / 360)).all().item<bool>() &&
+           has_same_fields(other);
+  }
+
   /// Whether the first guesses are far nearer to the fit than to one that is as good. Their order tells two rates
   /// apart, but some alias lies near any guess of a frequency. So against one that is under four times as fast, the
   /// guess must all but name the fit.
@@ -130,8 +160,8 @@ class ForwardFit final : public Attempt {
     const auto from_guesses = [&](const Trial& to) {
       return model_.distances(guesses_, to.unknowns).masked_select(apart).norm().item<double>();
     };
-    const bool is_a_near_alias =
-        (apart & sets_frequency_).any().item<bool>() && model_.nyquist_ratio(rival) <= 4 * model_.nyquist_ratio(fit_);
+    const bool is_a_near_alias = (apart & sets_frequency_).any().item<bool>() && !has_same_fields(rival) &&
+                                 model_.nyquist_ratio(rival) <= 4 * model_.nyquist_ratio(fit_);
     return (is_a_near_alias ? 20 : 3) * from_guesses(fit_) < from_guesses(rival);
   }
 
@@ -139,7 +169,9 @@ class ForwardFit final : public Attempt {
     ErrorEstimate found = estimate_;
     if (!has_chosen_ || restarts_->has_rivals_left()) found.doubt = kUntriedValues;
     for (const Trial& other : equals_) {
-      if (!found.determined || !differs(other) || restarts_->is_clearly_worse(other, fit_)) continue;
+      if (!found.determined || !differs(other) || restarts_->is_clearly_worse(other, fit_) ||
+          is_whole_turns_away(other))
+        continue;
       found.determined = is_meant_rather_than(other);
       if (found.rival.empty() || !found.determined) found.rival = listed(other.unknowns);
     }
@@ -203,6 +235,7 @@ class ForwardFit final : public Attempt {
   at::Tensor sets_frequency_ = at::zeros({1}, at::kBool);
   ErrorEstimate estimate_;  // Of that fit, as if there were no other.
   std::unique_ptr<Restarts> restarts_;
+  bool is_second_round_ = false;
   bool has_chosen_ = false;    // Among the restarts' fits.
   std::vector<Trial> equals_;  // The others that fit as well.
 };

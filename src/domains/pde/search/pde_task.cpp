@@ -36,7 +36,7 @@ Settings pde_recipe(const Settings& config, const std::string& optimizer) {
   }
   if (optimizer == "dual-ascent") recipe.add("optimizer", {{"first_weight", "100"}, {"dual_lr", "10"}});
   if (recipe.has_cycles()) recipe.add("optimizer", {{"coarsest", "30"}, {"coarsening", "16"}});
-  add_field_defaults(recipe);
+  add_field_defaults(recipe, config);
   if (!recipe.is_second_order() && recipe.stepping.name != "ssbroyden")
     recipe.add("model", {{"width", "32"}, {"layers", "3"}});
   return recipe.finished();

@@ -2,6 +2,7 @@
 
 #include <ATen/ATen.h>
 
+#include <map>
 #include <numbers>
 #include <set>
 
@@ -19,19 +20,20 @@ at::Tensor times(const at::Tensor& unknowns, int64_t i, double factor) {
 }  // namespace
 
 Restarts::Restarts(ForwardModel& model, const ForwardModel::Trial& fit, const at::Tensor& slopes,
-                   const at::Tensor& guesses, bool is_poor, double work)
+                   const at::Tensor& guesses, Fit quality, double work)
     : model_(model),
       guesses_(guesses),
+      quality_(quality),
       guessed_(model.solved_at(guesses)),  // However dear that is, the limit must allow it.
       fits_{fit},
       least_deviance_(deviance(fit)),
       most_work_(work),
-      most_solutions_(model.solutions() + (is_poor ? 1500 : 600)),
-      scans_left_(is_poor ? guesses.numel() : 0) {
+      most_solutions_(model.solutions() + (quality == Fit::kGood ? 600 : 1500)),
+      scans_left_(quality == Fit::kGood ? 0 : guesses.numel()) {
   if (guessed_.task) guessed_ratio_ = model_.nyquist_ratio(guessed_);
   if (guessed_ratio_ > 1) scans_left_ = guesses.numel();  // An alias may be meant.
   model_.limit_work(10);
-  for (int64_t i = 0; is_poor && i < guesses.numel(); ++i) starts_.push_back(times(fit.unknowns, i, -1));
+  for (int64_t i = 0; quality == Fit::kPoor && i < guesses.numel(); ++i) starts_.push_back(times(fit.unknowns, i, -1));
   start_about(fit.unknowns);
   start_with_guessed_signs(fit.unknowns);
   start_turns_away(fit, slopes);
@@ -68,7 +70,7 @@ bool Restarts::step() {
     descend(model_.solved_at(start));
   };
   if (scans_left_ > 0) {
-    scan(--scans_left_);
+    quality_ == Fit::kStillPoor ? scan_misses(--scans_left_) : scan(--scans_left_);
   } else if (guessed_.task && (has_work_left() || swaps_.empty())) {
     descend(std::exchange(guessed_, {}));
   } else if (has_slips_left()) {
@@ -100,6 +102,31 @@ void Restarts::scan(int64_t unknown) {
   for (ForwardModel::Trial& best : bests) descend(std::move(best));
 }
 
+// At a wrong frequency, a fit shrinks the amplitude until no frequency matters to it. So the change that a value makes
+// is judged by its direction alone, as a periodogram does. The values lie closest about the first guess.
+void Restarts::scan_misses(int64_t unknown) {
+  constexpr int kValues = 233, kKept = 3;
+  constexpr double kWidest = 12;
+  const double most_work = std::lerp(model_.work(), most_work_, 1 / static_cast<double>(scans_left_ + 1));
+  const ForwardModel::Trial fit = fits_.front();
+  if (guesses_[unknown].item<double>() == 0 ||
+      deviance(fit) - least_deviance_ > static_cast<double>(fit.misses.numel()))
+    return;
+  const at::Tensor deviations = deviations_of(fit), misses = fit.misses / deviations;
+  std::multimap<double, ForwardModel::Trial> bests;  // By the cosine of the change with the misses.
+  for (int i = 1; i <= kValues && model_.work() < most_work; ++i) {
+    const double place = 2 * std::fmod(i * std::numbers::phi, 1) - 1;
+    const at::Tensor values = fit.unknowns.clone();
+    values[unknown].copy_(guesses_[unknown] * std::pow(kWidest, place * std::abs(place)));
+    ForwardModel::Trial trial = model_.solved_at(values);
+    if (!trial.task) continue;
+    const auto cosine = at::cosine_similarity(trial.misses / deviations - misses, misses, 0).item<double>();
+    if (cosine < 0) bests.emplace(cosine, std::move(trial));
+    if (bests.size() > kKept) bests.erase(std::prev(bests.end()));
+  }
+  for (auto& [cosine, best] : bests) descend(with_others_fitted(std::move(best), unknown));
+}
+
 // In units of Nyquist's limit, the aliases of r are 2 m + r and 2 m - r, which is one between each two whole numbers.
 // Every second one reverses the phase, which the other unknowns may be unable to follow.
 // The frequency is taken to go as some power of the unknown, and is known only to a few percent.
@@ -127,7 +154,7 @@ void Restarts::try_aliases(const ForwardModel::Trial& fit, double ratio, int64_t
   }
 }
 
-// An alias may need another amplitude. Until it has that, a step in its frequency overshoots.
+// Another frequency may need another amplitude. Until it has that, a step in its frequency overshoots.
 ForwardModel::Trial Restarts::with_others_fitted(ForwardModel::Trial trial, int64_t fixed) {
   constexpr int kSteps = 3;
   for (int step = 0; step < kSteps && guesses_.numel() > 1 && trial.task; ++step) {

@@ -11,11 +11,16 @@ namespace palmette::pde {
 /// larger. Two rates in a chain can change places and leave the measurements the same, and no error bar shows that.
 class Restarts {
  public:
-  /// `slopes` is the Jacobian of the fit's misses. If the fit `is_poor`, each unknown is also scanned about its first
-  /// guess, and tried with the other sign. It ends once the model has taken `work`, but not before it has tried each
-  /// swap, alias and turn.
+  enum class Fit : uint8_t {
+    kGood,
+    kPoor,      ///< Each unknown is also scanned about its first guess, and tried with the other sign.
+    kStillPoor  ///< That has failed, so each is scanned for what the fit leaves unexplained.
+  };
+
+  /// `slopes` is the Jacobian of the fit's misses. It ends once the model has taken `work`, but not before it has tried
+  /// each swap, alias and turn.
   Restarts(ForwardModel& model, const ForwardModel::Trial& fit, const at::Tensor& slopes, const at::Tensor& guesses,
-           bool is_poor, double work);
+           Fit quality, double work);
 
   /// Descends from one start. Returns false once it has ended.
   bool step();
@@ -34,6 +39,8 @@ class Restarts {
   void start_turns_away(const ForwardModel::Trial& fit, const at::Tensor& slopes);
   /// Descends from the best of many values of one unknown, with the others at their first guesses.
   void scan(int64_t unknown);
+  /// Descends from the values of one unknown that change the first fit most nearly as its misses ask.
+  void scan_misses(int64_t unknown);
   /// Descends from the values of one unknown that give aliases of a fit with this nyquist_ratio: that which the
   /// measurements resolve, and those about the first guess.
   void try_aliases(const ForwardModel::Trial& fit, double ratio, int64_t unknown);
@@ -46,6 +53,7 @@ class Restarts {
 
   ForwardModel& model_;
   at::Tensor guesses_;
+  Fit quality_;
   ForwardModel::Trial guessed_;  // Until it has descended from that.
   double guessed_ratio_ = 0;     // Its nyquist_ratio.
   std::deque<at::Tensor> starts_, swaps_, slips_;
