@@ -3,6 +3,7 @@
 import math
 import runpy
 import statistics
+import timeit
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
@@ -290,6 +291,64 @@ def proxy_prox(_: Path) -> Measurement:
     }
 
 
+def scion(folder: Path) -> Measurement:
+    """The best of rates a factor of two apart, for MLPs of three widths on MNIST."""
+    settings, measured = {**mnist(folder), "train.steps": 250, "model.layers": 3}, {}
+    for name, powers in (("scion", range(-15, -8)), ("adamw", range(-11, -4))):
+        for width in (32, 128, 512):
+            own = settings | {"optimizer.name": name, "model.width": width}
+            losses = {power: run(own | {"optimizer.lr": 2.0**power})["validation_loss"] for power in powers}
+            measured[f"{name}_{width}_log2_rate"] = min(losses, key=losses.__getitem__)
+            measured[f"{name}_{width}_loss"] = min(losses.values())
+    return measured
+
+
+def linear_scaling(folder: Path) -> Measurement:
+    """Accuracy after 20 epochs of momentum SGD, whose rate suits a batch of 32."""
+
+    def accuracy(batch: int, **more: object) -> float:
+        own = {"optimizer.name": "sgd", "optimizer.lr": 0.02, "train.batch": batch, "train.steps": 160000 // batch}
+        own |= {f"train.{key}": value for key, value in {"warmup": 0, **more}.items()}
+        return statistics.mean(run({**mnist(folder), **own, "train.seed": seed})["accuracy"] for seed in range(3))
+
+    measured = {"batch_32": accuracy(32)}
+    for batch in (512, 1024):
+        measured[f"{batch}_unscaled"] = accuracy(batch)
+        measured[f"{batch}_scaled"] = accuracy(batch, base_batch=32)
+        measured[f"{batch}_warmed_up"] = accuracy(batch, base_batch=32, warmup=40000 // batch)
+    return measured
+
+
+def matrix_kan(_: Path) -> Measurement:
+    """Milliseconds for a gradient of a KAN 2-16-16-3 on 240 points, beside Cox and de Boor's recursion in PyTorch."""
+
+    def recursive(degree: int) -> float:
+        knots = torch.arange(-degree, 6 + degree) * 0.4 - 1
+        weights = [torch.randn(m * (5 + degree), n, requires_grad=True) for m, n in ((2, 16), (16, 16), (16, 3))]
+
+        def gradient() -> None:
+            x = torch.rand(240, 2)
+            for weight in weights:
+                x = x.tanh()[..., None]
+                basis = ((knots[:-1] <= x) & (x < knots[1:])).float()
+                for k in range(1, degree + 1):
+                    basis = ((x - knots[: -k - 1]) * basis[..., :-1] + (knots[k + 1 :] - x) * basis[..., 1:]) / (
+                        0.4 * k
+                    )
+                x = basis.flatten(1) @ weight
+            x.sum().backward()
+
+        return 1e3 * min(timeit.repeat(gradient, number=1, repeat=50))
+
+    settings = {"task.kind": "classify", "task.inputs": Path(__file__).parents[1] / "examples/spirals.csv"}
+    settings |= {"model.kind": "kan", "model.width": 16, "model.layers": 2, "train.batch": 0, "train.steps": 1000}
+    measured = {}
+    for degree in (2, 4, 7):
+        measured[f"matrix_{degree}"] = run(settings | {"model.degree": degree})["train_seconds"]
+        measured[f"recursive_{degree}"] = recursive(degree)
+    return measured
+
+
 def tree(_: Path) -> Measurement:
     distortion = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "tree.py"))["distortion"]
     return {name: distortion(name) for name in ("poincare", "euclidean")}
@@ -310,4 +369,7 @@ CLAIMS: dict[str, Callable[[Path], Measurement]] = {
     "riemannian-adam": tree,
     "dual-ascent": dual_ascent,
     "proxy-prox": proxy_prox,
+    "scion": scion,
+    "linear-scaling": linear_scaling,
+    "matrix-kan": matrix_kan,
 }

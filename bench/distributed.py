@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from . import rank_claims
 from .harness import Case, Measurement, case_table, command, shared, table
 from .links import Link, shaped
 from .ranks import side_by_side, under_gloo
@@ -113,6 +114,8 @@ def shampoo(folder: Path) -> Measurement:
 
 def cases(folder: Path, _: argparse.Namespace) -> Iterator[Case]:
     yield "scaling", partial(scaling, folder)
+    for name, claim in rank_claims.CLAIMS.items():
+        yield f"claim/{name}", partial(claim, folder)
     yield "shampoo", partial(shampoo, folder)
     for shard, ranks in ((0, 2), (1, 2), (2, 2), (3, 2), (1, 4), (2, 4), (3, 4)):
         yield f"state/shard-{shard}-of-{ranks}", partial(state_of, folder, shard, ranks)

@@ -124,7 +124,7 @@ def network_cases(folder: Path, network: Network) -> Iterator[Case]:
         ),
     )
     for blocks in (1, 5, 33):
-        yield f"blocks-{blocks}", partial(over_seeds, folder, network, {"model.layers": blocks})
+        yield f"blocks-{blocks}", partial(over_seeds, folder, network, {"model.layers": blocks, "train.steps": 3000})
 
 
 def cases(folder: Path, _: argparse.Namespace) -> Iterator[Case]:

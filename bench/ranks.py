@@ -1,4 +1,4 @@
-"""Two processes at once."""
+"""Several processes at once."""
 
 import json
 import os
@@ -19,13 +19,20 @@ def side_by_side(*lines: Sequence[object]) -> list[dict[str, Any]]:
         return list(pool.map(lambda words: command(*words), lines))
 
 
-def under_gloo(folder: Path, module: str, words: Sequence[object], link: Link | None = None) -> Measurement:
-    """The last line that the first of two single-threaded ranks prints."""
+def under_gloo(
+    folder: Path, module: str, words: Sequence[object], link: Link | None = None, size: int = 2
+) -> Measurement:
+    """The last line that the first of some single-threaded ranks prints."""
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
     address, device = (ADDRESSES[0], DEVICE) if link else ("127.0.0.1", "lo")
-    variables = {"WORLD_SIZE": "2", "MASTER_ADDR": address, "MASTER_PORT": str(port), "GLOO_SOCKET_IFNAME": device}
+    variables = {
+        "WORLD_SIZE": str(size),
+        "MASTER_ADDR": address,
+        "MASTER_PORT": str(port),
+        "GLOO_SOCKET_IFNAME": device,
+    }
     with (folder / "peer.log").open("a") as log:
         ranks = [
             subprocess.Popen(
@@ -34,7 +41,7 @@ def under_gloo(folder: Path, module: str, words: Sequence[object], link: Link | 
                 stdout=subprocess.PIPE,
                 stderr=log,
             )
-            for rank in (0, 1)
+            for rank in range(size)
         ]
         outputs = [rank.communicate()[0] for rank in ranks]
     measured: Measurement = json.loads(outputs[0].splitlines()[-1])

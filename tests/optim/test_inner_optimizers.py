@@ -81,6 +81,18 @@ def test_a_state_that_records_no_side_goes_on_from_the_left():
     assert torch.equal(*weights)
 
 
+def test_so_does_that_of_a_solver_with_such_a_base():
+    models = [torch.nn.Sequential(torch.nn.Linear(3, 5), torch.nn.Linear(5, 1)) for _ in range(2)]
+    old = palmette.optim.PCGrad(models[0], base="low-rank-adam", base_options={"rank": 2, "side": "left"})
+    new = palmette.optim.PCGrad(models[1], base="low-rank-adam", base_options={"rank": 2})
+    closures = [lambda model=model: list(model(torch.eye(3)).flatten()) for model in models]
+    old.step(closures[0])
+    new.load_state_dict({key: value for key, value in old.state_dict().items() if key != "inner"})
+    models[1].load_state_dict(models[0].state_dict())
+    old.step(closures[0]), new.step(closures[1])
+    assert torch.equal(models[0][0].weight, models[1][0].weight)
+
+
 def test_adagrad_norm_has_one_step_size_for_all_the_parameters():
     weights, expected, total = [torch.zeros(n).double().requires_grad_() for n in (3, 4)], 0, 0.01
     optimizer = palmette.optim.AdagradNorm(weights, 0.5)

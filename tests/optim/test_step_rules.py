@@ -304,6 +304,7 @@ def test_gconds_stochastic_mode_differentiates_one_loss_a_step():
     for step in range(4):
         assert torch.equal(x, start), step
         optimizer.step(losses)
+        assert optimizer.gradient_norm > 0
     assert passes == ["a", "a", "b", "b"] and not torch.equal(x, start)
     with pytest.raises(ValueError, match="multiple of 2"):
         optim.GCond([x], accumulation=3, stochastic=True).step(losses)

@@ -80,7 +80,14 @@ class _Solver(torch.optim.Optimizer):  # type: ignore[misc]
         settings |= {key: options[key] for key in ("smoother", "base") if key in options}
         lower, upper = _flat_bounds(bounds, trained)
         roles = _roles_for(inner, model, trained, names)
-        self._native = _core.Minimizer(trained, self._method, settings, names, lower, upper, levels, roles)
+        method = self._method
+        self._unrecorded = inner.unrecorded if inner else {}
+        self._recorded = {key: stepping[key] for key in self._unrecorded}
+        section = "smoother" if "smoother" in own else "base"
+        self._make = lambda changed: _core.Minimizer(
+            trained, method, settings | as_text({section: changed}), names, lower, upper, levels, roles
+        )
+        self._native = self._make({})
         self.gradient_norm = math.nan
         self.stalled = False
 
@@ -115,13 +122,15 @@ class _Solver(torch.optim.Optimizer):  # type: ignore[misc]
 
     def state_dict(self) -> dict[str, Any]:
         state: dict[str, Any] = super().state_dict()
-        return state | {"state": {0: self._native.state()}, "method": self._method}
+        return state | {"state": {0: self._native.state()}, "method": self._method, "inner": self._recorded}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if state_dict.get("method") != self._method:
             raise ValueError(f"this is not a state_dict of palmette.optim.{type(self).__name__}")
         if len(state_dict["param_groups"][0]["params"]) != len(self.param_groups[0]["params"]):
             raise ValueError("the state_dict is of another number of parameters")
+        if (recorded := self._unrecorded | state_dict.get("inner", {})) != self._recorded:
+            self._native, self._recorded = self._make(recorded), recorded
         self._native.restore(state_dict["state"][0])
         super().load_state_dict(state_dict | {"state": {}})
 

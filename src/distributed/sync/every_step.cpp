@@ -17,9 +17,10 @@ namespace {
 using Scope = StateTensor::Scope;
 
 /// From the last parameter to the first. Small models get about eight, so that most of the exchange can overlap.
-Buckets buckets_of(const Tensors& weights, const std::vector<size_t>& which, double megabytes) {
-  double total = 0, filled = 0;
-  for (const at::Tensor& weight : weights) total += static_cast<double>(weight.nbytes());
+Buckets buckets_of(const Tensors& weights, const std::vector<double>& bytes, const std::vector<size_t>& which,
+                   double megabytes) {
+  const double total = std::reduce(bytes.begin(), bytes.end());
+  double filled = 0;
   const double capacity = megabytes > 0 ? megabytes * 0x1p20 : std::clamp(total / 8, 0x1p18, 25 * 0x1p20);
   Buckets buckets;
   for (const size_t i : which | std::views::reverse) {
@@ -29,7 +30,7 @@ Buckets buckets_of(const Tensors& weights, const std::vector<size_t>& which, dou
       filled = 0;
     }
     buckets.back().push_back(i);
-    filled += static_cast<double>(weights[i].nbytes());
+    filled += bytes[i];
   }
   return buckets;
 }
@@ -40,15 +41,17 @@ class EveryStep final : public Sync {
       : Sync(setup),
         stage_(options_.integer("shard")),
         compressor_(options_, parameters_, setup.seed),
+        bytes_(setup.bytes),
         ready_(weights_.size()),
         used_(weights_.size()),
         own_sums_(weights_.size()),
         streams_(stage_ >= 2) {
     require(stage_ < 3 || !setup.blocks.empty(), "{}.shard is 3, which needs a model with repeated blocks. Take 2.",
             options_.prefix());
+    while (bytes_.size() < weights_.size()) bytes_.push_back(static_cast<double>(weights_[bytes_.size()].nbytes()));
     std::vector<size_t> all(weights_.size());
     std::iota(all.begin(), all.end(), 0);
-    buckets_ = buckets_of(weights_, all, options_.real("bucket_mb"));
+    buckets_ = buckets_of(weights_, bytes_, all, options_.real("bucket_mb"));
     hold(own_, "parallel/", compressor_.state(), Scope::kPrivate);
     if (stage_ == 0) options_.forbid("shard_ranks", "there are no shards");
     if (stage_ == 0) return;
@@ -114,7 +117,7 @@ class EveryStep final : public Sync {
       wait_until(0);
       compressor_.commit();
     }
-    for (const std::vector<size_t>& bucket : buckets_of(weights_, parameters, options_.real("bucket_mb")))
+    for (const std::vector<size_t>& bucket : buckets_of(weights_, bytes_, parameters, options_.real("bucket_mb")))
       launch(bucket);
   }
 
@@ -251,6 +254,7 @@ class EveryStep final : public Sync {
   std::unique_ptr<ProcessGroup> sharers_, twins_;  // Null if all the ranks share one set of shards.
   std::optional<Shards> shards_;
   Buckets buckets_;
+  std::vector<double> bytes_;
   std::vector<bool> ready_, used_;
   Tensors own_sums_;  // From stage 2 on.
   bool streams_, finite_ = true;

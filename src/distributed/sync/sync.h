@@ -102,6 +102,9 @@ struct SyncSetup {
   std::vector<double> costs;
   std::vector<std::vector<size_t>> blocks;  ///< The parameters of each block that reports through enter().
   uint64_t seed = 0;
+  /// The bytes that each parameter counts for in a bucket, if not its own. Ranks with unequal slices of the same
+  /// matrices give the same, so that they choose the same owners.
+  std::vector<double> bytes;
 };
 
 /// The base of the sync policies, which keep the replicas of a model in step.

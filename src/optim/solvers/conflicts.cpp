@@ -73,7 +73,7 @@ class GCond final : public RuleDriver {
     at::Tensor mixtures, products, with_previous, previous_lengths;
   };
 
-  /// Each loss's mean gradient, once `accumulation` steps have gathered it. The stochastic mode takes the losses in
+  /// Each loss's gradient, or at the last of `accumulation` steps its mean. The stochastic mode takes the losses in
   /// turn.
   at::Tensor accumulated(const Metered& f, const at::Tensor& x) {
     if (!sums_.defined()) return slopes_of(terms_, f, x).gradients;
@@ -84,12 +84,14 @@ class GCond final : public RuleDriver {
     if (done == 0) sums_.zero_();
     sums_.add_(gradients, 1 / static_cast<double>(each));
     *gathered_ = static_cast<double>((done + 1) % steps);
-    return done + 1 == steps ? sums_ : at::Tensor();
+    return done + 1 == steps ? sums_ : gradients;
   }
+
+  [[nodiscard]] bool is_gathering() const override { return gathered_ != nullptr && *gathered_ > 0; }
 
   at::Tensor direction(const Metered& f, const at::Tensor& x) override {
     const at::Tensor g = accumulated(f, x);
-    if (!g.defined()) return {};
+    if (is_gathering()) return g.sum(0);
     const Field field{at::eye(g.size(0), at::kDouble), products_of(g), g.mm(previous_.t()).to(norms_),
                       previous_.norm(2, 1).to(norms_)};
     norms_.lerp_(field.products.diagonal().sqrt(), 1 - o_.real("norm_beta")).clamp_min_(epsilon_);

@@ -62,9 +62,9 @@ TermSlopes RuleDriver::slopes_of(const std::vector<LossTerm>& terms, const Meter
 StepReport RuleDriver::advance(const std::shared_ptr<Metered>& f, const at::Tensor& x, double factor) {
   const Bounds bounds = f->bounds();
   at::Tensor gradient = direction(*f, x);
-  if (!gradient.defined()) return {.provisional = true};
   const double norm = length(bounds.any() ? bounds.descent(x, gradient) : gradient);
   if (!std::isfinite(norm)) return {norm};
+  if (is_gathering()) return {.gradient_norm = norm, .provisional = true};
   if (clip_ > 0 && norm > clip_) gradient = gradient * (clip_ / norm);
   Tensors gradients;
   for (const Parameter& p : parameters_in(gradient, layout_)) gradients.push_back(p.value);

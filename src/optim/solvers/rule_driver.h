@@ -19,8 +19,9 @@ class RuleDriver : public Solver {
   /// Drives the rule that the option "base" names.
   RuleDriver(const std::string& name, const SolverSetup& setup);
 
-  /// Undefined if this step only gathers, and the rule is not to move.
   virtual at::Tensor direction(const Metered& f, const at::Tensor& x) = 0;
+  /// Whether the latest direction was only gathered for a later one, so that the rule is not to move.
+  [[nodiscard]] virtual bool is_gathering() const { return false; }
   /// Returns each term's value and gradient. Refuses other terms than those of the setup.
   [[nodiscard]] static TermSlopes slopes_of(const std::vector<LossTerm>& terms, const Metered& f, const at::Tensor& x,
                                             const std::optional<std::string>& only = {});

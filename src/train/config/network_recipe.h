@@ -18,6 +18,7 @@ class FlatRecipe {
   FlatRecipe(const Settings& config, const std::string& optimizer);
 
   void add(const std::string& section, const Settings& values);
+  [[nodiscard]] bool has(const std::string& key) const { return all_.contains(key); }
   /// Adds the budget, and how often to log, validate and save.
   void pace(int64_t steps, int64_t log_every);
   /// Adds the rates and options that suit a small network under this method.

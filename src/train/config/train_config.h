@@ -54,7 +54,6 @@ struct TrainPlan {
   [[nodiscard]] double rate() const;
   [[nodiscard]] const Options& stepping() const { return inner ? *inner : optimizer; }
   [[nodiscard]] bool has_subdomains() const { return optimizer.values().contains("subdomains"); }
-  /// Returns the stage of ZeRO, or 0 without sharding.
   /// The most replicas that share one set of shards; 0 for all.
   [[nodiscard]] int shard_ranks() const { return shard() > 0 ? static_cast<int>(parallel.integer("shard_ranks")) : 0; }
   [[nodiscard]] int64_t shard() const { return parallel.values().contains("shard") ? parallel.integer("shard") : 0; }
@@ -67,6 +66,7 @@ struct TrainPlan {
   [[nodiscard]] bool evaluates_averages() const {
     return stepping().values().contains("averaging") && stepping().real("averaging") > 0;
   }
+  /// Returns the stage of ZeRO, or 0 without sharding.
   [[nodiscard]] bool parallel_flag(const char* key) const {
     return parallel.values().contains(key) && parallel.flag(key);
   }

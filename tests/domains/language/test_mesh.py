@@ -60,7 +60,6 @@ def require_same_course(folder, other, tolerance=2e-4):
         (4, parallel(stages=2, shard=3) | {"optimizer__name": "adamw"}),
         (4, parallel(stages=2, schedule="zeropp", unit=3) | TIED),
         (4, parallel(stages=2, schedule="zeropp", chunks=3, unit=2)),
-        (8, parallel(stages=2, schedule="zeropp", shard_ranks=2)),
         (4, parallel(tensor=2, shard=3) | {"train__batch": 1, "optimizer__name": "adamw"}),
         (4, parallel("gradient-coding", stages=2, clock=[1, 2], meet_every=1)),
         (4, parallel(stages=2, schedule="swarm") | TIED),
@@ -99,6 +98,15 @@ def test_two_by_two_by_two_on_mpi(on, tmp_path):
         own = sorted((e["ts"], e["dur"], e["name"]) for e in events if e["ph"] == "X" and e["pid"] == rank)
         assert [name for _, _, name in own].count("forward") == 4
         assert all(a[0] + a[1] <= b[0] for a, b in pairwise(own))
+
+
+@pytest.mark.slow
+def test_zeropp_with_shards_within_nodes_and_replicas_across_them(on, tmp_path):
+    changes = parallel(stages=2, schedule="zeropp", shard_ranks=2)
+    on(1, "one", **plain(changes))
+    sets = [f"--set={key.replace('__', '.')}={value}" for key, value in changes.items()]
+    result("train", tmp_path / "run.toml", "-o", tmp_path / "many", "--ranks", 8, *sets)
+    require_same_course(tmp_path / "many", tmp_path / "one")
 
 
 @pytest.mark.slow

@@ -323,6 +323,16 @@ def test_a_rough_guess_rules_out_a_far_faster_alias_and_the_verdict_names_that(t
 
 
 @pytest.mark.slow
+def test_an_alias_of_a_ripple_on_a_high_level_is_a_rival_too(tmp_path):
+    t = np.linspace(0, 10, 21)
+    task = {"domain": {"t": [0, 10]}, "unknowns": {"w": 4}, "equation": "x_tt + w^2*(x - 300) = 0"}
+    done = train(
+        tmp_path, task | {"initial": ["x = 301", "x_t = 0"]} | measured(tmp_path, 0.002, t=t, x=300 + np.cos(9 * t))
+    )
+    assert not done["solved"] and "as well as" in done["verdict"]
+
+
+@pytest.mark.slow
 def test_an_alias_that_needs_another_amplitude_is_found(tmp_path):
     t = np.linspace(0, 10, 21)
     task = {"domain": {"t": [0, 10]}, "unknowns": {"w": 5, "v": 0.5}, "equation": "x_tt + w^2*x = 0"}

@@ -193,6 +193,9 @@ class MeshStepper final : public training::Stepper, public distributed::Worker {
       for (const size_t i : replicas.parameters) {
         made.parameters.push_back(part().parameters[i]);
         made.costs.push_back(costs[i]);
+        const auto& [spec, slice] = part().members[i];
+        made.bytes.push_back(static_cast<double>(c10::multiply_integers(spec.shape) * weights_[i].element_size()) /
+                             (slice.whole() ? 1 : placement_.slices->size()));
       }
       replicas.sync = distributed::make_sync(made);
       for (distributed::ParameterShard shard : replicas.sync->parameter_shards()) {

@@ -21,9 +21,10 @@ training::DomainTaskKind field_kind(std::string name, std::string summary) {
 void add_field_defaults(training::FlatRecipe& recipe, const Settings& config) {
   // Curvature pairs need a loss that stays the same, and with them the finest level's own steps only do harm.
   constexpr std::array kOwnCycle = {"optimizer.hierarchy", "optimizer.prolongations", "optimizer.smoother",
-                                    "optimizer.visits",    "optimizer.pairs",         "train.batch"};
+                                    "optimizer.visits",    "optimizer.pairs",         "optimizer.curvature",
+                                    "train.batch",         "task.resample_every"};
   if (recipe.has_cycles() && recipe.method != "dd-adagb2" &&
-      std::ranges::none_of(kOwnCycle, [&](const char* key) { return config.contains(key); })) {
+      std::ranges::none_of(kOwnCycle, [&](const char* key) { return config.contains(key) || recipe.has(key); })) {
     recipe.add("optimizer", {{"pairs", "20"}, {"pre", "0"}});
     if (recipe.method == "mofftr") recipe.add("optimizer", {{"reach", "500"}});
   }

@@ -137,9 +137,8 @@ class ForwardFit final : public Attempt {
 
   [[nodiscard]] bool has_same_fields(const Trial& other) const {
     const at::Tensor own = model_.fields_of(fit_);
-    return ((model_.fields_of(other) - own).norm(2, {1}) <= 3 * fields->accuracy() * own.norm(2, {1}))
-        .all()
-        .item<bool>();
+    const at::Tensor variations = (own - own.mean(1, true)).norm(2, {1});  // A ripple may ride on a far larger level.
+    return ((model_.fields_of(other) - own).norm(2, {1}) <= 3 * fields->accuracy() * variations).all().item<bool>();
   }
 
   /// Whether the other values are this fit with whole turns added to a phase, in radians or degrees.
