@@ -309,7 +309,10 @@ def linear_scaling(folder: Path) -> Measurement:
     def accuracy(batch: int, **more: object) -> float:
         own = {"optimizer.name": "sgd", "optimizer.lr": 0.02, "train.batch": batch, "train.steps": 160000 // batch}
         own |= {f"train.{key}": value for key, value in {"warmup": 0, **more}.items()}
-        return statistics.mean(run({**mnist(folder), **own, "train.seed": seed})["accuracy"] for seed in range(3))
+        try:
+            return statistics.mean(run({**mnist(folder), **own, "train.seed": seed})["accuracy"] for seed in range(3))
+        except RuntimeError:  # It has diverged.
+            return math.nan
 
     measured = {"batch_32": accuracy(32)}
     for batch in (512, 1024):

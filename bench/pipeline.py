@@ -181,6 +181,11 @@ def trillion() -> Measurement:
     return {"seconds": done["seconds"], "plans": len(done["plans"])}
 
 
+def inference_cuts(folder: Path, rate: str) -> Measurement:
+    with shaped(rate, folder) as link:
+        return under_gloo(folder, "inference_cuts", [], link)
+
+
 def cases(folder: Path, _: argparse.Namespace) -> Iterator[Case]:
     yield "race", partial(race, folder)
     yield "simulated-idle", partial(simulated_idle, folder)
@@ -190,6 +195,8 @@ def cases(folder: Path, _: argparse.Namespace) -> Iterator[Case]:
         yield f"prediction/{name}", partial(prediction, folder, *layout)
     for name in PUBLISHED:
         yield f"published/{name}", partial(published, folder, name)
+    for rate in ("1gbit", "100mbit"):
+        yield f"inference-cuts/{rate}", partial(inference_cuts, folder, rate)
     yield "trillion", trillion
 
 

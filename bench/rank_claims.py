@@ -26,17 +26,20 @@ def loss_on(folder: Path, ranks: int, settings: Mapping[str, object]) -> float:
     quiet = {"train.validate_every": 0, "train.checkpoint_every": 0}
     flags = [f"--set={key}={value}" for key, value in {**quiet, **settings}.items()]
     words = ["train", folder / "empty.toml", "-o", folder / "claim", "--force", "--threads", 1, "--ranks", ranks]
-    return float(command(*words, *flags).get("validation_loss", math.inf))
+    try:
+        return float(command(*words, *flags)["validation_loss"])
+    except SystemExit:  # It has diverged, as its message says.
+        return math.inf
 
 
 def braking(folder: Path) -> Measurement:
-    """The loss after 1320 updates that are each 32 late, at the best of three rates."""
+    """The loss after 1320 updates that are each 32 late, at two rates."""
     common = {**mnist(folder), "parallel.method": "adaptive-braking", "parallel.clock": [1] * 33, "train.steps": 40}
     common |= {"train.batch": 33 * 32, "train.warmup": 0, "optimizer.momentum": 0}
     return {
         f"{name}_{rate}": loss_on(folder, 33, common | {"parallel.braking": strength, "optimizer.lr": rate})
         for name, strength in (("braking", 1), ("momentum", 0))
-        for rate in (0.001, 0.003, 0.01)
+        for rate in (0.002, 0.02)
     }
 
 

@@ -1,11 +1,12 @@
 """A user's modules in a Pipeline on real Gloo ranks, against serial loops in plain PyTorch."""
 
 import copy
+import time
 from functools import partial
 
 import pytest
 import torch
-from palmette.distributed import Pipeline
+from palmette.distributed import Pipeline, measure_cuts
 from ranks import Block, assign, flat, group
 from torch import nn
 from torch.nn.functional import mse_loss
@@ -212,3 +213,32 @@ def test_every_rank_refuses(gloo, options, words):
 def test_an_error_in_one_stage_reaches_the_others(gloo):
     assert gloo(3, trouble, failing=True) == ["rank 1 has failed", "'from the layer'", "rank 1 has failed"]
     assert "fewer samples" in gloo(3, trouble, targets=torch.ones(2, 6))[2]
+
+
+class Slow(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def forward(self, x):
+        self.calls.append(self.training)
+        time.sleep(0.002)
+        return x
+
+
+def cuts_measured(rank, size):
+    layers = [Slow() for _ in range(4)]
+    found = measure_cuts(layers, torch.ones(3, 2), batches=4, group=group())
+    return found, [layer.calls for layer in layers], all(layer.training for layer in layers)
+
+
+def test_measure_cuts_runs_every_cut_and_marks_those_that_no_other_beats(gloo):
+    (found, first_calls, training), (same_found, second_calls, _) = gloo(2, cuts_measured)
+    assert found == same_found and [own.cuts for own in found] == [(1,), (2,), (3,)] and training
+    passes = 6 + 2 * 4  # For each cut.
+    assert first_calls == [[False] * passes * n for n in (3, 2, 1, 0)] and second_calls == first_calls[::-1]
+    for own in found:
+        better = [
+            o.latency_seconds < own.latency_seconds and o.samples_per_second > own.samples_per_second for o in found
+        ]
+        assert own.on_front != any(better)

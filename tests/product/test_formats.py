@@ -67,3 +67,10 @@ def test_a_version_1_vlm_run_resumes_from_its_cache_and_keeps_its_template_and_a
     done = palmette.train(folder / "run.toml", folder / "run", resume=True)
     assert done["validation_loss"] == pytest.approx(expected["validation_loss"], rel=1e-4)
     assert done["metrics"]["images_cached"] == 1 and len(list(folder.glob("cache/*/*"))) == 2
+
+
+def test_a_run_of_low_rank_adam_that_records_no_side_goes_on_as_it_began(tmp_path):
+    folder = shutil.copytree(ROOT / "tests/fixtures/left-side-v1", tmp_path / "run")
+    config = shutil.move(folder / "run.toml", tmp_path)
+    done = palmette.train(config, folder, resume=True)
+    assert done["step"] == 6 and done["validation_loss"] == pytest.approx(4.425334158937691, rel=1e-9)

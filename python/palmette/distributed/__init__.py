@@ -12,12 +12,13 @@ import torch.distributed as dist
 from .. import _core
 from .._progress import warn
 from ..optim._solvers import _Solver
+from ._cuts import MeasuredCuts, measure_cuts
 from ._hook import CodecHook
 from ._pipeline import Pipeline
 from ._ranks import all_gather, process_group_of, require_fit
 from ._sharding import PER_PARAMETER, Passes, blocks_of, costs_of, rate_of, retarget, rows_of
 
-__all__ = ["CodecHook", "DistributedOptimizer", "Pipeline"]
+__all__ = ["CodecHook", "DistributedOptimizer", "MeasuredCuts", "Pipeline", "measure_cuts"]
 
 _VERSION = 1
 
