@@ -1,7 +1,6 @@
 """A user's modules in a Pipeline on real Gloo ranks, against serial loops in plain PyTorch."""
 
 import copy
-import time
 from functools import partial
 
 import pytest
@@ -215,19 +214,18 @@ def test_an_error_in_one_stage_reaches_the_others(gloo):
     assert "fewer samples" in gloo(3, trouble, targets=torch.ones(2, 6))[2]
 
 
-class Slow(nn.Module):
+class Watched(nn.Module):
     def __init__(self):
         super().__init__()
         self.calls = []
 
     def forward(self, x):
         self.calls.append(self.training)
-        time.sleep(0.002)
         return x
 
 
 def cuts_measured(rank, size):
-    layers = [Slow() for _ in range(4)]
+    layers = [Watched() for _ in range(4)]
     found = measure_cuts(layers, torch.ones(3, 2), batches=4, group=group())
     return found, [layer.calls for layer in layers], all(layer.training for layer in layers)
 
