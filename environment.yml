@@ -34,7 +34,6 @@ dependencies:
   - openssl
   - zlib=1
   - openmpi=5
-  - highs=1.15
   - cpp-httplib=0.43
   # The Python module, tests, lint and benchmarks
   - python=3.13

@@ -293,7 +293,8 @@ def proxy_prox(_: Path) -> Measurement:
 
 def scion(folder: Path) -> Measurement:
     """The best of rates a factor of two apart, for MLPs of three widths on MNIST."""
-    settings, measured = {**mnist(folder), "train.steps": 250, "model.layers": 3}, {}
+    settings = {**mnist(folder), "train.steps": 250, "model.layers": 3}
+    measured: Measurement = {}
     for name, powers in (("scion", range(-15, -8)), ("adamw", range(-11, -4))):
         for width in (32, 128, 512):
             own = settings | {"optimizer.name": name, "model.width": width}
@@ -310,7 +311,7 @@ def linear_scaling(folder: Path) -> Measurement:
         own = {"optimizer.name": "sgd", "optimizer.lr": 0.02, "train.batch": batch, "train.steps": 160000 // batch}
         own |= {f"train.{key}": value for key, value in {"warmup": 0, **more}.items()}
         try:
-            return statistics.mean(run({**mnist(folder), **own, "train.seed": seed})["accuracy"] for seed in range(3))
+            return statistics.fmean(run({**mnist(folder), **own, "train.seed": seed})["accuracy"] for seed in range(3))
         except RuntimeError:  # It has diverged.
             return math.nan
 

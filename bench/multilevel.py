@@ -2,7 +2,7 @@
 
 import argparse
 import statistics
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import product
@@ -77,7 +77,7 @@ def at_work(folder: Path, network: Network, settings: _Settings, share: float) -
     return over_seeds(folder, network, {**settings, "train.steps": int(share * network.work / each)})
 
 
-def best_of(folder: Path, network: Network, choices: list[_Settings], seconds: float) -> Measurement:
+def best_of(folder: Path, network: Network, choices: Sequence[_Settings], seconds: float) -> Measurement:
     """The choice that is best on a seed of its own."""
     timed = [{**choice, "train.seconds": seconds} for choice in choices]
     best = min(timed, key=lambda settings: once(folder, network, settings, 0)["error"])
@@ -87,7 +87,7 @@ def best_of(folder: Path, network: Network, choices: list[_Settings], seconds: f
 def network_cases(folder: Path, network: Network) -> Iterator[Case]:
     single = cache(partial(at_work, folder, network, {"optimizer.name": "adagb2"}, 1))
 
-    def in_time(choices: list[_Settings], share: float) -> Measurement:
+    def in_time(choices: Sequence[_Settings], share: float) -> Measurement:
         return best_of(folder, network, choices, share * single()["seconds"])
 
     yield "adagb2", single

@@ -101,7 +101,13 @@ def dadao_rank() -> Measurement:
         curvature = torch.logspace(0, -math.log10(condition), 4).double()
         layer, centre = torch.nn.Linear(4, 1, bias=False).double(), 1 + (dist.get_rank() - 1.5)
         layer.weight.data.zero_()
-        options = {"smoothness": 1, "convexity": 1 / condition, "ridge": False, "graph": "ring", "meet_every": 20}
+        options: dict[str, Any] = {
+            "smoothness": 1,
+            "convexity": 1 / condition,
+            "ridge": False,
+            "graph": "ring",
+            "meet_every": 20,
+        }
         optimizer = DistributedOptimizer(layer, torch.optim.SGD(layer.parameters(), 1), "dadao", **options)
 
         def closure(*_: Any, weight: Any = layer.weight, curvature: Any = curvature, centre: float = centre) -> int:

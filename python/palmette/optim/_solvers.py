@@ -84,7 +84,7 @@ class _Solver(torch.optim.Optimizer):  # type: ignore[misc]
         self._unrecorded = inner.unrecorded if inner else {}
         self._recorded = {key: stepping[key] for key in self._unrecorded}
         section = "smoother" if "smoother" in own else "base"
-        self._make = lambda changed: _core.Minimizer(
+        self._make: Callable[[dict[str, Any]], _core.Minimizer] = lambda changed: _core.Minimizer(
             trained, method, settings | as_text({section: changed}), names, lower, upper, levels, roles
         )
         self._native = self._make({})

@@ -95,28 +95,7 @@ Multilevel::Multilevel(const SolverSetup& setup, double first_weight) : setup_(s
     require(next || (wanted == 0 && levels_.size() > 1), "this problem has only {} level{}{}", levels_.size(),
             levels_.size() == 1 ? "" : "s", coarsening_.kinds.empty() ? "" : " in that hierarchy");
     if (!next) break;
-    const Level& finer = levels_.back();
-    const std::string name = fmt::format("level{}.", levels_.size());
-    Level level{next->transfer, next->problem, next->problem};
-    require(!level.transfer || level.transfer->prolongation.height == finer.x.numel(),
-            "the prolongation of level {} has {} rows, but the level above has {} variables", levels_.size(),
-            level.transfer ? level.transfer->prolongation.height : 0, finer.x.numel());
-    level.x = level.restrict(finer.x);
-    above = level.model(above, finer.x, level.x);
-    require(size_of(above->layout()) == level.x.numel(), "level {} has {} variables, but its transfer gives it {}",
-            levels_.size(), size_of(above->layout()), level.x.numel());
-    above->bounds().enforce(level.x);
-    level.smoother = level.transfer ? make_smoother(above, level.x) : finer.smoother;
-    level.weight_scales = level.restrict(at::ones_like(finer.x)).clamp_min_(1).pow_(-2);
-    level.share = level.plain ? level.plain->cost() / setup.problem->cost() : 0;
-    level.evaluations = &counter(name + "gradients");
-    level.admitted = &counter(name + "admitted");
-    level.refused = &counter(name + "refused");
-    if (o.integer("pairs") > 0) {
-      level.secants = std::make_shared<SecantSteps>(level.x, o.integer("pairs"), counter(name + "damping"));
-      for (const auto& [key, tensor] : level.secants->state()) keep(name + key, tensor);
-    }
-    levels_.push_back(level);
+    above = add_level(*next, above);
   }
   require(start_cycles_ == 0 || levels_.back().plain || !setup.problem->bounds().any(),
           "start_cycles needs coarse problems with bounds of their own");
@@ -126,6 +105,32 @@ Multilevel::Multilevel(const SolverSetup& setup, double first_weight) : setup_(s
     if (start_cycles_ > 0) keep(fmt::format("level{}.x", i), level.x);
   }
   levels_[0].plain = nullptr;  // So that the first step attaches.
+}
+
+ProblemPtr Multilevel::add_level(const Subspace& next, ProblemPtr above) {
+  const Level& finer = levels_.back();
+  const std::string name = fmt::format("level{}.", levels_.size());
+  Level level{next.transfer, next.problem, next.problem};
+  require(!level.transfer || level.transfer->prolongation.height == finer.x.numel(),
+          "the prolongation of level {} has {} rows, but the level above has {} variables", levels_.size(),
+          level.transfer ? level.transfer->prolongation.height : 0, finer.x.numel());
+  level.x = level.restrict(finer.x);
+  above = level.model(above, finer.x, level.x);
+  require(size_of(above->layout()) == level.x.numel(), "level {} has {} variables, but its transfer gives it {}",
+          levels_.size(), size_of(above->layout()), level.x.numel());
+  above->bounds().enforce(level.x);
+  level.smoother = level.transfer ? make_smoother(above, level.x) : finer.smoother;
+  level.weight_scales = level.restrict(at::ones_like(finer.x)).clamp_min_(1).pow_(-2);
+  level.share = level.plain ? level.plain->cost() / setup_.problem->cost() : 0;
+  level.evaluations = &counter(name + "gradients");
+  level.admitted = &counter(name + "admitted");
+  level.refused = &counter(name + "refused");
+  if (const int64_t pairs = setup_.options.integer("pairs"); pairs > 0) {
+    level.secants = std::make_shared<SecantSteps>(level.x, pairs, counter(name + "damping"));
+    for (const auto& [key, tensor] : level.secants->state()) keep(name + key, tensor);
+  }
+  levels_.push_back(level);
+  return above;
 }
 
 std::shared_ptr<Solver> Multilevel::make_smoother(const ProblemPtr& f, const at::Tensor& x) const {

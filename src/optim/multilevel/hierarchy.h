@@ -75,6 +75,8 @@ class Multilevel : public Solver {
   /// One cycle, on the finest level unless the start is still on a coarser one.
   StepReport cycle_on_top(const ProblemPtr& f, const at::Tensor& x);
   [[nodiscard]] std::optional<Subspace> level_at(size_t level, const Problem& finest);
+  /// Adds a level below the last, whose problem is `above`. Returns the new one's.
+  ProblemPtr add_level(const Subspace& next, ProblemPtr above);
   void attach(const ProblemPtr& finest);
   [[nodiscard]] ProblemPtr start_problem(size_t level, const ProblemPtr& finest) const;
 
