@@ -65,6 +65,14 @@ def test_the_divergence_is_that_of_the_unpacked_weights_in_transformers(wide, da
     assert greedy[0] == greedy[1]
 
 
+def test_the_model_writes_many_short_texts_and_is_scored_on_long_ones(unseen, tmp_path):
+    model = save(random_model("llama", max_position_embeddings=512), tmp_path / "model")
+    found = result(
+        "compress", model, "-o", tmp_path / "out", "--type", "P4", "--samples", 2, "--eval", unseen, "--eval-windows", 1
+    )
+    assert (found["settings"]["samples"], found["settings"]["window"], found["tokens"]) == (8, 128, 511)
+
+
 def test_choosing_types_and_aiming_each_lower_the_divergence(wide, text, unseen, tmp_path):
     def compressed(name, *flags):
         words = ["--calibration", text, "--samples", 64, "--window", 32, "--eval", unseen]
