@@ -86,8 +86,10 @@ void CompressPlan::fit_to(const DecoderConfig& config, const CompressOptions& op
   require_memory(4 * 12 * slice, device, "compressing the output layer", "Take a device with more.");
   require_memory_for_windows(samples, held_out, window);
   // A text keeps to its subject, so many short ones tell more than as many tokens of long ones, even about long texts.
+  // A table of positions, though, has rows that only long ones reach.
   constexpr int64_t kShortWindow = 128;
-  if (const int64_t parts = window / kShortWindow; options.calibration.empty() && !options.window && parts > 1) {
+  const bool may_shorten = options.calibration.empty() && !options.window && !config.rotaries.empty();
+  if (const int64_t parts = window / kShortWindow; may_shorten && parts > 1) {
     samples *= parts;
     window = kShortWindow;
   }
