@@ -96,8 +96,11 @@ def test_the_examples_of_compressing_run(shell, tmp_path):
 
 def test_the_solvers_examples_run():
     exec(*guide("solvers", "python"), {})
-    exec(*guide("multilevel", "python"), names := {})
+    first, *others = guide("multilevel", "python")
+    exec(first, names := {})
     assert names["optimizer"].counters()["admitted"] > 0
+    for example in others:
+        exec(example, names)
 
 
 def test_the_commands_examples_run(shell, tmp_path):

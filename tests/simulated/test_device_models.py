@@ -40,17 +40,19 @@ def test_a_pruning_method_gives_the_cpus_model(method, trained, data, tmp_path):
     "flags", [["--bits", 12], ["--type", "P8", "--method", "gptq"], ["--type", "P3", "--method", "nearest"]], ids=str
 )
 def test_compress_gives_the_cpus_model_and_it_generates(flags, trained, data, tmp_path):
-    words = (
-        ["compress", trained, *data, "--set", "feedback.trials=4"]
-        if "--bits" in flags
-        else ["compress", trained, *data]
-    )
-    expected = result(*words, *flags, "-o", tmp_path / "cpu")
-    found = counted(*words, *flags, "-o", tmp_path / "device", env=TWINS)[0]
-    assert found["bytes"] == pytest.approx(expected["bytes"], rel=0.02) and found["kl"] == pytest.approx(
-        expected["kl"], rel=0.5
-    )
-    words = ["generate", tmp_path / "cpu", "--prompt", "The pear", "--tokens", 1]
+    """Error feedback carries one value that is rounded the other way into all later ones, so one run's KL scatters."""
+    trials, seeds = (["--set", "feedback.trials=4"], range(3)) if "--bits" in flags else ([], range(1))
+    runs = []
+    for seed in seeds:
+        words = ["compress", trained, *data, *trials, *flags, "--seed", seed]
+        expected = result(*words, "-o", tmp_path / f"cpu{seed}")
+        found = counted(*words, "-o", tmp_path / f"device{seed}", env=TWINS)[0]
+        assert found["bytes"] == pytest.approx(expected["bytes"], rel=0.02)
+        assert [layer["type"] for layer in found["layers"]] == [layer["type"] for layer in expected["layers"]]
+        runs.append((found["kl"], expected["kl"]))
+    on_device, on_cpu = map(sum, zip(*runs, strict=True))
+    assert on_device == pytest.approx(on_cpu, rel=0.5)
+    words = ["generate", tmp_path / "cpu0", "--prompt", "The pear", "--tokens", 1]
     assert counted(*words, env=TWINS)[0]["ids"] == result(*words)["ids"]
 
 
